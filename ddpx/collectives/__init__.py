@@ -1,0 +1,1 @@
+"""Collectives: one interface, two transports, and the job that they run in."""

@@ -1,0 +1,5 @@
+"""The exceptions that ddpx raises."""
+
+
+class DDPXError(RuntimeError):
+    """Base of every error that ddpx raises."""

@@ -1,0 +1,1 @@
+"""Data parallelism: buckets, gradient reduction, ZeRO and synchronized batch norm."""

@@ -1,0 +1,1 @@
+"""Devices, process launch and every private torch_xla call."""
