@@ -1,0 +1,1 @@
+"""Side-by-side measurements of ddpx and its peers. Run them with `scripts/bench`."""

@@ -1,0 +1,121 @@
+"""The models, data and optimizers that every contender trains. Nothing here knows of XLA."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+Batch = tuple[Tensor, Tensor]
+
+_VOCABULARY = 1000
+_DISTINCT_BATCHES = 16
+
+
+class Transformer(nn.Module):
+    """A causal language model. It has no dropout, so that contenders' losses can be compared."""
+
+    def __init__(self, layers: int = 4, width: int = 128, length: int = 64) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(_VOCABULARY, width)
+        self.positions = nn.Parameter(0.02 * torch.randn(length, width))
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True)
+            for _ in range(layers)
+        )
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, _VOCABULARY)
+        self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(length))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        hidden = self.tokens(tokens) + self.positions
+        for layer in self.layers:
+            hidden = layer(hidden, self.mask, is_causal=True)
+        return self.head(self.norm(hidden))
+
+
+class Stack(nn.Module):
+    """Many small residual layers: the cost is in the number of tensors, not in their size."""
+
+    def __init__(self, tensors: int, width: int = 16) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(tensors // 2))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        for layer in self.layers:
+            hidden = hidden + layer(hidden).tanh() / len(self.layers)
+        return hidden
+
+
+def _mlp() -> nn.Module:
+    return nn.Sequential(nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10))
+
+
+def _resnet18() -> nn.Module:
+    from torchvision.models import resnet18
+
+    return resnet18(num_classes=10)
+
+
+def _labelled(shape: tuple[int, ...], generator: torch.Generator) -> Batch:
+    inputs = torch.randn(shape, generator=generator)
+    return inputs, torch.randint(10, shape[:1], generator=generator)
+
+
+def _text(generator: torch.Generator) -> Batch:
+    tokens = torch.randint(_VOCABULARY, (16, 65), generator=generator)
+    return tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    model: Callable[[], nn.Module]
+    batch: Callable[[torch.Generator], Batch]
+    optimizer: Callable[[Iterable[Tensor]], torch.optim.Optimizer]
+    timed_steps: int
+
+
+class Batches:
+    """One replica's batches, made beforehand so that no contender waits for data."""
+
+    def __init__(self, workload: Workload, rank: int, steps: int) -> None:
+        generator = torch.Generator().manual_seed(rank)
+        self._batches = [workload.batch(generator) for _ in range(_DISTINCT_BATCHES)]
+        self._steps = steps
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (self._batches[step % _DISTINCT_BATCHES] for step in range(self._steps))
+
+
+def loss_of(model: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
+    inputs, labels = batch
+    return nn.functional.cross_entropy(model(inputs).flatten(0, -2), labels.flatten())
+
+
+def schedule(optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LRScheduler:
+    """A learning rate that differs at every step."""
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step / 100))
+
+
+_adamw = partial(torch.optim.AdamW, lr=3e-4)
+
+WORKLOADS = {
+    "mlp": Workload(model=_mlp, batch=partial(_labelled, (128, 784)), optimizer=_adamw, timed_steps=60),
+    "transformer": Workload(model=Transformer, batch=_text, optimizer=_adamw, timed_steps=12),
+    "resnet18": Workload(
+        model=_resnet18,
+        batch=partial(_labelled, (64, 3, 32, 32)),
+        optimizer=partial(torch.optim.SGD, lr=1e-3, momentum=0.9),
+        timed_steps=4,
+    ),
+}
+STACKS = {
+    f"stack{tensors}": Workload(
+        model=partial(Stack, tensors), batch=partial(_labelled, (8, 16)), optimizer=_adamw, timed_steps=30
+    )
+    for tensors in (200, 2000)
+}
