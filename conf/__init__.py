@@ -1,0 +1,1 @@
+"""The Hydra config groups of `python -m ddpx.train`."""

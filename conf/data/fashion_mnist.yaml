@@ -1,0 +1,4 @@
+_target_: ddpx.recipes.arrays.FashionMNIST
+root: null
+batch_size: 64
+num_workers: 0

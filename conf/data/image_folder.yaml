@@ -1,0 +1,5 @@
+_target_: ddpx.recipes.image_folder.ImageFolder
+root: null
+batch_size: 128
+num_workers: 8
+image_size: 224

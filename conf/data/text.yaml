@@ -1,0 +1,7 @@
+_target_: ddpx.recipes.text.PackedText
+root: null
+tokenizer: ${model.name}
+sequence_length: 128
+val_fraction: 0.05
+batch_size: 4
+num_workers: 0

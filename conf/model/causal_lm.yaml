@@ -1,0 +1,2 @@
+_target_: ddpx.recipes.causal_lm.pretrained
+name: distilbert/distilgpt2

@@ -1,0 +1,3 @@
+_target_: ddpx.recipes.models.convnet
+width: 32
+dropout: 0.1

@@ -1,0 +1,3 @@
+_target_: ddpx.recipes.schedules.cosine
+warmup: 0.1
+total_steps: null

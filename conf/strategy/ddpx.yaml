@@ -1,0 +1,14 @@
+name: ddpx
+bucket_cap_mb: 25
+find_unused_parameters: false
+zero: false
+zero_group_size: null
+replay: ${pure_steps}
+strict: false
+timeout: 1800
+skip_nonfinite: false
+cpu_kernels: true
+hlo_dir: null
+profile_dir: null
+cache_dir: null
+async_save: false

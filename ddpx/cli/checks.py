@@ -1,0 +1,111 @@
+"""Refuse a bad config, by the key's name, without importing torch."""
+
+import difflib
+import importlib.util
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from ddpx.cli import schema
+from ddpx.errors import DDPXError
+
+_S = TypeVar("_S", bound=schema.Section)
+
+_EXTRAS = {
+    "ddpx.recipes.causal_lm.CausalLM": ("transformers", "text"),
+    "lightning.pytorch.loggers.TensorBoardLogger": ("tensorboard", "tensorboard"),
+}
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def check(values: dict[str, Any]) -> schema.Config:
+    """Turn resolved values into a typed config."""
+    if values.get("format_version") != schema.FORMAT_VERSION:
+        raise DDPXError(
+            f"format_version={values.get('format_version')}: this ddpx reads version {schema.FORMAT_VERSION}."
+        )
+    if "task" not in values:
+        raise DDPXError("The recipe has no task. Set task._target_ to the dotted name of a LightningModule.")
+    config = _validate(schema.Config, values, "")
+    name = config.strategy.get("name")
+    if not isinstance(name, str) or name not in schema.STRATEGIES:
+        raise DDPXError(f"strategy.name={name} is not one of {', '.join(schema.STRATEGIES)}.")
+    _check_section(config.strategy, "strategy", schema.STRATEGIES[name], tag="name")
+    for key, section in _targets(config).items():
+        target = section.get("_target_")
+        if not isinstance(target, str):
+            raise DDPXError(f"{key} has no _target_, the dotted name of the class or function to call.")
+        if target in schema.TARGETS:
+            _check_section(section, key, schema.TARGETS[target], tag="_target_")
+        if target in _EXTRAS:
+            require(*_EXTRAS[target], needed_by=key)
+    _check_combinations(config)
+    return config
+
+
+def require(module: str, extra: str, needed_by: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise DDPXError(
+            f"This {needed_by} needs {module}. In the ddpx checkout run `pip install '.[{extra}]'`."
+        )
+
+
+def _targets(config: schema.Config) -> dict[str, schema.Target]:
+    sections = {key: getattr(config, key) for key in ("task", "model", "data", "optimizer", "scheduler")}
+    sections |= {f"logger.{name}": section for name, section in config.logger.items()}
+    sections |= {f"callbacks.{name}": section for name, section in config.callbacks.items()}
+    return {key: section for key, section in sections.items() if section is not None}
+
+
+def _check_section(section: dict[str, Any], key: str, kind: type[schema.Section], tag: str) -> None:
+    values = {name: value for name, value in section.items() if name != tag}
+    section.update(_validate(kind, values, f"{key}.").model_dump(exclude_unset=True))
+
+
+def _validate(kind: type[_S], values: dict[str, Any], prefix: str) -> _S:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problems: dict[str, str] = {}
+        for problem in error.errors():
+            owner, path = _locate(kind, problem["loc"])
+            key = prefix + ".".join(path)
+            if problem["type"] == "extra_forbidden":
+                problems[key] = f"{key} is not a key.{suggestion(path[-1], owner.model_fields)}"
+            elif problem["type"] == "missing":
+                problems[key] = f"{key} is missing."
+            else:
+                expected = problem["msg"].removeprefix("Input ")
+                # Each branch of a union complains in turn.
+                if key in problems:
+                    problems[key] = f"{problems[key][:-1]}, or {expected.removeprefix('should be ')}."
+                else:
+                    problems[key] = f"{key}={problem['input']!r}: {expected}."
+        raise DDPXError("\n".join(problems.values())) from None
+
+
+def _locate(kind: type[schema.Section], location: tuple[Any, ...]) -> tuple[type[schema.Section], list[str]]:
+    """The section that owns a problem, and its key without the names of union branches."""
+    name = str(location[0])
+    inner = kind.model_fields[name].annotation if name in kind.model_fields else None
+    if len(location) > 1 and isinstance(inner, type) and inner in (schema.Trainer, schema.Metric):
+        owner, path = _locate(inner, location[1:])
+        return owner, [name, *path]
+    return kind, [name]
+
+
+def _check_combinations(config: schema.Config) -> None:
+    trainer, optimizer = config.trainer, config.optimizer or {}
+    if trainer.max_epochs == trainer.max_steps == -1:
+        raise DDPXError("trainer.max_epochs and trainer.max_steps are both -1, so the run would never end.")
+    if config.strategy.get("zero_group_size") and not config.strategy["zero"]:
+        raise DDPXError("strategy.zero_group_size needs strategy=zero.")
+    if optimizer.get("nesterov") and not optimizer.get("momentum"):
+        raise DDPXError("optimizer.nesterov=true needs optimizer.momentum above 0.")
+    if config.lr_batch_size and not ("lr" in optimizer and "batch_size" in (config.data or {})):
+        raise DDPXError("lr_batch_size needs both optimizer.lr and data.batch_size.")

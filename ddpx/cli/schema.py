@@ -1,0 +1,175 @@
+"""The type and range of every config key. The defaults are in `conf/`."""
+
+import os
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+FORMAT_VERSION = 1
+
+
+def _absolute(path: str) -> str:
+    return path if "://" in path else os.path.abspath(os.path.expanduser(path))
+
+
+Count = Annotated[int, Field(gt=0)]
+Natural = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Share = Annotated[float, Field(gt=0, le=1)]
+# Hydra reads a folder named 2024 as a number.
+Text = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: str(v) if type(v) is int else v)]
+Location = Annotated[Text, AfterValidator(_absolute)]
+Target = dict[str, Any]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
+
+
+class Metric(Section):
+    name: str | None
+    mode: Literal["min", "max"]
+
+
+class Trainer(Section):
+    devices: Count | Literal["auto"]
+    num_nodes: Count | Literal["auto"]
+    precision: Literal["32-true", "bf16-mixed", "bf16-true"]
+    max_epochs: Count | Literal[-1]
+    max_steps: Count | Literal[-1]
+    accumulate_grad_batches: Count
+    gradient_clip_val: Positive | None
+    sync_batchnorm: bool
+    limit_train_batches: Count | Share | None
+    limit_val_batches: Natural | Share | None
+    limit_test_batches: Natural | Share | None
+    check_val_every_n_epoch: Count | None
+    val_check_interval: Count | Share | None
+    log_every_n_steps: Count
+    enable_progress_bar: bool
+
+
+class Config(Section):
+    format_version: Literal[1]
+    seed: Annotated[int, Field(ge=0, lt=2**32)]
+    device: Literal["auto", "cpu", "tpu", "gpu"]
+    resume: Literal["auto"] | Location | None
+    checkpoint_every_n_steps: Count | None
+    lr_batch_size: Count | None
+    pure_steps: bool
+    metric: Metric
+    trainer: Trainer
+    strategy: dict[str, Any]
+    task: Target
+    model: Target | None = None
+    data: Target | None = None
+    optimizer: Target | None = None
+    scheduler: Target | None = None
+    logger: dict[str, Target] = {}
+    callbacks: dict[str, Target]
+
+
+class _Ddp(Section):
+    bucket_cap_mb: Positive
+    find_unused_parameters: bool
+    timeout: Positive
+
+
+class _Ddpx(_Ddp):
+    zero: bool
+    zero_group_size: Count | None
+    replay: bool
+    strict: bool
+    skip_nonfinite: bool
+    cpu_kernels: bool
+    hlo_dir: Location | None
+    profile_dir: Location | None
+    cache_dir: Location | None
+    async_save: bool
+
+
+class _Optimizer(Section):
+    lr: NonNegative
+    weight_decay: NonNegative = 0.0
+
+
+class _Sgd(_Optimizer):
+    momentum: Fraction = 0.0
+    nesterov: bool = False
+
+
+class _Adam(_Optimizer):
+    betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    eps: NonNegative = 1e-8
+    amsgrad: bool = False
+
+
+class _Schedule(Section):
+    warmup: Fraction
+    total_steps: Count | None
+
+
+class _StepSchedule(_Schedule):
+    stages: Count
+    gamma: Share
+
+
+class _SmallModel(Section):
+    width: Count
+    dropout: Fraction
+
+
+class _NamedModel(Section):
+    name: Text
+
+
+class _Data(Section):
+    batch_size: Count
+    num_workers: Natural = 0
+
+
+class _RootedData(_Data):
+    root: Location | None
+
+
+class _ImageFolder(_RootedData):
+    image_size: Annotated[int, Field(ge=4)]
+
+
+class _PackedText(_RootedData):
+    tokenizer: Text
+    sequence_length: Annotated[int, Field(ge=2)]
+    val_fraction: Annotated[float, Field(gt=0, lt=1)]
+
+
+class _Classify(Section):
+    label_smoothing: Fraction = 0.0
+
+
+class _CausalLM(Section):
+    tokenizer: Text
+
+
+STRATEGIES: dict[str, type[Section]] = {"ddp": _Ddp, "ddpx": _Ddpx}
+
+# Any other `_target_` is checked against its signature, once the job has imported it.
+TARGETS: dict[str, type[Section]] = {
+    "torch.optim.SGD": _Sgd,
+    "torch.optim.Adam": _Adam,
+    "torch.optim.AdamW": _Adam,
+    "ddpx.recipes.schedules.constant": _Schedule,
+    "ddpx.recipes.schedules.cosine": _Schedule,
+    "ddpx.recipes.schedules.step": _StepSchedule,
+    "ddpx.recipes.models.convnet": _SmallModel,
+    "ddpx.recipes.models.small_resnet": _SmallModel,
+    "ddpx.recipes.models.torchvision_classifier": _NamedModel,
+    "ddpx.recipes.causal_lm.pretrained": _NamedModel,
+    "ddpx.recipes.arrays.Digits": _Data,
+    "ddpx.recipes.arrays.FashionMNIST": _RootedData,
+    "ddpx.recipes.image_folder.ImageFolder": _ImageFolder,
+    "ddpx.recipes.text.PackedText": _PackedText,
+    "ddpx.recipes.classify.Classify": _Classify,
+    "ddpx.recipes.causal_lm.CausalLM": _CausalLM,
+}

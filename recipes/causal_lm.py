@@ -1,0 +1,76 @@
+"""Fine-tuning of a Hugging Face causal language model."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from ddpx.errors import DDPXError
+
+from .task import Task
+
+
+def load_pretrained(auto_class: str, name: str, **options: Any) -> Any:
+    """Load a model or tokenizer from a folder or from the Hugging Face hub."""
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    try:
+        return getattr(transformers, auto_class).from_pretrained(name, **options)
+    except (OSError, ValueError) as error:
+        raise DDPXError(f"{auto_class} cannot load {name!r}: {str(error).splitlines()[0]}") from error
+
+
+def pretrained(*, name: str, spec: int) -> nn.Module:
+    # Weights saved in half precision would otherwise train in it, whatever trainer.precision says.
+    model = load_pretrained("AutoModelForCausalLM", name, dtype=torch.float32)
+    positions = getattr(model.config, "max_position_embeddings", None)
+    if positions and spec > positions:
+        raise DDPXError(f"data.sequence_length={spec} is more than the {positions} positions of {name}.")
+    return model.train()
+
+
+class CausalLM(Task):
+    """Predicts each next token, and leaves the result in `model/` for `from_pretrained`."""
+
+    model: Any
+
+    def __init__(
+        self,
+        *,
+        model: nn.Module,
+        tokenizer: str,
+        optimizer: Callable[..., Optimizer],
+        scheduler: partial[LRScheduler] | None = None,
+    ) -> None:
+        super().__init__(model, optimizer, scheduler)
+        self.tokenizer = tokenizer
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """The mean loss of a token."""
+        logits = self.model(input_ids=tokens[:, :-1], use_cache=False).logits
+        return functional.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
+
+    def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
+        loss = self(batch)
+        self.log("train/loss", loss, prog_bar=True)
+        return loss
+
+    def validation_step(self, batch: Tensor, batch_idx: int) -> None:
+        self.log_mean("val/loss", self(batch), len(batch))
+
+    def on_validation_epoch_end(self) -> None:
+        # The exponential of the mean over all replicas, which a mean of perplexities is not.
+        self.log("val/perplexity", self.trainer.callback_metrics["val/loss"].exp(), prog_bar=True)
+
+    def on_fit_end(self) -> None:
+        if self.trainer.is_global_zero:
+            folder = Path(self.trainer.default_root_dir, "model")
+            self.model.save_pretrained(folder)
+            load_pretrained("AutoTokenizer", self.tokenizer).save_pretrained(folder)

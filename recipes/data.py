@@ -1,0 +1,140 @@
+"""The base of the shipped data modules: loaders whose order and augmentation survive a resume."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from lightning import LightningDataModule
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from ddpx.errors import DDPXError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageSpec:
+    """What a model and a task need to know about a set of images. `mean` and `std` are on a scale of 1."""
+
+    classes: int
+    height: int
+    width: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    @property
+    def channels(self) -> int:
+        return len(self.mean)
+
+    def blank_batch(self, size: int) -> tuple[Tensor, Tensor]:
+        images = torch.zeros(size, self.channels, self.height, self.width, dtype=torch.uint8)
+        return images, torch.zeros(size, dtype=torch.int64)
+
+
+class Draw(NamedTuple):
+    """The key of a training sample: which one, and the seed of its augmentation."""
+
+    row: int
+    seed: int
+
+
+class DrawSampler(DistributedSampler):
+    """Deals each epoch's draws to the replicas. They depend on the seed and the epoch alone."""
+
+    def __iter__(self) -> "_Draws":
+        return _Draws(self)
+
+    def deal(self, epoch: int) -> np.ndarray:
+        """This replica's (row, seed) pairs."""
+        random = np.random.default_rng([self.seed, epoch])
+        size = len(self.dataset)  # type: ignore[arg-type]
+        draws = np.stack([random.permutation(size), random.integers(2**63, size=size)], axis=1)
+        return draws[self.rank : self.total_size : self.num_replicas]
+
+
+class _Draws(Iterator[Draw]):
+    def __init__(self, sampler: DrawSampler) -> None:
+        self._sampler = sampler
+        self._epoch, self._position = sampler.epoch, 0
+        self._draws = sampler.deal(self._epoch)
+
+    def __next__(self) -> Draw:
+        if self._position >= len(self._draws):
+            raise StopIteration
+        self._position += 1
+        return Draw(*self._draws[self._position - 1].tolist())
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": self._epoch, "dealt": self._position * self._sampler.num_replicas}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        # A checkpoint from an epoch's end holds the iterator of the epoch before the one that resumes.
+        if state["epoch"] == self._epoch:
+            self._position = state["dealt"] // self._sampler.num_replicas
+
+
+def cache_folder(name: str) -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ddpx", name)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+class RecipeData(LightningDataModule):
+    """Subclasses read their splits in `read`. The training split is indexed by `Draw`, the others by row."""
+
+    def __init__(self, *, source: str, batch_size: int, num_workers: int) -> None:
+        super().__init__()
+        self.source, self.batch_size, self.num_workers = source, batch_size, num_workers
+        self._splits: dict[str, Any] = {}
+
+    def read(self) -> dict[str, Dataset]:
+        raise NotImplementedError
+
+    def example_batch(self) -> Any:
+        """A training batch of the right shapes and types, made with no data on disk."""
+        raise NotImplementedError
+
+    def load(self, replicas: int) -> None:
+        """Read the data, once, and refuse what cannot feed this many replicas."""
+        self._splits = self._splits or self.read()
+        samples, needed = len(self._splits["train"]), self.batch_size * replicas
+        if samples < needed:
+            raise DDPXError(
+                f"{self.source} has {samples} training samples, fewer than one global batch of {needed} "
+                f"(data.batch_size={self.batch_size} on {replicas} replicas). Lower data.batch_size."
+            )
+
+    def setup(self, stage: str) -> None:
+        self.load(self.trainer.world_size if self.trainer else 1)
+
+    def train_dataloader(self) -> DataLoader:
+        assert self.trainer is not None
+        sampler = DrawSampler(
+            self._splits["train"],
+            num_replicas=self.trainer.world_size,
+            rank=self.trainer.global_rank,
+            seed=int(os.environ.get("PL_GLOBAL_SEED", 0)),
+            drop_last=True,
+        )
+        # On a resume, Lightning starts the loader before it tells the sampler the epoch.
+        sampler.set_epoch(self.trainer.current_epoch)
+        return StatefulDataLoader(self._splits["train"], sampler=sampler, drop_last=True, **self._options())
+
+    def val_dataloader(self) -> DataLoader:
+        return self.evaluation_loader("val")
+
+    def evaluation_loader(self, split: str) -> DataLoader:
+        return DataLoader(self._splits[split], **self._options())
+
+    def _options(self) -> dict[str, Any]:
+        return {
+            "batch_size": self.batch_size,
+            "num_workers": self.num_workers,
+            "persistent_workers": self.num_workers > 0,
+            # Otherwise each new iterator draws from the global generator, which dropout uses too.
+            "generator": torch.Generator(),
+        }

@@ -1,0 +1,91 @@
+"""Find and decode the images of a class-per-folder tree, as people really have them on disk."""
+
+import os
+import unicodedata
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from ddpx.errors import DDPXError
+
+_EXTENSIONS = (
+    ".jpg",
+    ".jpeg",
+    ".jpe",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".ppm",
+    ".pgm",
+    ".tif",
+    ".tiff",
+    ".webp",
+)
+
+
+def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
+    """What a folder holds, less the droppings of file managers and notebooks, in one order on any disk."""
+    try:
+        with os.scandir(folder) as entries:
+            kept = [entry for entry in entries if entry.name[0] != "." and entry.name != "__MACOSX"]
+    except OSError as error:
+        raise DDPXError(f"Cannot list {folder}: {error.strerror}.") from error
+    for entry in kept:
+        if entry.is_symlink() and not os.path.exists(entry.path):
+            raise DDPXError(f"{entry.path} is a link to {os.readlink(entry.path)}, which does not exist.")
+    return sorted(kept, key=_name)
+
+
+def _name(entry: os.DirEntry[str]) -> str:
+    # macOS spells an accented letter as two code points, and most other systems as one.
+    return unicodedata.normalize("NFC", entry.name)
+
+
+def class_folders(split: Path) -> tuple[dict[str, str], list[str]]:
+    """The path of each class by its name, in label order, and the files that lie outside any class."""
+    entries = _entries(split)
+    folders = {_name(entry): entry.path for entry in entries if entry.is_dir()}
+    if not folders:
+        raise DDPXError(f"{split} has no class folders. Put each image in a folder named after its class.")
+    if len(folders) < sum(entry.is_dir() for entry in entries):
+        raise DDPXError(f"{split} has two folders whose names differ only in how accents are encoded.")
+    return folders, [entry.path for entry in entries if not entry.is_dir()]
+
+
+def list_images(folder: str, ancestors: tuple[str, ...] = ()) -> tuple[list[str], list[str]]:
+    """The images at any depth under a folder, and its other files."""
+    real = os.path.realpath(folder)
+    if real in ancestors:
+        raise DDPXError(f"{folder} is a link to a folder that contains it.")
+    images, others = [], []
+    for entry in _entries(folder):
+        if entry.is_dir():
+            inner = list_images(entry.path, (*ancestors, real))
+            images += inner[0]
+            others += inner[1]
+        else:
+            (images if entry.name.lower().endswith(_EXTENSIONS) else others).append(entry.path)
+    return images, others
+
+
+def read_image(path: str) -> Image.Image:
+    """Decode to 8-bit RGB as a viewer shows it: upright, and on white where it is transparent."""
+    try:
+        with open(path, "rb") as file:
+            image: Image.Image = Image.open(file)
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        cause = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise DDPXError(f"Cannot read the image {path}: {cause}. Replace it or remove it.") from error
+    if image.mode[0] in "IF":
+        pixels = np.asarray(image)
+        if image.mode == "F" or pixels.min() < 0 or pixels.max() > 0xFFFF:
+            raise DDPXError(f"The image {path} has 32-bit pixels, of unknown range. Save it with 8 or 16.")
+        # Pillow's own conversion clips at 255, which turns nearly all of a 16-bit image white.
+        image = Image.fromarray((pixels >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")

@@ -1,0 +1,130 @@
+"""Images in ImageNet's layout, with its standard augmentation, or synthetic ones when there is no folder."""
+
+import logging
+import os
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+from torchvision import transforms
+
+from ddpx.errors import DDPXError
+
+from .data import Draw, ImageSpec, RecipeData
+from .image_files import class_folders, list_images, read_image
+
+log = logging.getLogger(__name__)
+
+_Samples = list[tuple[str, int]]
+
+
+class _Files(Dataset):
+    def __init__(self, samples: _Samples, size: int) -> None:
+        # In arrays, since a forked worker ends up with a copy of every Python object that it reads.
+        self.paths = np.array([os.fsencode(path) for path, _ in samples])
+        self.labels = np.array([label for _, label in samples])
+        self.augment = transforms.Compose(
+            [transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip(), transforms.PILToTensor()]
+        )
+        self.centre = transforms.Compose(
+            [
+                transforms.Resize(round(size * 256 / 224)),
+                transforms.CenterCrop(size),
+                transforms.PILToTensor(),
+            ]
+        )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, key: Draw | int) -> tuple[Tensor, int]:
+        row = key.row if isinstance(key, Draw) else key
+        image, label = read_image(os.fsdecode(self.paths[row])), int(self.labels[row])
+        if not isinstance(key, Draw):
+            return self.centre(image).contiguous(), label
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(key.seed)
+            return self.augment(image).contiguous(), label
+
+
+class _Noise(Dataset):
+    def __init__(self, spec: ImageSpec, length: int) -> None:
+        self.spec, self.length = spec, length
+        shape = (64, spec.channels, spec.height, spec.width)
+        self.images = torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, key: Draw | int) -> tuple[Tensor, int]:
+        row = key.row if isinstance(key, Draw) else key
+        return self.images[row % len(self.images)], row % self.spec.classes
+
+
+class ImageFolder(RecipeData):
+    """Reads `root/train/CLASS/` and `root/val/CLASS/`. Labels follow the sorted names under `train/`."""
+
+    def __init__(self, *, root: str | None, batch_size: int, num_workers: int, image_size: int) -> None:
+        super().__init__(source=root or "The synthetic set", batch_size=batch_size, num_workers=num_workers)
+        self.root, self.image_size = Path(root) if root else None, image_size
+
+    @cached_property
+    def classes(self) -> list[str]:
+        if self.root is None:
+            return [str(label) for label in range(1000)]
+        if not (self.root / "train").is_dir():
+            cause = "has no train/ folder" if self.root.is_dir() else "is not a folder"
+            raise DDPXError(
+                f"data.root={self.root} {cause}. Images go in train/CLASS/ and val/CLASS/ under it."
+            )
+        return list(class_folders(self.root / "train")[0])
+
+    @property
+    def spec(self) -> ImageSpec:
+        size, mean, std = self.image_size, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+        return ImageSpec(classes=len(self.classes), height=size, width=size, mean=mean, std=std)
+
+    def example_batch(self) -> tuple[Tensor, Tensor]:
+        return self.spec.blank_batch(self.batch_size)
+
+    def read(self) -> dict[str, Dataset]:
+        if self.root is None:
+            log.warning("No data.root: using synthetic images, so the accuracy means nothing.")
+            return {"train": _Noise(self.spec, 1_281_167), "val": _Noise(self.spec, 50_000)}
+        train = self._scan(self.root / "train")
+        if (self.root / "val").is_dir():
+            val = self._scan(self.root / "val")
+        else:
+            val = train[::10]
+            del train[::10]
+            log.warning("%s has no val/ folder: holding out every tenth image (%d).", self.root, len(val))
+        return {"train": _Files(train, self.image_size), "val": _Files(val, self.image_size)}
+
+    def _scan(self, split: Path) -> _Samples:
+        labels = {name: label for label, name in enumerate(self.classes)}
+        folders, skipped = class_folders(split)
+        samples: _Samples = []
+        for name, folder in folders.items():
+            if name not in labels:
+                raise DDPXError(f"{folder} is a class that train/ does not have.")
+            images, others = list_images(folder)
+            if not images and split.name == "train":
+                raise DDPXError(f"The class folder {folder} holds no images.")
+            samples += [(path, labels[name]) for path in images]
+            skipped += others
+        if not samples:
+            raise DDPXError(f"{split} holds no images.")
+        if skipped:
+            log.warning(
+                "Skipping %d files that are not images in a class folder, such as %s.",
+                len(skipped),
+                skipped[0],
+            )
+        if missing := sorted(set(range(len(labels))) - {label for _, label in samples}):
+            log.warning(
+                "%s has no images of %d classes, such as %s.", split, len(missing), self.classes[missing[0]]
+            )
+        return samples

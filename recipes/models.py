@@ -1,0 +1,73 @@
+"""Image classifiers, sized to the data by its `ImageSpec`."""
+
+import logging
+from functools import partial
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .data import ImageSpec
+
+log = logging.getLogger(__name__)
+
+
+def _conv(inputs: int, outputs: int, pool: bool = False) -> nn.Sequential:
+    # Pooling first leaves the norm and the ReLU a quarter of the work.
+    pooling = [nn.MaxPool2d(2)] if pool else []
+    convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+    return nn.Sequential(convolution, *pooling, nn.BatchNorm2d(outputs), nn.ReLU())
+
+
+def _head(spec: ImageSpec, channels: int, stride: int, dropout: float) -> nn.Sequential:
+    features = channels * (spec.height // stride) * (spec.width // stride)
+    return nn.Sequential(nn.Flatten(), nn.Dropout(dropout), nn.Linear(features, spec.classes))
+
+
+class _Residual(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.branch = nn.Sequential(_conv(channels, channels), _conv(channels, channels))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.branch(x)
+
+
+def convnet(*, spec: ImageSpec, width: int, dropout: float) -> nn.Module:
+    return nn.Sequential(
+        _conv(spec.channels, width), _conv(width, 2 * width, pool=True), _head(spec, 2 * width, 2, dropout)
+    )
+
+
+def small_resnet(*, spec: ImageSpec, width: int, dropout: float) -> nn.Module:
+    return nn.Sequential(
+        _conv(spec.channels, width, pool=True),
+        _Residual(width),
+        _conv(width, 2 * width, pool=True),
+        _Residual(2 * width),
+        _head(spec, 2 * width, 4, dropout),
+    )
+
+
+def torchvision_classifier(*, spec: ImageSpec, name: str) -> nn.Module:
+    """An untrained torchvision model, with its own parameter names, that accepts the data's images."""
+    from torchvision import models  # Takes a second that the other models need not pay.
+
+    options = {"aux_logits": False, "init_weights": True} if name in ("googlenet", "inception_v3") else {}
+    model = models.get_model(name, num_classes=spec.classes, **options)
+    size = (spec.height, spec.width)
+    if name.startswith(("vit_", "maxvit_")):
+        size = (224, 224)  # Their position tables fix the size.
+    else:
+        least = min(weights.meta["min_size"] for weights in models.get_model_weights(name))
+        size = (max(size[0], least[0]), max(size[1], least[1]))
+    if size != (spec.height, spec.width):
+        log.info("%s cannot take %dx%d images: resizing them to %dx%d.", name, spec.height, spec.width, *size)
+    model.register_forward_pre_hook(partial(_as_rgb, size=size))
+    return model
+
+
+def _as_rgb(model: nn.Module, inputs: tuple[Tensor], size: tuple[int, int]) -> Tensor:
+    (images,) = inputs
+    if images.shape[2:] != size:
+        images = functional.interpolate(images, size, mode="bilinear")
+    return images.expand(-1, 3, -1, -1)
