@@ -55,7 +55,7 @@ class Digits(RecipeData):
 
 
 class FashionMNIST(RecipeData):
-    """The last twelfth of the training file (5,000 images) validates. The test file is used once, at the end."""
+    """The last twelfth of the training file (5,000 images) validates. The test file is for the end."""
 
     spec = ImageSpec(classes=10, height=28, width=28, mean=(0.286,), std=(0.353,))
 
@@ -115,7 +115,7 @@ def _download(root: Path) -> None:
 
 
 def read_idx(path: Path) -> np.ndarray:
-    """Read an IDX file of bytes from `path` or `path.gz`. Its content, not its name, says if it is gzipped."""
+    """Read an IDX file of bytes from `path` or `path.gz`. Its content says whether it is gzipped."""
     found = next((file for file in (path, Path(f"{path}.gz")) if file.is_file()), None)
     if found is None:
         raise DDPXError(f"{path.parent} has neither {path.name} nor {path.name}.gz.")

@@ -1,5 +1,6 @@
 """What the shipped tasks share: a model, and an optimizer and schedule that the config chooses."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,6 +9,8 @@ from lightning import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+
+from .data import RecipeData
 
 
 class Task(LightningModule):
@@ -25,9 +28,22 @@ class Task(LightningModule):
         length = {}
         # Only a schedule that leaves `total_steps` null asks for the run's length.
         if self._make_scheduler.keywords.get("total_steps", 0) is None:
-            length["total_steps"] = max(1, int(self.trainer.estimated_stepping_batches))
+            length["total_steps"] = self._run_length()
         scheduler = self._make_scheduler(optimizer, **length)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def _run_length(self) -> int:
+        trainer = self.trainer
+        data = getattr(trainer, "datamodule", None)
+        if not isinstance(data, RecipeData):
+            return max(1, int(trainer.estimated_stepping_batches))
+        # Lightning's estimate starts the loader before a checkpoint is restored, which loses its place.
+        if trainer.max_epochs in (None, -1):
+            return trainer.max_steps
+        batches, limit = len(data.train_dataloader()), trainer.limit_train_batches
+        batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+        steps = max(1, math.ceil(batches / trainer.accumulate_grad_batches) * (trainer.max_epochs or 1))
+        return steps if trainer.max_steps == -1 else min(steps, trainer.max_steps)
 
     def log_mean(self, name: str, value: Tensor, samples: int, prog_bar: bool = False) -> None:
         """Log a batch's mean so that the epoch's figure is the mean over all samples of all replicas."""

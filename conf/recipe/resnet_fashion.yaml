@@ -17,4 +17,4 @@ optimizer:
   lr: 0.004
   weight_decay: 0.05
 trainer:
-  max_epochs: 8
+  max_epochs: 6

@@ -1,0 +1,108 @@
+"""The callbacks of every command-line run."""
+
+import math
+import sys
+from pathlib import Path
+from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
+from tqdm import tqdm
+
+
+class LastCheckpoint(ModelCheckpoint):
+    """Keeps `last.ckpt`, written only at the points from which Lightning resumes exactly.
+
+    Those are the end of an epoch, and the end of any batch but the epoch's last. When `max_steps` ends a run
+    mid-epoch, Lightning counts the epoch as over, so that save is made at the batch's end instead.
+    """
+
+    def __init__(self, folder: Path, every_n_steps: int | None) -> None:
+        super().__init__(dirpath=folder)
+        self._path, self._interval, self._saved_step = folder / "last.ckpt", every_n_steps, 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._saved_step = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        step = trainer.global_step
+        due = step == trainer.max_steps or (self._interval and step % self._interval == 0)
+        if due and not trainer.is_last_batch:
+            self._save(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        pass
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save(trainer)
+
+    def _save(self, trainer: Trainer) -> None:
+        if trainer.global_step != self._saved_step:
+            self._saved_step = trainer.global_step
+            trainer.save_checkpoint(self._path, weights_only=False)
+
+
+class LastValidation(Callback):
+    """Notes which weights were last validated."""
+
+    step: int | None = None
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.step = trainer.global_step
+
+
+class RunProgress(ProgressBar):
+    """One bar for the whole run, where Lightning's has one for each epoch and each evaluation."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._enabled = True
+        self._bar: Any = None
+
+    def disable(self) -> None:
+        self._enabled = False
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        with tqdm.external_write_mode():
+            print(*args, **kwargs)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        total = trainer.estimated_stepping_batches
+        self._bar = tqdm(
+            total=total if 0 < total < math.inf else None,
+            initial=trainer.global_step,
+            desc="Training",
+            unit="step",
+            disable=not self._enabled,
+            dynamic_ncols=True,
+            # A log file keeps every redraw.
+            mininterval=0.2 if sys.stderr.isatty() else 30,
+            miniters=1,
+        )
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any
+    ) -> None:
+        # Reading a value waits for the device, so read only at the steps where the logger does.
+        if trainer.global_step % trainer.log_every_n_steps == 0:  # type: ignore[attr-defined]
+            self._show_metrics(trainer)
+        self._bar.update(trainer.global_step - self._bar.n)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._show_metrics(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._bar.close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def _show_metrics(self, trainer: Trainer) -> None:
+        if self._enabled:
+            self._bar.set_postfix(
+                {"epoch": trainer.current_epoch, **trainer.progress_bar_metrics}, refresh=False
+            )

@@ -1,0 +1,70 @@
+"""Keep the screen for ddpx and the user's code. What libraries say goes to the run's `libraries.log`."""
+
+import contextlib
+import logging
+import os
+import site
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import ddpx
+
+
+def _in_library(file: str) -> bool:
+    ours = str(Path(ddpx.__file__).parent)
+    return file.startswith((*site.getsitepackages(), site.getusersitepackages())) and not file.startswith(
+        ours
+    )
+
+
+def divert_libraries(log_file: Path, first_rank: bool) -> None:
+    """Call after Lightning is imported, since that gives its loggers handlers of their own."""
+
+    def for_screen(record: logging.LogRecord) -> bool:
+        own = first_rank and record.name != __name__ and not _in_library(record.pathname)
+        return own or record.levelno >= logging.ERROR
+
+    screen, file = logging.StreamHandler(), logging.FileHandler(log_file, encoding="utf-8", delay=True)
+    screen.addFilter(for_screen)
+    file.addFilter(lambda record: not for_screen(record))
+    logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[screen, file], force=True)
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [], True
+    recipes = logging.getLogger("ddpx.recipes")
+    recipes.handlers, recipes.propagate = [screen], False
+    # These two add a handler of their own when they are imported.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+
+    show = warnings.showwarning
+
+    def route(message: Any, category: type[Warning], filename: str, lineno: int, *rest: Any) -> None:
+        if _in_library(filename):
+            note(f"{filename}:{lineno}: {message}")
+        else:
+            show(message, category, filename, lineno, *rest)
+
+    warnings.showwarning = route  # type: ignore[assignment]
+
+
+def note(message: str) -> None:
+    """Write to the log file alone."""
+    logging.getLogger(__name__).warning(message)
+
+
+@contextlib.contextmanager
+def no_stdout() -> Iterator[None]:
+    """Drop what C++ code prints, such as gloo's greeting from each rank."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)

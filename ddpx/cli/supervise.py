@@ -1,0 +1,82 @@
+"""Run a job in processes of its own, so that each gets a fresh runtime and none outlives the command."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from ddpx.cli.run_folder import RunFolder
+
+_PR_SET_PDEATHSIG = 1
+_SECONDS_TO_OBEY_CTRL_C = 10
+
+
+class Stopped(BaseException):
+    """A signal ended the job. Not an Exception, which Hydra would take for one failed job of a sweep."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def _job(folder: RunFolder, code: Path | None) -> tuple[list[str], dict[str, str]]:
+    environment = dict(os.environ)
+    if code is not None:
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
+    return [sys.executable, "-m", "ddpx.cli.job", str(folder.path)], environment
+
+
+def become_job(folder: RunFolder, code: Path | None) -> NoReturn:
+    """Turn this process, which torchrun or srun already watches, into one rank of the job."""
+    command, environment = _job(folder, code)
+    sys.stdout.flush()
+    os.execve(command[0], command, environment)
+
+
+def run_job(folder: RunFolder, code: Path | None) -> int:
+    """Run the job and return its exit status. `code` is a folder to import the user's code from."""
+    command, environment = _job(folder, code)
+    # In a one-task SLURM job, Lightning would otherwise wait for srun to start the other ranks.
+    environment.pop("SLURM_NTASKS", None)
+    prctl = ctypes.CDLL(None).prctl
+    job = subprocess.Popen(
+        command,
+        env=environment,
+        start_new_session=True,
+        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+    )
+    received: list[int] = []
+
+    def signal_all(number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(job.pid, number)
+
+    def forward(number: int, frame: object) -> None:
+        received.append(number)
+        if number != signal.SIGINT:
+            job.terminate()  # Rank 0 alone: the loader's workers must live until the checkpoint is saved.
+        elif len(received) > 1:
+            signal_all(signal.SIGKILL)
+        else:
+            signal_all(signal.SIGINT)
+            signal.alarm(_SECONDS_TO_OBEY_CTRL_C)  # A compile cannot be interrupted.
+
+    # A signal that is ignored, as under nohup, stays so.
+    heeded = [
+        n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN
+    ]
+    previous = {number: signal.signal(number, forward) for number in heeded}
+    previous[signal.SIGALRM] = signal.signal(signal.SIGALRM, lambda *_: signal_all(signal.SIGKILL))
+    try:
+        status = job.wait()
+    finally:
+        signal.alarm(0)
+        signal_all(signal.SIGKILL)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    if received:
+        raise Stopped(received[0])
+    return status
