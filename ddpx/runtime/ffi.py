@@ -44,6 +44,9 @@ class Buffer(Structure):
 class Buffers(Structure):
     _fields_ = (*_HEADER, ("count", c_int64), ("types", c_void_p), ("items", POINTER(POINTER(Buffer))))
 
+    def contents(self) -> list[Buffer]:
+        return [item[0] for item in self.items[: self.count]]
+
 
 class CallFrame(Structure):
     _fields_ = (
@@ -88,7 +91,7 @@ class _ErrorArguments(Structure):
     _fields_ = (*_HEADER, ("message", c_char_p), ("code", c_int))
 
 
-Handler = CFUNCTYPE(c_void_p, POINTER(CallFrame))
+Handler = CFUNCTYPE(c_void_p, c_void_p)
 
 
 def _symbol_offsets(path: str, wanted: list[bytes]) -> list[int]:

@@ -9,9 +9,19 @@ from functools import partial
 
 import torch
 
-from ddpx.runtime.cpu_kernels import convolution, pooling
+from ddpx.runtime.cpu_kernels import (
+    attention,
+    batch_norm,
+    convolution,
+    dropout,
+    matmul,
+    norms,
+    pooling,
+    selection,
+    softmax,
+)
 
-_FAMILIES = (convolution, pooling)
+_FAMILIES = (attention, batch_norm, convolution, dropout, matmul, norms, pooling, selection, softmax)
 _libraries: list[torch.library.Library] = []
 
 
@@ -34,3 +44,7 @@ def disable() -> None:
     """Go back to XLA's own lowerings. Graphs that were already traced keep working."""
     while _libraries:
         _libraries.pop()._destroy()
+
+
+def is_enabled() -> bool:
+    return bool(_libraries)

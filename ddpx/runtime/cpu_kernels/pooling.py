@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpx.runtime.cpu_kernels.call import call, like
+from ddpx.runtime.cpu_kernels.call import call, fill, like
 from ddpx.runtime.cpu_kernels.override import Override, supported
 
 aten = torch.ops.aten
+
+_VECTOR = 8
 
 
 def _with_defaults(operator: Any, given: tuple[Any, ...], tensors: int) -> tuple[Any, ...]:
@@ -25,7 +27,12 @@ def _pooled_shape(name: str, shape: torch.Size, options: tuple[Any, ...]) -> tor
 
 
 def _run_max(x: Tensor, out: Tensor, indices: Tensor, name: str, options: tuple[Any, ...]) -> None:
-    getattr(aten, name).out(x, *options, out=out, indices=indices)
+    operator = getattr(aten, name)
+    if name == "max_pool2d_with_indices" and x.dim() == 4 and x.shape[1] >= _VECTOR:
+        # ATen vectorizes over channels only, which repays the transposes several times over.
+        fill([out, indices], operator.default(x.contiguous(memory_format=torch.channels_last), *options))
+    else:
+        operator.out(x, *options, out=out, indices=indices)
 
 
 def _run_max_backward(grad: Tensor, indices: Tensor, grad_x: Tensor, dims: int) -> None:
