@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from lightning import LightningDataModule
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from ddpx.errors import DDPXError
@@ -91,7 +91,7 @@ class RecipeData(LightningDataModule):
         self.source, self.batch_size, self.num_workers = source, batch_size, num_workers
         self._splits: dict[str, Any] = {}
 
-    def read(self) -> dict[str, Dataset]:
+    def read(self) -> dict[str, Any]:
         raise NotImplementedError
 
     def example_batch(self) -> Any:

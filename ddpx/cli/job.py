@@ -41,7 +41,8 @@ def _say(message: str) -> None:
 def _strategy(config: Config) -> Strategy:
     options = build.strategy_options(config)
     if config.strategy["name"] == "ddp":
-        return _EagerDDP(**options | {"timeout": timedelta(seconds=options["timeout"])})
+        options["timeout"] = timedelta(seconds=options["timeout"])
+        return _EagerDDP(**options)
     return ddpx.DDPXStrategy(**options)
 
 
@@ -133,7 +134,7 @@ def _stop_notice(folder: RunFolder) -> str:
 
 
 def main(folder: RunFolder) -> int:
-    quiet.divert_libraries(folder.path / "libraries.log", first_rank=rank_zero_only.rank == 0)
+    quiet.divert_libraries(folder.path / "libraries.log", first_rank=getattr(rank_zero_only, "rank", 0) == 0)
     try:
         train(folder.read_config(), folder)
     except SIGTERMException:  # A SystemExit whose status is 0.

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import site
 import sys
 import warnings
 from collections.abc import Iterator
@@ -14,10 +13,8 @@ import ddpx
 
 
 def _in_library(file: str) -> bool:
-    ours = str(Path(ddpx.__file__).parent)
-    return file.startswith((*site.getsitepackages(), site.getusersitepackages())) and not file.startswith(
-        ours
-    )
+    installed = "/site-packages/" in file or "/dist-packages/" in file
+    return installed and not file.startswith(os.path.dirname(ddpx.__file__))
 
 
 def divert_libraries(log_file: Path, first_rank: bool) -> None:

@@ -1,0 +1,23 @@
+# Sourced by the other scripts. `prepare [EXTRA...]` makes .venv ready and puts it first on PATH.
+
+root=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.." && pwd)
+
+prepare() {
+    if [ "$(uname -sm)" != "Linux x86_64" ]; then
+        echo "ddpx needs Linux on x86-64, the only platform that torch_xla supports; this is $(uname -sm)." >&2
+        exit 1
+    fi
+    local python candidates=("$root/.venv/bin/python" python3 python3.12 python3.11)
+    # pyenv's shims run only the selected version, so look at the others that it has.
+    candidates+=("${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.1[12]*/bin/python)
+    [ -z "${PYTHON:-}" ] || candidates=("$PYTHON")
+    for python in "${candidates[@]}"; do
+        if "$python" -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))' 2>/dev/null; then
+            "$python" "$root/scripts/install.py" "$@" || exit
+            export PATH="$root/.venv/bin:$PATH"
+            return
+        fi
+    done
+    echo "ddpx needs Python 3.11 or 3.12, and ${PYTHON:-python3} is neither: install one, or set PYTHON to its path." >&2
+    exit 1
+}
