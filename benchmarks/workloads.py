@@ -104,13 +104,13 @@ def schedule(optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LRSch
 _adamw = partial(torch.optim.AdamW, lr=3e-4)
 
 WORKLOADS = {
-    "mlp": Workload(model=_mlp, batch=partial(_labelled, (128, 784)), optimizer=_adamw, timed_steps=60),
-    "transformer": Workload(model=Transformer, batch=_text, optimizer=_adamw, timed_steps=12),
+    "mlp": Workload(model=_mlp, batch=partial(_labelled, (128, 784)), optimizer=_adamw, timed_steps=200),
+    "transformer": Workload(model=Transformer, batch=_text, optimizer=_adamw, timed_steps=30),
     "resnet18": Workload(
         model=_resnet18,
         batch=partial(_labelled, (64, 3, 32, 32)),
         optimizer=partial(torch.optim.SGD, lr=1e-3, momentum=0.9),
-        timed_steps=4,
+        timed_steps=10,
     ),
 }
 STACKS = {

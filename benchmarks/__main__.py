@@ -1,0 +1,118 @@
+"""Compare ddpx with its peers on this machine's CPU. docs/performance.md gives the method."""
+
+import argparse
+import json
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from benchmarks import report
+from benchmarks.contenders import CONTENDERS, LOG_EVERY
+from benchmarks.runner import Run, measure
+from benchmarks.workloads import STACKS, WORKLOADS
+
+_WARM_UP_STEPS = 10
+_TABLES = {"speed": report.speed, "growth": report.growth, "scaling": report.scaling}
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    usual = [name for name, contender in CONTENDERS.items() if contender.by_default]
+    add = parser.add_argument
+    add("mode", nargs="?", choices=_TABLES, default="speed", help="growth and scaling run ddpx-replay only")
+    add("--workloads", nargs="+", choices=WORKLOADS, help="default: all, or mlp for growth")
+    add("--contenders", nargs="+", choices=CONTENDERS, default=usual)
+    add("--replicas", nargs="+", type=int, choices=(1, 2), help="default: both, or 1 for scaling")
+    add("--repeats", type=int, help="default: 3 for speed, else 1")
+    add("--steps", type=int, help="steps to time, after the warm-up")
+    add("--json", type=Path, help="where to write every run (default: outputs/benchmark-MODE.json)")
+    add("--markdown", type=Path, help="a page whose marked section for this mode gets the tables")
+    options = parser.parse_args(arguments)
+    for name in ("repeats", "steps"):
+        if getattr(options, name) is not None and getattr(options, name) < 1:
+            parser.error(f"--{name} must be at least 1")
+    if options.steps and options.steps % LOG_EVERY:
+        parser.error(f"--steps={options.steps} is no multiple of the logging interval, {LOG_EVERY}")
+    if options.markdown and not (
+        options.markdown.is_file() and _section(options.mode).search(options.markdown.read_text())
+    ):
+        parser.error(f"{options.markdown} has no lines <!-- {options.mode} --> and <!-- /{options.mode} -->")
+    if not any(_runs(options)):
+        parser.error("none of these contenders runs on that many replicas")
+    return options
+
+
+def _section(mode: str) -> re.Pattern[str]:
+    return re.compile(f"(?<=<!-- {mode} -->\n).*(?=<!-- /{mode} -->)", re.DOTALL)
+
+
+def _runs(options: argparse.Namespace) -> Iterator[Run]:
+    """Every contender runs once before any runs again, so that a drift in the machine's speed hits all."""
+    workloads, contenders, replicas, warm_up = options.workloads, ["ddpx-replay"], (1, 2), _WARM_UP_STEPS
+    if options.mode == "speed":
+        workloads, contenders = workloads or WORKLOADS, options.contenders
+    elif options.mode == "growth":
+        workloads, warm_up = workloads or ["mlp"], 500
+    else:
+        workloads, replicas = STACKS, (1,)
+    for repeat in range(options.repeats or (3 if options.mode == "speed" else 1)):
+        for workload in workloads:
+            timed = 4500 if options.mode == "growth" else (WORKLOADS | STACKS)[workload].timed_steps
+            for count in options.replicas or replicas:
+                for name in reversed(contenders) if repeat % 2 else contenders:
+                    if count in CONTENDERS[name].replicas:
+                        steps = warm_up + (options.steps or timed)
+                        yield Run(
+                            workload=workload,
+                            contender=name,
+                            replicas=count,
+                            warm_up_steps=warm_up,
+                            steps=steps,
+                        )
+
+
+def _conditions(arguments: Sequence[str]) -> dict[str, Any]:
+    return {
+        "command": shlex.join(["scripts/bench", *arguments]),
+        "cpu": re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0],
+        "cores": len(os.sched_getaffinity(0)),
+        "versions": ", ".join(f"{name} {version(name)}" for name in ("torch", "torch_xla", "lightning")),
+    }
+
+
+def main(arguments: Sequence[str]) -> int:
+    options, conditions = _parse(arguments), _conditions(arguments)
+    path = options.json or Path("outputs", f"benchmark-{options.mode}.json")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    runs, records, problems = list(_runs(options)), [], []
+    for number, run in enumerate(runs, start=1):
+        try:
+            record = measure(run)
+        except RuntimeError as error:
+            problems.append(str(error))
+            continue
+        records.append(record)
+        path.write_text(json.dumps(conditions | {"runs": records}, indent=1))
+        label = f"[{number}/{len(runs)}] {run.workload}, {run.contender} on {run.replicas}"
+        print(f"{label}: {record['step_ms']:.1f} ms a step", file=sys.stderr)
+    complete = not problems
+    problems += report.disagreements(records)
+    if complete or (records and options.mode != "scaling"):
+        heading = "`{command}` on {cores} cores ({cpu}), with {versions}.".format(**conditions)
+        text = f"{heading}\n\n{_TABLES[options.mode](records)}\n"
+        print(text)
+        if options.markdown and not problems:
+            page = options.markdown.read_text()
+            options.markdown.write_text(_section(options.mode).sub(lambda _: text, page))
+    for problem in problems:
+        print(f"FAILED: {problem}", file=sys.stderr)
+    return 1 if problems else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

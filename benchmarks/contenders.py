@@ -1,0 +1,156 @@
+"""The ways to train a workload. All but the hand-written loop run one LightningModule by `Trainer.fit`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import lightning
+import torch
+import torch_xla
+from lightning.pytorch.accelerators import XLAAccelerator
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.strategies import SingleDeviceXLAStrategy
+from torch import Tensor, nn
+
+import ddpx
+from benchmarks.probe import Probe
+from benchmarks.workloads import Batch, Batches, Workload, loss_of, schedule
+
+LOG_EVERY = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    workload: Workload
+    model: nn.Module
+    batches: Batches
+    replicas: int
+    probe: Probe
+
+
+class _Task(lightning.LightningModule):
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self.model, self._optimizer = job.model, job.workload.optimizer
+
+    def training_step(self, batch: Batch) -> Tensor:
+        loss = loss_of(self.model, batch)
+        self.log("loss", loss)
+        return loss
+
+    def configure_optimizers(self) -> Any:
+        optimizer = self._optimizer(self.parameters())
+        return [optimizer], [{"scheduler": schedule(optimizer), "interval": "step"}]
+
+
+class _Clock(lightning.Callback):
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
+
+    def on_train_start(self, *_: Any) -> None:
+        self._probe.after(0)
+
+    def on_train_batch_end(self, trainer: lightning.Trainer, *_: Any) -> None:
+        self._probe.after(trainer.global_step)
+
+
+class _Losses(Logger):
+    name, version = "losses", 0
+
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        if "loss" in metrics and step is not None:
+            self._probe.losses[step + 1] = float(metrics["loss"])
+
+    def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
+class _XLAOnCPU(XLAAccelerator):
+    """Lightning's XLA accelerator counts TPUs only."""
+
+    @staticmethod
+    def is_available() -> bool:  # type: ignore[override]
+        return True
+
+    @staticmethod
+    def parse_devices(devices: Any) -> int:
+        return 1
+
+    @staticmethod
+    def get_parallel_devices(devices: Any) -> list[torch.device]:
+        return [torch.device("xla", 0)]
+
+
+def _fit(job: Job, strategy: Any, accelerator: Any = "cpu", *, compiled: bool = False) -> None:
+    task = _Task(job)
+    if compiled:
+        task.model.compile()
+    trainer = lightning.Trainer(
+        strategy=strategy,
+        accelerator=accelerator,
+        devices=job.replicas,
+        max_epochs=1,
+        callbacks=[_Clock(job.probe)],
+        logger=_Losses(job.probe),
+        log_every_n_steps=LOG_EVERY,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        enable_progress_bar=False,
+        use_distributed_sampler=False,
+    )
+    trainer.fit(task, job.batches)
+
+
+def _ddpx(job: Job, **options: bool) -> None:
+    _fit(job, ddpx.DDPXStrategy(**options))
+
+
+def _lightning_xla(job: Job) -> None:
+    _fit(job, SingleDeviceXLAStrategy(torch_xla.device()), _XLAOnCPU())
+
+
+def _hand_written_loop(job: Job) -> None:
+    model = job.model.to("xla")
+    optimizer = job.workload.optimizer(model.parameters())
+    scheduler = schedule(optimizer)
+
+    @torch_xla.compile
+    def step(batch: Batch) -> Tensor:
+        loss = loss_of(model, batch)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    job.probe.after(0)
+    for number, (inputs, labels) in enumerate(job.batches, start=1):
+        loss = step((inputs.to("xla"), labels.to("xla")))
+        scheduler.step()
+        job.probe.after(number)
+        if number % LOG_EVERY == 0:
+            job.probe.losses[number] = loss.item()
+
+
+@dataclass(frozen=True)
+class Contender:
+    train: Callable[[Job], None]
+    replicas: tuple[int, ...] = (1, 2)
+    xla: bool = True
+    by_default: bool = True
+
+
+CONTENDERS = {
+    "ddpx-replay": Contender(partial(_ddpx, replay=True)),
+    "ddpx-traced": Contender(partial(_ddpx, replay=False)),
+    "ddpx-zero": Contender(partial(_ddpx, replay=True, zero=True), replicas=(2,)),
+    "ddpx-no-kernels": Contender(partial(_ddpx, replay=True, cpu_kernels=False), by_default=False),
+    # Stock torch_xla has no collectives between CPU processes.
+    "lightning-xla": Contender(_lightning_xla, replicas=(1,)),
+    "xla-loop": Contender(_hand_written_loop, replicas=(1,)),
+    "ddp": Contender(partial(_fit, strategy="ddp"), xla=False),
+    "ddp-compile": Contender(partial(_fit, strategy="ddp", compiled=True), xla=False),
+}
