@@ -40,7 +40,7 @@ def main() -> int:
         # Hydra would print a traceback for some errors; this has it raise them all instead.
         with compose.plain_errors(), env_override({"HYDRA_FULL_ERROR": "1"}):
             run()
-    except DDPXError as error:
+    except (DDPXError, command.Failed) as error:
         print(f"error: {error}", file=sys.stderr)
         status = 1
     except Stopped as stop:

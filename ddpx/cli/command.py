@@ -1,6 +1,8 @@
 """What Hydra calls for each job: settle the config, run the job, and return its metric."""
 
 import math
+import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -15,6 +17,10 @@ from ddpx.cli.schema import Config
 from ddpx.errors import DDPXError
 
 
+class Failed(BaseException):
+    """The one job was refused or failed. Hydra would put a line of its own before an Exception."""
+
+
 def run(composed: DictConfig) -> float:
     """Return the chosen metric. In a sweep a failed job gives NaN, so that the other jobs still run."""
     hydra = HydraConfig.get()
@@ -23,7 +29,8 @@ def run(composed: DictConfig) -> float:
         return _run(composed, folder)
     except DDPXError as error:
         if hydra.mode != RunMode.MULTIRUN:
-            raise
+            _discard_if_unused(folder)
+            raise Failed(str(error)) from error
         folder.write_error(str(error))
         print(f"Job {hydra.job.num} failed: {error}", file=sys.stderr)
         return math.nan
@@ -54,6 +61,14 @@ def _run(composed: DictConfig, folder: RunFolder) -> float:
         ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         raise DDPXError(folder.read_error() or f"The job {ending}.")
     return _metric(config, folder)
+
+
+def _discard_if_unused(folder: RunFolder) -> None:
+    """Hydra makes the folder before the config is checked, so each typo would leave one."""
+    if placement.external_layout() or not folder.path.name.endswith(f"-{os.getpid()}"):
+        return
+    if [entry.name for entry in folder.path.iterdir()] == [".hydra"]:
+        shutil.rmtree(folder.path)
 
 
 def _check_resume(config: Config, folder: RunFolder) -> None:

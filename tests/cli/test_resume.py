@@ -1,0 +1,58 @@
+"""A run that is preempted and then loses a rank ends where an unbroken one does."""
+
+import socket
+import sys
+
+import numpy as np
+import torch
+from PIL import Image
+
+from tests.cli.commands import TRAIN, rows, run, summary
+
+FAULTS = """
+import os, signal, psutil
+from lightning import Callback
+
+class Faults(Callback):
+    def on_train_batch_start(self, trainer, *args):
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+        if attempt is None and trainer.global_step == 6 and trainer.is_global_zero:
+            psutil.Process().parent().terminate()
+        if attempt == "0" and trainer.global_step == 33 and trainer.global_rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+# Two epochs of 20 steps, with shuffling, dropout, a schedule, and augmentation in loader workers.
+JOB = """recipe=resnet_tpu model=convnet model.width=4 trainer.precision=32-true data.root=images
+data.image_size=8 data.batch_size=2 data.num_workers=1 trainer.max_epochs=2""".split()  # noqa: SIM905
+
+
+def test_preemption_and_a_killed_rank_change_nothing(tmp_path):
+    random = np.random.default_rng(0)
+    for index in range(89):
+        file = tmp_path / f"images/train/{index % 3}/{index}.png"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(random.integers(256, size=(12, 16, 3), dtype=np.uint8)).save(file)
+    (tmp_path / "faults.py").write_text(FAULTS)
+    faulty = [*JOB, "+callbacks.faults._target_=faults.Faults", "checkpoint_every_n_steps=5", "resume=auto"]
+    whole, broken = tmp_path / "whole", tmp_path / "outputs/torchrun-night"
+
+    assert "rehearsal" in run(*TRAIN, *JOB, "hydra.run.dir=whole", cwd=tmp_path)
+
+    printed = run(*TRAIN, *faulty, "hydra.run.dir=outputs/torchrun-night", cwd=tmp_path, status=143)
+    assert "Stopped by SIGTERM" in printed
+    assert 6 <= torch.load(broken / "checkpoints/last.ckpt", weights_only=True)["global_step"] < 30
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
+    torchrun += ["--rdzv-id=night", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    printed = run(*torchrun, "-m", "ddpx.train", *faulty, cwd=tmp_path)
+    assert printed.count("Resuming from") == 2
+    assert list(broken.parent.iterdir()) == [broken]
+
+    expected, actual = (torch.load(f / "checkpoints/last.ckpt", weights_only=True) for f in (whole, broken))
+    assert actual["global_step"] == expected["global_step"] == 40
+    torch.testing.assert_close(actual["state_dict"], expected["state_dict"], rtol=0, atol=0)
+    assert summary(broken)["metrics"] == summary(whole)["metrics"]
+    assert rows(broken / "metrics.csv") == rows(whole / "metrics.csv")

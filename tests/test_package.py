@@ -1,0 +1,74 @@
+"""The wheel: what it holds, and that it runs the main job away from the checkout."""
+
+import shutil
+import site
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from tests.cli.commands import rows, run, summary
+
+ROOT = Path(__file__).parents[1]
+PLACES = {"ddpx": "ddpx", "conf": "ddpx/conf", "recipes": "ddpx/recipes"}
+UV = (sys.executable, "-m", "uv")
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    source = tmp_path_factory.mktemp("source")
+    for name in PLACES:
+        shutil.copytree(ROOT / name, source / name)
+    for name in ("pyproject.toml", "LICENSE", "README.md"):
+        if (ROOT / name).exists():
+            shutil.copy(ROOT / name, source)
+    run(*UV, "build", "--wheel", "--offline", "--no-build-isolation", "--python", sys.executable, cwd=source)
+    return next(source.glob("dist/*.whl"))
+
+
+def test_the_wheel_holds_every_source_file_under_one_name(wheel):
+    expected = {
+        f"{place}/{file.relative_to(ROOT / name)}"
+        for name, place in PLACES.items()
+        for file in (ROOT / name).rglob("*")
+        if file.is_file() and "__pycache__" not in file.parts and not file.name.startswith(".")
+    }
+    held = set(zipfile.ZipFile(wheel).namelist())
+    assert {name for name in held if ".dist-info/" not in name} == expected
+    assert {"ddpx/py.typed", "ddpx/conf/recipe/digits.yaml"} <= held
+    assert any(name.endswith("/LICENSE") for name in held)
+
+
+def test_the_installed_command_trains_the_default_recipe(wheel, tmp_path):
+    venv, work = tmp_path / "venv", tmp_path / "my work"
+    work.mkdir()
+    run(sys.executable, "-m", "venv", "--without-pip", venv, cwd=work)
+    run(*UV, "pip", "install", "--offline", "--no-deps", "--python", venv / "bin/python", wheel, cwd=work)
+    # Borrow the 7 GB of dependencies. The checkout's editable install does not come with them.
+    next(venv.glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text(
+        "\n".join(site.getsitepackages())
+    )
+    where = run(venv / "bin/python", "-c", "import ddpx.recipes as r; print(r.__file__)", cwd=work)
+    assert where.startswith(str(venv))
+
+    printed = run(venv / "bin/ddpx-train", "device=cpu", cwd=work)
+
+    (folder,) = work.glob("outputs/*/*")
+    result = summary(folder)
+    assert (result["format_version"], result["device"], result["world_size"]) == (1, "cpu", 2)
+    assert result["metrics"]["val/accuracy"] >= 0.97
+    assert result["report"]
+    assert torch.load(folder / "checkpoints/last.ckpt", weights_only=True)["global_step"] == result["steps"]
+    assert float(rows(folder / "metrics.csv")[-1]["val/accuracy"]) == result["metrics"]["val/accuracy"]
+    assert yaml.safe_load((folder / "config.yaml").read_text())["trainer"]["devices"] == 2
+    for noise in ("Warning", "WARNING", "Gloo", "GPU available", "GLOBAL_RANK", "Validation"):
+        assert noise not in printed
+
+
+@pytest.mark.parametrize("script", ["train", "test"])
+def test_an_unsupported_python_gets_one_sentence(tmp_path, script):
+    printed = run(ROOT / "scripts" / script, cwd=tmp_path, env={"PYTHON": shutil.which("false")}, status=1)
+    assert printed.startswith("ddpx needs Python 3.11 or 3.12") and printed.count("\n") == 1
