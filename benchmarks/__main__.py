@@ -53,13 +53,13 @@ def _section(mode: str) -> re.Pattern[str]:
 
 def _runs(options: argparse.Namespace) -> Iterator[Run]:
     """Every contender runs once before any runs again, so that a drift in the machine's speed hits all."""
-    workloads, contenders, replicas, warm_up = options.workloads, ["ddpx-replay"], (1, 2), _WARM_UP_STEPS
+    workloads, contenders, replicas, warm_up = options.workloads, ["ddpx-replay"], [1, 2], _WARM_UP_STEPS
     if options.mode == "speed":
         workloads, contenders = workloads or WORKLOADS, options.contenders
     elif options.mode == "growth":
         workloads, warm_up = workloads or ["mlp"], 500
     else:
-        workloads, replicas = STACKS, (1,)
+        workloads, replicas = STACKS, [1]
     for repeat in range(options.repeats or (3 if options.mode == "speed" else 1)):
         for workload in workloads:
             timed = 4500 if options.mode == "growth" else (WORKLOADS | STACKS)[workload].timed_steps

@@ -6,19 +6,23 @@ that returns it. The wheel keeps its symbol table, so the address can be read fr
 
 import ctypes
 import functools
-import mmap
+import os
 import struct
+from collections.abc import Iterator
 from ctypes import CFUNCTYPE, POINTER, Structure, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch_xla
 
 from ddpx.errors import DDPXError
 
-_HEADER = [("struct_size", c_size_t), ("extension", c_void_p)]
+_HEADER: list[Any] = [("struct_size", c_size_t), ("extension", c_void_p)]
 _METADATA_EXTENSION = 1
 _INTERNAL_ERROR = 13
 _SYMBOL_TABLE = 2
+_SYMBOL = np.dtype([("name", "<u4"), ("info", "<u4"), ("value", "<u8"), ("size", "<u8")])
+_PIECE = 2**15 * _SYMBOL.itemsize
 
 
 class _Version(Structure):
@@ -94,26 +98,33 @@ class _ErrorArguments(Structure):
 Handler = CFUNCTYPE(c_void_p, c_void_p)
 
 
+def _pieces(file: BinaryIO, start: int, size: int, overlap: int = 0) -> Iterator[tuple[int, bytes]]:
+    """Read a section bit by bit. Mapping it whole would add some 80 MB to the process's peak memory."""
+    for offset in range(0, size, _PIECE):
+        yield offset, os.pread(file.fileno(), min(_PIECE + overlap, size - offset), start + offset)
+
+
 def _symbol_offsets(path: str, wanted: list[bytes]) -> list[int]:
     with open(path, "rb") as file:
-        elf = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-    (sections_at,) = struct.unpack_from("<Q", elf, 0x28)
-    (section_count,) = struct.unpack_from("<H", elf, 0x3C)
-    # Of each section header: type, file offset, size, linked section.
-    sections = [struct.unpack_from("<4xI16xQQI", elf, sections_at + 64 * i) for i in range(section_count)]
-    offsets = []
-    for kind, start, size, link in sections:
-        if kind != _SYMBOL_TABLE:
-            continue
-        entry = np.dtype([("name", "<u4"), ("info", "<u4"), ("value", "<u8"), ("size", "<u8")])
-        symbols = np.frombuffer(elf, entry, size // entry.itemsize, start)
-        names_at = sections[link][1]
-        for name in wanted:
-            position = elf.find(b"\0" + name + b"\0", names_at) + 1 - names_at
-            offsets += symbols["value"][symbols["name"] == position][:1].tolist()
+        sections_at, section_count = struct.unpack("<40xQ12xH", file.read(62))
+        headers = os.pread(file.fileno(), 64 * section_count, sections_at)
+        # Of each section header: type, file offset, size, linked section.
+        sections = list(struct.iter_unpack("<4xI16xQQI20x", headers))
+        positions, offsets = {}, {}
+        for _, start, size, link in (section for section in sections if section[0] == _SYMBOL_TABLE):
+            _, names_start, names_size, _ = sections[link]
+            for offset, piece in _pieces(file, names_start, names_size, max(map(len, wanted)) + 2):
+                for name in wanted:
+                    if (at := piece.find(b"\0" + name + b"\0")) >= 0:
+                        positions[name] = offset + at + 1
+            for _, piece in _pieces(file, start, size):
+                symbols = np.frombuffer(piece, _SYMBOL)
+                for name, position in positions.items():
+                    for value in symbols["value"][symbols["name"] == position]:
+                        offsets[name] = int(value)
     if len(offsets) != len(wanted):
         raise DDPXError(f"{path} has no symbol for XLA's FFI. Install the unmodified torch_xla==2.9.0 wheel.")
-    return offsets
+    return [offsets[name] for name in wanted]
 
 
 @functools.cache
@@ -143,7 +154,7 @@ def create_error(message: str) -> int:
     return _api().create_error(ctypes.addressof(arguments))
 
 
-def register(name: str, handler: "ctypes._CFuncPtr") -> None:
+def register(name: str, handler: Any) -> None:
     """Make `handler` the CPU implementation of the custom call `name`. The caller keeps it alive."""
     target, platform = name.encode(), b"Host"
     request = _Registration(

@@ -1,11 +1,7 @@
 """Each kernel against eager PyTorch. A family's cases share one graph, and so one compile."""
 
 import copy
-import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
 
 import pytest
 import torch
@@ -16,96 +12,21 @@ import ddpx  # noqa: F401  Loads libpython for torch_xla.
 
 # isort: split
 import torch_xla
-from torch_xla.debug import metrics
 from torch_xla.utils.checkpoint import checkpoint
 
-from ddpx.runtime import cpu_kernels
-
-xla = torch_xla._XLAC
+from ddpx.runtime import corrections, cpu_kernels
+from tests.runtime.against_eager import Case, case, check, kernels_in
 
 
 @pytest.fixture(autouse=True)
 def kernels() -> Iterator[None]:
     torch_xla.sync(wait=True)  # Starts the runtime, which must come before any backward pass on the CPU.
+    corrections.install()
     was_enabled = cpu_kernels.is_enabled()
     cpu_kernels.enable()
     torch.manual_seed(0)
     yield
     (cpu_kernels.enable if was_enabled else cpu_kernels.disable)()
-
-
-@dataclass
-class Case:
-    kernel: str | None  # The kernel that must run, or None for a case that is left to XLA.
-    function: Callable[..., Tensor]
-    inputs: list[Any]  # A shape stands for a random tensor whose gradient is checked.
-
-
-def case(kernel: str | None, function: Callable[..., Tensor], *inputs: Any, **options: Any) -> Case:
-    return Case(kernel, partial(function, **options), list(inputs))
-
-
-def kernels_in(tensors: list[Tensor]) -> set[str]:
-    return set(re.findall(r'call_target="ddpx\.([\w.]+)', xla._get_xla_tensors_hlo(tensors)))
-
-
-def derivatives(function: Callable[..., Tensor], inputs: list[Any], order: int, dtype: Any) -> list[Tensor]:
-    """The function's value, then its gradients, then for order 2 the gradients of those."""
-    leaves = [value for value in inputs if isinstance(value, Tensor) and value.requires_grad]
-    results = latest = [function(*inputs)]
-    generator = torch.Generator().manual_seed(1)
-    for remaining in reversed(range(order)):
-        noise = [torch.randn(value.shape, generator=generator).to(dtype) for value in latest]
-        pairs = [
-            (v, n.to(v.dtype).to(v.device)) for v, n in zip(latest, noise, strict=True) if v.requires_grad
-        ]
-        outputs, cotangents = zip(*pairs, strict=True)
-        latest = list(
-            torch.autograd.grad(
-                outputs, leaves, cotangents, create_graph=remaining > 0, materialize_grads=True
-            )
-        )
-        results = results + latest
-    return [result.detach() for result in results]
-
-
-def place(case: Case, values: list[Any], device: str, dtype: torch.dtype) -> list[Any]:
-    return [
-        (value.to(dtype) if value.is_floating_point() else value)
-        .to(device)
-        .requires_grad_(isinstance(spec, tuple))
-        if isinstance(value, Tensor)
-        else value
-        for spec, value in zip(case.inputs, values, strict=True)
-    ]
-
-
-def check(cases: list[Case], dtype: torch.dtype = torch.float32, order: int = 1) -> None:
-    """Compare with float64 eager PyTorch on the same inputs, relative to each result's largest value."""
-    tolerance = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 2**-7}[dtype]
-    actual, expected = [], []
-    metrics.clear_counters()
-    for number, item in enumerate(cases):
-        values = [torch.randn(spec).to(dtype) if isinstance(spec, tuple) else spec for spec in item.inputs]
-        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-            expected.append(
-                derivatives(item.function, place(item, values, "cpu", torch.float64), order, dtype)
-            )
-        actual.append(derivatives(item.function, place(item, values, "xla", dtype), order, dtype))
-        used = kernels_in(actual[-1])
-        assert item.kernel in used if item.kernel else not used, f"case {number} ran {used}"
-    assert not metrics.executed_fallback_ops()
-    torch_xla.sync()
-    for number, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-        for position, (result, reference) in enumerate(zip(ours, theirs, strict=True)):
-            assert result.dtype == dtype
-            torch.testing.assert_close(
-                result.cpu().double(),
-                reference,
-                rtol=0,
-                atol=tolerance * reference.abs().max().item(),
-                msg=lambda text, where=(number, position): f"case and result {where}: {text}",
-            )
 
 
 DIRECT, UNFOLDED = "convolution._run_backward", "unfolded._run_backward"
@@ -168,6 +89,19 @@ POOLS = [
 
 def test_pooling() -> None:
     check(POOLS)
+
+
+def test_resampling() -> None:
+    kernel, line, image, volume = "resampling._run", (2, 2, 5), (2, 3, 5, 4), (1, 2, 3, 4, 5)
+    cases = [case(kernel, F.interpolate, shape, scale_factor=2) for shape in (line, image, volume)]
+    for shape, mode in ((line, "linear"), (image, "bilinear"), (image, "bicubic"), (volume, "trilinear")):
+        cases.append(case(kernel, F.interpolate, shape, size=7, mode=mode))
+    cases += [
+        case(kernel, F.adaptive_avg_pool2d, image, 3),
+        case(kernel, F.adaptive_avg_pool3d, volume, 2),
+        case(kernel, F.unfold, image, 2, padding=1),
+    ]
+    check(cases)
 
 
 LINEAR, PRODUCT = "matmul._run_linear", "matmul._run_product"
@@ -256,22 +190,6 @@ def test_second_derivatives() -> None:
 
     cases = [*CONVOLUTIONS[:2], *POOLS[:2], PRODUCTS[0], PRODUCTS[2], SHORT[4], *NORMS[:3], LOSSES[1]]
     check([squared(item) for item in cases], order=2)
-
-
-@pytest.mark.parametrize("precision", ["32", "bf16-mixed", "bf16-true"])
-def test_batch_norm_keeps_eager_running_statistics(precision: str) -> None:
-    dtype = torch.bfloat16 if precision == "bf16-true" else torch.float32
-    eager = nn.Sequential(nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3, momentum=0.5)).to(dtype)
-    model = copy.deepcopy(eager).to("xla")
-    # With 4 values a channel, the biased variance is a quarter too small.
-    for x in 4 * torch.randn(2, 2, 2, 1, 2, dtype=dtype):
-        for module, device in ((eager, "cpu"), (model, "xla")):
-            with torch.autocast(device, torch.bfloat16, enabled=precision == "bf16-mixed"):
-                module(x.to(device))
-    torch_xla.sync()
-    tolerance = 1e-5 if precision == "32" else 2**-6
-    for ours, theirs in zip(model.buffers(), eager.buffers(), strict=True):
-        torch.testing.assert_close(ours.cpu(), theirs, rtol=tolerance, atol=tolerance)
 
 
 def test_an_unchanged_transformer_layer_uses_the_kernels_under_checkpointing() -> None:

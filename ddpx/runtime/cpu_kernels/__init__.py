@@ -4,9 +4,6 @@ The overrides sit in torch's dispatcher, so they need no change to a model, and 
 made by torch's own Python, by the backward pass and by activation checkpointing.
 """
 
-import warnings
-from functools import partial
-
 import torch
 
 from ddpx.runtime.cpu_kernels import (
@@ -17,27 +14,31 @@ from ddpx.runtime.cpu_kernels import (
     matmul,
     norms,
     pooling,
+    resampling,
     selection,
     softmax,
 )
+from ddpx.runtime.overrides import register
 
-_FAMILIES = (attention, batch_norm, convolution, dropout, matmul, norms, pooling, selection, softmax)
+_FAMILIES = (
+    attention,
+    batch_norm,
+    convolution,
+    dropout,
+    matmul,
+    norms,
+    pooling,
+    resampling,
+    selection,
+    softmax,
+)
 _libraries: list[torch.library.Library] = []
 
 
 def enable() -> None:
     """Use the kernels in every graph traced from now on. Only for a process whose XLA device is the CPU."""
-    if _libraries:
-        return
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for family in _FAMILIES:
-            for override in family.OVERRIDES:
-                previous = torch.library.get_kernel(override.operator, override.key)
-                kernel = partial(override.dispatch, previous)
-                library.impl(override.operator, kernel, override.key, with_keyset=True, allow_override=True)
-    _libraries.append(library)
+    if not _libraries:
+        _libraries.append(register(override for family in _FAMILIES for override in family.OVERRIDES))
 
 
 def disable() -> None:

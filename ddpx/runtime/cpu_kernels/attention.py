@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpx.runtime.cpu_kernels.call import call, fill, like, widen
-from ddpx.runtime.cpu_kernels.override import Override, differentiable_gradients, supported
+from ddpx.runtime.cpu_kernels.call import call, differentiable_gradients, fill, like, supported
+from ddpx.runtime.overrides import Override, widen
 
 aten = torch.ops.aten
 
@@ -86,7 +86,7 @@ class _Attention(torch.autograd.Function):
 def _mask_fits(mask: Tensor, query: Tensor, key: Tensor) -> bool:
     scores = (*query.shape[:-1], key.shape[-2])
     return (
-        mask.is_xla
+        mask.device.type == "xla"
         and not mask.requires_grad
         and mask.dtype in (torch.bool, torch.float32, query.dtype)
         and widen(mask.dtype) in (torch.bool, widen(query.dtype))

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpx.runtime.cpu_kernels.call import call, fill, like, widen
-from ddpx.runtime.cpu_kernels.override import Override, supported
+from ddpx.runtime.corrections.batch_norm import update_running
+from ddpx.runtime.cpu_kernels.call import call, fill, like, supported
+from ddpx.runtime.overrides import Override, widen
 
 aten = torch.ops.aten
 
@@ -42,9 +43,8 @@ def _forward(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
         return NotImplemented
     statistic = (x.shape[1:2], widen(x.dtype))
     out, mean, inverse_std, variance = call(_run_forward, [x, weight, bias], [like(x), *[statistic] * 3], eps)
-    for running, current in ((running_mean, mean), (running_var, variance)):
-        if running is not None:
-            running.copy_(running.to(current.dtype) * (1 - momentum) + current * momentum)
+    update_running(running_mean, mean, momentum)
+    update_running(running_var, variance, momentum)
     return out, mean, inverse_std
 
 

@@ -1,4 +1,4 @@
-"""Put a function of CPU tensors into the graph."""
+"""What the kernels share: putting a function of CPU tensors into the graph, and telling when to."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,15 +7,11 @@ import torch
 from torch import Tensor
 
 from ddpx.runtime.host_call import Spec, host_call
+from ddpx.runtime.overrides import widen
 
 Shape = Sequence[int]
 
-_HALVES = (torch.bfloat16, torch.float16)
-
-
-def widen(dtype: torch.dtype) -> torch.dtype:
-    """The type to compute in. ATen's half-precision kernels crawl on CPUs with no such instructions."""
-    return torch.float32 if dtype in _HALVES else dtype
+_FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -31,7 +27,8 @@ def call(
     """Trace `function(*inputs, *outputs, *options)`, which fills the outputs that are not `None`.
 
     `function` must be a module's global and `options` plain values, because their text names the call.
-    Half-precision tensors reach it as float32, and the results are rounded once.
+    Half-precision tensors reach it as float32, and the results are rounded once: ATen's own
+    half-precision kernels crawl on CPUs with no such instructions.
     """
     present = [item is not None for item in (*inputs, *outputs)]
 
@@ -60,3 +57,24 @@ def fill(outputs: Sequence[Tensor | None], results: Sequence[Tensor]) -> None:
     for output, result in zip(outputs, results, strict=True):
         if output is not None:
             output.copy_(result)
+
+
+def supported(first: Tensor, *others: Tensor | None) -> bool:
+    """Whether the tensors are on XLA, not empty and of one floating type. XLA reports what is wrong."""
+    return first.dtype in _FLOATS and all(
+        tensor is None or (tensor.device.type == "xla" and tensor.dtype == first.dtype and tensor.numel() > 0)
+        for tensor in (first, *others)
+    )
+
+
+def differentiable_gradients(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor | None], grad: Tensor
+) -> list[Tensor | None]:
+    """The gradients of `function`, built from XLA's own operators so that they have derivatives too."""
+    # Aliases keep apart the gradients of arguments that are one tensor, or are computed from one another.
+    aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+    wanted = {i: alias for i, alias in enumerate(aliases) if alias is not None and alias.requires_grad}
+    with torch.autocast("xla", enabled=False):
+        found = torch.autograd.grad(function(*aliases), list(wanted.values()), grad, create_graph=True)
+    by_position = dict(zip(wanted, found, strict=True))
+    return [by_position.get(i) for i in range(len(inputs))]

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ddpx.runtime.cpu_kernels import unfolded
-from ddpx.runtime.cpu_kernels.call import call, fill, like
-from ddpx.runtime.cpu_kernels.override import Override, supported
+from ddpx.runtime.cpu_kernels.call import call, fill, like, supported
+from ddpx.runtime.overrides import Override
 
 aten = torch.ops.aten
 

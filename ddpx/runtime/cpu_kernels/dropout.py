@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ddpx.runtime.cpu_kernels.call import call
-from ddpx.runtime.cpu_kernels.override import Override
+from ddpx.runtime.overrides import Override
 
 aten = torch.ops.aten
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpx.runtime.cpu_kernels.call import call, like, widen
-from ddpx.runtime.cpu_kernels.override import Override, differentiable_gradients, supported
+from ddpx.runtime.cpu_kernels.call import call, differentiable_gradients, like, supported
+from ddpx.runtime.overrides import Override, widen
 
 aten = torch.ops.aten
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpx.runtime.cpu_kernels.call import call, fill, like, widen
-from ddpx.runtime.cpu_kernels.override import Override, differentiable_gradients, supported
+from ddpx.runtime.cpu_kernels.call import call, differentiable_gradients, fill, like, supported
+from ddpx.runtime.overrides import Override, widen
 
 aten = torch.ops.aten
 
@@ -84,7 +84,10 @@ def _layer_norm(
 
 def _run_group(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> None:
     *outputs, groups, eps = rest
-    fill(outputs, torch.native_group_norm(x, weight, bias, *x.shape[:2], math.prod(x.shape[2:]), groups, eps))
+    fill(
+        outputs,
+        aten.native_group_norm.default(x, weight, bias, *x.shape[:2], math.prod(x.shape[2:]), groups, eps),
+    )
 
 
 def _run_group_backward(grad: Tensor, x: Tensor, *rest: Any) -> None:

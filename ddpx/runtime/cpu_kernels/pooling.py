@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpx.runtime.cpu_kernels.call import call, fill, like
-from ddpx.runtime.cpu_kernels.override import Override, supported
+from ddpx.runtime.cpu_kernels.call import call, fill, like, supported
+from ddpx.runtime.overrides import Override
 
 aten = torch.ops.aten
 
@@ -82,7 +82,7 @@ def _average_backward(name: str, grad: Tensor, x: Tensor, *options: Any) -> Tens
 
 def _overrides(dims: int) -> list[Override]:
     maximum, average = f"max_pool{dims}d_with_indices", f"avg_pool{dims}d"
-    kernels = [
+    kernels: list[tuple[str, str, Any]] = [
         (f"max_pool{dims}d", "AutogradXLA", functools.partial(_max_values, maximum)),
         (maximum, "XLA", functools.partial(_max, maximum)),
         (f"{maximum}_backward", "XLA", functools.partial(_max_backward, dims)),

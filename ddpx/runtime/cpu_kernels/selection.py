@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ddpx.runtime.cpu_kernels.override import Override, supported
+from ddpx.runtime.cpu_kernels.call import supported
+from ddpx.runtime.overrides import Override
 
 aten = torch.ops.aten
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpx.runtime.cpu_kernels.call import call, fill, like
-from ddpx.runtime.cpu_kernels.override import Override, supported
+from ddpx.runtime.cpu_kernels.call import call, fill, like, supported
+from ddpx.runtime.overrides import Override
 
 aten = torch.ops.aten
 
@@ -56,7 +56,7 @@ def _loss_fits(x: Tensor, target: Tensor, weight: Tensor | None) -> bool:
         supported(x, weight)
         and x.dim() == 2
         and x.numel() >= _SMALLEST
-        and target.is_xla
+        and target.device.type == "xla"
         and (target.shape, target.dtype) == (x.shape[:1], torch.int64)
         and (weight is None or weight.shape == x.shape[1:])
     )

@@ -8,7 +8,7 @@ becomes their innermost dimension, so that every copy runs over contiguous memor
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -114,7 +114,8 @@ def _run_backward(
         columns = (weight.flatten(1).t() @ rows).view(windows.shape)
         # Windows overlap, so they are added one tap at a time.
         for tap in itertools.product(*(range(axis.taps) for axis in axes)):
-            windows[:, *tap].add_(columns[:, *tap])
+            index: Any = (slice(None), *tap)
+            windows[index].add_(columns[index])
         _batch_first(inside, grad_x)
 
 

@@ -1,0 +1,130 @@
+"""Cases in which stock torch_xla differs from eager PyTorch. The CPU kernels are off, as on a TPU."""
+
+import copy
+from collections.abc import Iterator
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import ddpx  # noqa: F401  Loads libpython for torch_xla.
+
+# isort: split
+import torch_xla
+
+from ddpx.runtime import corrections, cpu_kernels
+from tests.runtime.against_eager import case, check
+
+
+@pytest.fixture(autouse=True)
+def corrected() -> Iterator[None]:
+    torch_xla.sync(wait=True)  # Starts the runtime, which must come before any backward pass on the CPU.
+    was_enabled = cpu_kernels.is_enabled()
+    cpu_kernels.disable()
+    corrections.install()
+    torch.manual_seed(0)
+    yield
+    (cpu_kernels.enable if was_enabled else cpu_kernels.disable)()
+
+
+def test_activation_gradients() -> None:
+    points = torch.tensor([-7, -3, -1, -0.25, 0, 0.5, 1, 3, 6, 7])
+    functions = [
+        F.elu,
+        F.selu,
+        nn.SELU(inplace=True),
+        nn.CELU(0.5),
+        nn.ELU(inplace=True),
+        F.relu6,
+        F.hardtanh,
+        F.hardswish,
+        F.hardsigmoid,
+        F.glu,
+    ]
+    check([case(None, lambda x, at, f=f: f(x - x.detach() + at), (10,), points) for f in functions])
+
+
+def test_batch_norm_gradients_in_training_and_frozen() -> None:
+    statistics = torch.randn(3), torch.rand(3) + 0.5
+    cases = [
+        case(None, F.batch_norm, (4, 3, 2, 2), None, None, (3,), (3,), training=True),
+        case(None, F.batch_norm, (4, 3, 2, 2), *statistics, (3,), (3,)),
+        case(None, F.batch_norm, (4, 3), *statistics),
+    ]
+    check(cases)
+    check(cases[:2], torch.bfloat16)
+
+
+def test_norms_of_values_far_from_zero() -> None:
+    # Quarters and a power-of-two count keep the mean exact, so any error is the variance's.
+    far = torch.randint(-8, 8, (4, 4, 8)) / 4 + 3000
+    norms = [
+        lambda x: F.batch_norm(x, None, None, training=True),
+        lambda x: F.layer_norm(x, [8]),
+        lambda x: F.group_norm(x, 2),
+    ]
+    check([case(None, lambda x, at, f=f: f(x - x.detach() + at), (4, 4, 8), far) for f in norms])
+
+
+@pytest.mark.parametrize("kernels", [False, True], ids=["xla", "cpu kernels"])
+@pytest.mark.parametrize("precision", ["32", "bf16-mixed", "bf16-true"])
+def test_batch_norm_keeps_eager_running_statistics(precision: str, kernels: bool) -> None:
+    if kernels:
+        cpu_kernels.enable()
+    dtype = torch.bfloat16 if precision == "bf16-true" else torch.float32
+    eager = nn.Sequential(nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3, momentum=0.5)).to(dtype)
+    model = copy.deepcopy(eager).to("xla")
+    # With 4 values a channel, the biased variance is a quarter too small.
+    for x in 4 * torch.randn(2, 2, 2, 1, 2, dtype=dtype):
+        for module, device in ((eager, "cpu"), (model, "xla")):
+            with torch.autocast(device, torch.bfloat16, enabled=precision == "bf16-mixed"):
+                module(x.to(device))
+    torch_xla.sync()
+    tolerance = 1e-5 if precision == "32" else 2**-6
+    for ours, theirs in zip(model.buffers(), eager.buffers(), strict=True):
+        torch.testing.assert_close(ours.cpu(), theirs, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.filterwarnings("error:.*an autograd kernel was not registered")
+def test_miscellany() -> None:
+    check(
+        [
+            case(None, torch.norm, (3, 4), p=torch.inf),
+            case(None, torch.norm, (3, 4), p=-torch.inf, dim=1, keepdim=True),
+            case(
+                None, torch.baddbmm, torch.full((2, 3, 3), torch.nan), (2, 3, 4), (2, 4, 3), beta=0, alpha=2
+            ),
+            case(None, F.interpolate, (1, 2, 7, 5), scale_factor=1.5, mode="bilinear"),
+            case(None, F.interpolate, (1, 2, 7, 5), scale_factor=1.7),
+            case(None, F.kl_div, (3, 4), torch.rand(3, 4), reduction="batchmean"),
+            case(None, lambda x: x.std(1).diag() * x.std(), (3, 4)),
+            case(None, F.huber_loss, (3, 4), (3, 4), delta=0.5),
+        ]
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_half_precision_mean_of_ones_is_one(dtype: torch.dtype) -> None:
+    ones = torch.ones(1, 200_000, dtype=dtype).to("xla")
+    means = torch.stack([ones.mean(), ones.mean(1)[0]])
+    assert (means.dtype, means.tolist()) == (dtype, [1, 1])
+
+
+def test_native_dropout_scales_its_gradient_once() -> None:
+    ones = torch.ones(1000).to("xla").requires_grad_()
+    output = torch.native_dropout(ones, 0.75, True)[0]
+    output.sum().backward()
+    torch_xla.sync()
+    assert output.mean().item() == pytest.approx(1, abs=0.3)
+    assert torch.equal(ones.grad.cpu(), output.cpu())
+
+
+def test_attention_takes_mixed_types_under_autocast() -> None:
+    query, value = torch.randn(1, 2, 4, 8), torch.randn(1, 2, 4, 8).bfloat16()
+    outputs = []
+    for device in ("xla", "cpu"):
+        with torch.autocast(device, torch.bfloat16):
+            inputs = query.to(device), query.to(device), value.to(device)
+            outputs.append(F.scaled_dot_product_attention(*inputs, is_causal=True).cpu())
+    torch.testing.assert_close(*outputs, rtol=0, atol=2**-5)
