@@ -120,8 +120,9 @@ class RecipeData(LightningDataModule):
             seed=int(os.environ.get("PL_GLOBAL_SEED", 0)),
             drop_last=True,
         )
-        # On a resume, Lightning starts the loader before it tells the sampler the epoch.
-        sampler.set_epoch(self.trainer.current_epoch)
+        # On a resume, Lightning starts the loader before it gives the sampler this number. It is
+        # `current_epoch` too, except after a checkpoint from an epoch's end.
+        sampler.set_epoch(self.trainer.fit_loop.epoch_progress.current.processed)
         return StatefulDataLoader(self._splits["train"], sampler=sampler, drop_last=True, **self._options())
 
     def val_dataloader(self) -> DataLoader:

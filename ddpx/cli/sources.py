@@ -1,5 +1,6 @@
 """The options that `conf/` does not hold: users' recipe files, and torchvision's classifiers."""
 
+import functools
 import importlib.util
 import io
 import re
@@ -7,7 +8,6 @@ from pathlib import Path
 
 import yaml
 from hydra.core.config_search_path import ConfigSearchPath
-from hydra.core.config_store import ConfigStore
 from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult, ConfigSource
@@ -38,38 +38,7 @@ def read_recipe(path: Path) -> DictConfig:
     return recipe
 
 
-class RecipeFiles(ConfigSource):
-    """Serves `recipe=PATH.yaml`. Hydra's own file source reads only UTF-8, and only from a group's folder."""
-
-    @staticmethod
-    def scheme() -> str:
-        return "recipe-files"
-
-    def available(self) -> bool:
-        return True
-
-    def is_group(self, config_path: str) -> bool:
-        return False
-
-    def is_config(self, config_path: str) -> bool:
-        return config_path.startswith("recipe/") and recipe_file(config_path) is not None
-
-    def load_config(self, config_path: str) -> ConfigResult:
-        path = recipe_file(config_path.removeprefix("recipe/"))
-        assert path is not None
-        return ConfigResult(
-            provider=self.provider, path=str(path), config=read_recipe(path), header={"package": "_global_"}
-        )
-
-    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
-        return []
-
-
-class _SearchRecipeFiles(SearchPathPlugin):
-    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
-        search_path.prepend(provider="ddpx", path=f"{RecipeFiles.scheme()}://")
-
-
+@functools.cache
 def torchvision_classifiers() -> list[str]:
     """Read from torchvision's source, since importing it would import torch."""
     package = importlib.util.find_spec("torchvision")
@@ -79,9 +48,48 @@ def torchvision_classifiers() -> list[str]:
     return sorted(name for file in files for name in registered.findall(file.read_text(encoding="utf-8")))
 
 
+class _Options(ConfigSource):
+    """Serves `recipe=PATH.yaml` and `model=TORCHVISION_NAME`.
+
+    Hydra's file source reads only UTF-8 from a group's own folder, and its ConfigStore is copied whole at
+    each look-up, which 80 models would slow by a second.
+    """
+
+    @staticmethod
+    def scheme() -> str:
+        return "ddpx"
+
+    def available(self) -> bool:
+        return True
+
+    def is_group(self, config_path: str) -> bool:
+        return config_path == "model"
+
+    def is_config(self, config_path: str) -> bool:
+        group, _, option = config_path.partition("/")
+        if group == "recipe":
+            return recipe_file(option) is not None
+        return group == "model" and option in torchvision_classifiers()
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        group, _, option = config_path.partition("/")
+        if path := recipe_file(option):
+            config, package = read_recipe(path), "_global_"
+        else:
+            model = {"_target_": "ddpx.recipes.models.torchvision_classifier", "name": option}
+            config, package = OmegaConf.create(model), group
+        return ConfigResult(provider=self.provider, path=option, config=config, header={"package": package})
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        wanted = config_path == "model" and results_filter != ObjectType.GROUP
+        return torchvision_classifiers() if wanted else []
+
+
+class _SearchOptions(SearchPathPlugin):
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        search_path.prepend(provider="ddpx", path=f"{_Options.scheme()}://")
+
+
 def register() -> None:
-    Plugins.instance().register(RecipeFiles)
-    Plugins.instance().register(_SearchRecipeFiles)
-    for name in torchvision_classifiers():
-        node = {"_target_": "ddpx.recipes.models.torchvision_classifier", "name": name}
-        ConfigStore.instance().store(group="model", name=name, node=node)
+    Plugins.instance().register(_Options)
+    Plugins.instance().register(_SearchOptions)

@@ -9,6 +9,7 @@ from PIL import Image
 
 from tests.cli.commands import TRAIN, rows, run, summary
 
+# The first fault resumes from the middle of the second epoch, and the other from its end.
 FAULTS = """
 import os, signal, psutil
 from lightning import Callback
@@ -16,15 +17,15 @@ from lightning import Callback
 class Faults(Callback):
     def on_train_batch_start(self, trainer, *args):
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
-        if attempt is None and trainer.global_step == 6 and trainer.is_global_zero:
+        if attempt is None and trainer.global_step == 26 and trainer.is_global_zero:
             psutil.Process().parent().terminate()
-        if attempt == "0" and trainer.global_step == 33 and trainer.global_rank == 1:
+        if attempt == "0" and trainer.global_step == 42 and trainer.global_rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
 """
 
-# Two epochs of 20 steps, with shuffling, dropout, a schedule, and augmentation in loader workers.
+# Three epochs of 20 steps, with shuffling, dropout, a schedule, and augmentation in loader workers.
 JOB = """recipe=resnet_tpu model=convnet model.width=4 trainer.precision=32-true data.root=images
-data.image_size=8 data.batch_size=2 data.num_workers=1 trainer.max_epochs=2""".split()  # noqa: SIM905
+data.image_size=8 data.batch_size=2 data.num_workers=1 trainer.max_epochs=3""".split()  # noqa: SIM905
 
 
 def test_preemption_and_a_killed_rank_change_nothing(tmp_path):
@@ -41,7 +42,7 @@ def test_preemption_and_a_killed_rank_change_nothing(tmp_path):
 
     printed = run(*TRAIN, *faulty, "hydra.run.dir=outputs/torchrun-night", cwd=tmp_path, status=143)
     assert "Stopped by SIGTERM" in printed
-    assert 6 <= torch.load(broken / "checkpoints/last.ckpt", weights_only=True)["global_step"] < 30
+    assert 26 <= torch.load(broken / "checkpoints/last.ckpt", weights_only=True)["global_step"] < 40
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -52,7 +53,7 @@ def test_preemption_and_a_killed_rank_change_nothing(tmp_path):
     assert list(broken.parent.iterdir()) == [broken]
 
     expected, actual = (torch.load(f / "checkpoints/last.ckpt", weights_only=True) for f in (whole, broken))
-    assert actual["global_step"] == expected["global_step"] == 40
+    assert actual["global_step"] == expected["global_step"] == 60
     torch.testing.assert_close(actual["state_dict"], expected["state_dict"], rtol=0, atol=0)
     assert summary(broken)["metrics"] == summary(whole)["metrics"]
     assert rows(broken / "metrics.csv") == rows(whole / "metrics.csv")
