@@ -1,10 +1,13 @@
 """What this host has, found without importing torch or touching the network."""
 
 import ctypes
+import importlib.util
 import os
 import sys
 import sysconfig
 from pathlib import Path
+
+from ddpx.errors import DDPXError
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE = "0x1ae0"
@@ -26,6 +29,8 @@ def prevent_metadata_query() -> None:
         os.environ["TPU_SKIP_MDS_QUERY"] = "1"
         # Without a type to parse, torch_xla raises a TypeError instead.
         os.environ["TPU_ACCELERATOR_TYPE"] = os.environ.get("TPU_ACCELERATOR_TYPE") or "v4-8"
+        # torch_xla would choose the same on import, with a warning.
+        os.environ.setdefault("PJRT_DEVICE", "CPU")
 
 
 def load_libpython() -> None:
@@ -35,3 +40,37 @@ def load_libpython() -> None:
         if folder and Path(folder, name).exists():
             ctypes.CDLL(str(Path(folder, name)))
             return
+
+
+def gpus() -> int:
+    """Count the NVIDIA GPUs that this process may use."""
+    present = len(list(Path("/dev").glob("nvidia[0-9]*")))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return present
+    return min(present, len([name for name in visible.split(",") if name.strip() not in ("", "-1")]))
+
+
+def device_count(kind: str) -> int:
+    """How many replicas this host runs when the user does not say."""
+    return {"tpu": tpu_chips, "gpu": gpus}[kind]() if kind != "cpu" else 1
+
+
+def choose_device(requested: str) -> str:
+    """Turn `auto`, `cpu`, `tpu` or `gpu` into a kind of device that works here, or say why it does not."""
+    if requested not in ("auto", "cpu", "tpu", "gpu"):
+        raise DDPXError(f"device={requested!r} is not one of auto, cpu, tpu, gpu.")
+    kind = requested
+    if requested == "auto":
+        kind = "tpu" if tpu_chips() else "gpu" if gpus() else "cpu"
+    if kind == "cpu":
+        return kind
+    if not device_count(kind):
+        raise DDPXError(f"device={kind} was asked for, but this host has no {kind.upper()}. Use device=cpu.")
+    library = {"tpu": "libtpu", "gpu": "jax_plugins"}[kind]
+    if importlib.util.find_spec(library) is None:
+        raise DDPXError(
+            f"This host has a {kind.upper()}, but not its XLA plugin. "
+            f"In the ddpx checkout run `pip install '.[{kind}]'`, or use device=cpu."
+        )
+    return kind

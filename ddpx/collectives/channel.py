@@ -1,0 +1,231 @@
+"""Collectives on CPU memory among fixed ranks: gloo, after a check that all ranks mean the same call.
+
+Left to itself, gloo pairs up whatever calls come next. It mixes their data if the sizes agree, and
+aborts the process if they do not.
+"""
+
+import collections
+import concurrent.futures
+import contextlib
+import ctypes
+import itertools
+import os
+import sys
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from ddpx.collectives.monitor import Monitor
+from ddpx.collectives.rendezvous import Meeting, in_background, name_ranks
+from ddpx.collectives.waiting import POLL_SECONDS, Wait
+from ddpx.errors import DDPXError
+
+_HEADER_BYTES = 256
+_POLL = timedelta(seconds=POLL_SECONDS)
+# `Wait` keeps the deadline for ranks to arrive, since it knows who is compiling.
+_NO_DEADLINE = timedelta(days=20)
+_COMBINE: dict[str, Callable[..., torch.Tensor]] = {
+    "sum": torch.add,
+    "product": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "band": torch.bitwise_and,
+    "bor": torch.bitwise_or,
+    "bxor": torch.bitwise_xor,
+}
+REDUCE_OPS = (*_COMBINE, "avg")
+
+
+def describe(tensor: torch.Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')} {tuple(tensor.shape)}"
+
+
+def list_by_rank(ranks: Sequence[int], values: Sequence[Any]) -> str:
+    """One line for each distinct value, with the ranks that hold it."""
+    holders = collections.defaultdict(list)
+    for rank, value in zip(ranks, values, strict=True):
+        holders[str(value)].append(rank)
+    return "".join(f"\n  {name_ranks(group)}: {value}" for value, group in holders.items())
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(-1).view(torch.uint8)
+
+
+def _header(description: str) -> bytes:
+    text = description.encode()
+    if len(text) > _HEADER_BYTES:
+        text = text[: _HEADER_BYTES - 16] + b"... #%08x" % zlib.crc32(text)
+    return text.ljust(_HEADER_BYTES)
+
+
+def _keep_forever(value: Any) -> None:
+    """Destroying gloo's objects waits for their operations, which may be stuck."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+@contextlib.contextmanager
+def _without_stdout() -> Iterator[None]:
+    """gloo prints a line for each rank that connects, and has no switch for it."""
+    sys.stdout.flush()
+    with open(os.devnull, "w") as nothing, open(os.dup(1), "w") as stdout:
+        os.dup2(nothing.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(stdout.fileno(), 1)
+
+
+class Channel:
+    """Each method fills `result`. Tensors are contiguous, and one thread calls at a time."""
+
+    def __init__(
+        self, ranks: tuple[int, ...], meeting: Meeting, monitor: Monitor, timeout: Callable[[], float]
+    ):
+        self.ranks, self.size, self.index = ranks, len(ranks), ranks.index(monitor.rank)
+        self.calls: collections.Counter[str] = collections.Counter()
+        self._meeting, self._monitor, self._timeout = meeting, monitor, timeout
+        self._gloo: Any = None
+
+    def barrier(self, description: str) -> None:
+        self._agree("barrier", description)
+
+    def all_reduce(self, description: str, tensor: torch.Tensor, result: torch.Tensor, op: str) -> None:
+        self._reduce(self._agree("all_reduce", description), result.copy_(tensor), op)
+
+    def broadcast(self, description: str, tensor: torch.Tensor, result: torch.Tensor, source: int) -> None:
+        wait, options = self._agree("broadcast", description), c10d.BroadcastOptions()
+        options.rootRank = source
+        if self.index == source:
+            result.copy_(tensor)
+        if result.numel():
+            self._move(wait, self._gloo.broadcast, options, [_bytes(result)])
+
+    def all_gather(self, description: str, tensor: torch.Tensor, result: torch.Tensor) -> None:
+        wait = self._agree("all_gather", description)
+        if self.size == 2:
+            # The peer's half arrives in place, where gloo's all-gather would go through two more copies.
+            own, other = _bytes(result[self.index].copy_(tensor)), _bytes(result[1 - self.index])
+            self._swap(wait, own, other)
+        elif result.numel():
+            self._move(
+                wait, self._gloo._allgather_base, c10d.AllgatherOptions(), _bytes(result), _bytes(tensor)
+            )
+
+    def reduce_scatter(self, description: str, tensor: torch.Tensor, result: torch.Tensor, op: str) -> None:
+        wait = self._agree("reduce_scatter", description)
+        if self.size == 2:
+            # gloo's reduce-scatter is an all-reduce, which moves twice the data.
+            self._swap(wait, _bytes(tensor[1 - self.index]), _bytes(result))
+            _COMBINE[op](result, tensor[self.index], out=result)
+        else:
+            result.copy_(self._reduce(wait, tensor.clone(), op)[self.index])
+
+    def all_to_all(
+        self,
+        description: str,
+        tensor: torch.Tensor,
+        result: torch.Tensor,
+        sent: list[int],
+        received: list[int],
+    ) -> None:
+        """`sent` and `received` count the elements for, and from, each rank."""
+        wait = self._agree("all_to_all", description)
+        sizes = torch.empty(self.size, 2, self.size, dtype=torch.int64)
+        own = torch.tensor([sent, received])
+        self._move(wait, self._gloo._allgather_base, c10d.AllgatherOptions(), sizes.view(-1), own.view(-1))
+        for sender, receiver in itertools.islice((sizes[:, 0] != sizes[:, 1].T).nonzero().tolist(), 1):
+            raise wait.error(
+                f"rank {self.ranks[sender]} sends {sizes[sender, 0, receiver]} elements to "
+                f"rank {self.ranks[receiver]}, which expects {sizes[receiver, 1, sender]}."
+            )
+        sent, received = ([count * tensor.itemsize for count in counts] for counts in (sent, received))
+        self._exchange(wait, _bytes(tensor), _bytes(result), sent, received)
+
+    def _swap(self, wait: Wait, outgoing: torch.Tensor, incoming: torch.Tensor) -> None:
+        sizes = [0 if index == self.index else outgoing.numel() for index in range(2)]
+        self._exchange(wait, outgoing, incoming, sizes, sizes)
+
+    def _exchange(
+        self, wait: Wait, outgoing: torch.Tensor, incoming: torch.Tensor, sent: list[int], received: list[int]
+    ) -> None:
+        self._move(wait, self._gloo.alltoall_base, c10d.AllToAllOptions(), incoming, outgoing, received, sent)
+
+    def _reduce(self, wait: Wait, tensor: torch.Tensor, op: str) -> torch.Tensor:
+        values = tensor.view(-1)
+        if tensor.dtype == torch.bool:
+            values, op = values.view(torch.uint8), {"sum": "max", "product": "min"}.get(op, op)
+        elif tensor.dtype == torch.int16:  # gloo has no kernel for it.
+            return tensor.copy_(self._reduce(wait, tensor.int(), op))
+        elif tensor.is_complex():
+            values = torch.view_as_real(values)
+        options = c10d.AllreduceOptions()
+        options.reduceOp = getattr(dist.ReduceOp, op.upper())
+        if tensor.numel():
+            self._move(wait, self._gloo.allreduce, options, [values])
+        return tensor
+
+    def _agree(self, kind: str, description: str) -> Wait:
+        """Wait for every rank to arrive, and compare what each came to do."""
+        self.calls[kind] += 1
+        wait = Wait(self._monitor, description, self.ranks, self._timeout())
+        if self._gloo is None:
+            self._connect(wait)
+        own = _header(description)
+        headers = bytearray(self.size * _HEADER_BYTES)
+        tensors = (torch.frombuffer(memory, dtype=torch.uint8) for memory in (headers, bytearray(own)))
+        self._finish(wait, self._gloo._allgather_base(*tensors), has_deadline=True)
+        if headers != own * self.size:
+            starts = range(0, len(headers), _HEADER_BYTES)
+            calls = [headers[i : i + _HEADER_BYTES].decode(errors="replace").strip() for i in starts]
+            raise wait.error(
+                f"the ranks called different collectives.{list_by_rank(self.ranks, calls)}\n"
+                "A rank skipped one, passed another shape or dtype, or ran out of batches early."
+            )
+        return wait
+
+    def _move(self, wait: Wait, operation: Callable[..., Any], options: Any, *arguments: Any) -> None:
+        # gloo's own timeout ends the operation, so it cannot write to the buffers after they are freed.
+        options.timeout = timedelta(seconds=wait.timeout)
+        self._finish(wait, operation(*arguments, options), has_deadline=False)
+
+    def _finish(self, wait: Wait, work: Any, has_deadline: bool) -> None:
+        def is_done() -> bool:
+            try:
+                return work.wait(_POLL)
+            except RuntimeError:
+                return work.is_completed() and work.wait()
+
+        try:
+            wait.until(is_done, has_deadline)
+        except BaseException:
+            _keep_forever(work)
+            raise
+
+    def _connect(self, wait: Wait) -> None:
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._timeout, options._threads = _NO_DEADLINE, 1
+        interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+        place = {"interface": interface} if interface else {"hostname": self._meeting.address}
+        try:
+            options._devices = [gloo.create_device(**place)]
+        except RuntimeError as error:
+            raise DDPXError(f"Rank {self._monitor.rank} cannot open gloo on {place}: {error}") from None
+        # A client of its own: a store runs one request at a time, and this one may wait long.
+        store = lambda: dist.PrefixStore(f"channel/{self.ranks}", self._meeting.store.clone())  # noqa: E731
+
+        def is_connected() -> bool:
+            if concurrent.futures.wait([connecting], POLL_SECONDS).done:
+                self._gloo = connecting.result()
+            return self._gloo is not None
+
+        with _without_stdout():
+            connecting = in_background(lambda: gloo(store(), self.index, self.size, options))
+            wait.until(is_connected)
+        _keep_forever(self._gloo)

@@ -1,0 +1,53 @@
+"""What the rest of ddpx may know about a kind of device."""
+
+import os
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
+
+from ddpx.errors import DDPXError
+from ddpx.runtime import xla
+from ddpx.runtime.placement import Placement
+
+
+class Device(ABC):
+    kind: str
+    # Whether XLA's own collectives reach other processes. If not, gloo runs inside the graph.
+    has_collectives: bool
+    # Whether the host may queue many steps. Where both share memory, each queued step holds its outputs.
+    queues_steps: bool
+    loads_compile_cache: bool
+
+    def place(self, placement: Placement) -> Placement:
+        """Complete a placement on one host with what the hardware knows, such as the other hosts of a pod."""
+        return placement
+
+    @abstractmethod
+    def start(self, placement: Placement) -> None:
+        """Start the XLA runtime with one device in this process."""
+
+    def replica_id(self, placement: Placement) -> int:
+        """This process's index in XLA's replica groups, which need not be its rank."""
+        return placement.rank
+
+    def use_host_kernels(self, enabled: bool) -> None:  # noqa: B027
+        """Switch the kernels that replace XLA's slow ones, on a device that has such."""
+
+    def use_compile_cache(self, folder: str | os.PathLike[str] | None, placement: Placement) -> None:
+        """Keep compiled graphs on disk, by default in the user's cache folder. Call before the first compile."""
+        if folder is not None and not self.loads_compile_cache:
+            raise DDPXError(
+                f"cache_dir is set, but XLA cannot load cached graphs on {self.kind}. Leave it unset."
+            )
+        if folder is not None and xla.compiles():
+            raise DDPXError("cache_dir is set, but this process has already compiled graphs without it.")
+        if folder is None and (not self.loads_compile_cache or "XLA_PERSISTENT_CACHE_PATH" in os.environ):
+            return
+        if not xla.compiles():
+            default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ddpx")
+            xr.initialize_cache(str(Path(folder or default, f"{self.kind}-rank{placement.rank}")))
+
+    def memory_stats(self) -> dict[str, int]:
+        return dict(xm.get_memory_info())

@@ -1,0 +1,56 @@
+"""Make `module.to(device)` keep each parameter's identity on XLA, as it does on CUDA.
+
+torch makes new `Parameter` objects when a module moves to or from XLA. That unties tied weights, and
+leaves an optimizer that was made earlier updating tensors that the model no longer uses.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ddpx.runtime import live_tensors, xla
+
+
+def _swap_in(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    replacement = value.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+    gradient = tensor.grad if tensor.is_leaf else None
+    torch._C._swap_tensor_impl(tensor, replacement)  # type: ignore[attr-defined]
+    if gradient is not None:
+        tensor.grad = gradient.to(tensor.device)
+    # Hooks are listed on the Python object, but attached to the storage that was swapped out.
+    for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if getattr(tensor, hooks):
+            setattr(tensor, hooks, getattr(tensor, hooks))
+
+
+def _move_parameters(module: nn.Module, target: torch.device) -> None:
+    source, copy = ("cpu", xla.upload) if target.type == "xla" else ("xla", xla.download)
+    moving = [
+        parameter
+        for parameter in module.parameters()
+        if parameter.device.type == source and not nn.parameter.is_lazy(parameter)
+    ]
+    for parameter, value in zip(moving, copy(moving), strict=True):
+        _swap_in(parameter, value)
+    live_tensors.remember(moving)
+
+
+def _keeping_identity(move: Callable[..., nn.Module], target_of: Callable[..., torch.device | None]) -> Any:
+    @functools.wraps(move)
+    def wrapper(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        target = target_of(*args, **kwargs)
+        if target is not None and target.type in ("xla", "cpu"):
+            _move_parameters(module, target)
+        return move(module, *args, **kwargs)
+
+    return wrapper
+
+
+@functools.cache
+def install() -> None:
+    parse = torch._C._nn._parse_to
+    nn.Module.to = _keeping_identity(nn.Module.to, lambda *args, **kwargs: parse(*args, **kwargs)[0])  # type: ignore[method-assign]
+    nn.Module.cpu = _keeping_identity(nn.Module.cpu, lambda: torch.device("cpu"))  # type: ignore[method-assign]

@@ -1,0 +1,103 @@
+"""Start the processes of a job on this host, and see that none outlives a failure."""
+
+import functools
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+_PARENT = "DDPX_PARENT_PID"
+# Time for the other ranks to report a failure and leave by themselves.
+GRACE_SECONDS = 3.0
+
+
+class Children:
+    """Child processes by rank."""
+
+    def __init__(self) -> None:
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+
+    def start(
+        self, rank: int, command: Sequence[str], environment: Mapping[str, str], cwd: str | None = None
+    ) -> None:
+        environment = {**os.environ, **environment, _PARENT: str(os.getpid())}
+        self._processes[rank] = subprocess.Popen(command, env=environment, cwd=cwd)
+
+    def wait(self) -> dict[int, int]:
+        """Wait until all have succeeded or some have failed, and return the latter's exit codes."""
+        while True:
+            codes = {rank: process.poll() for rank, process in self._processes.items()}
+            failed = {rank: code for rank, code in codes.items() if code}
+            if failed or None not in codes.values():
+                return failed
+            time.sleep(0.05)
+
+    def send(self, signal_number: int) -> None:
+        for process in self._processes.values():
+            process.send_signal(signal_number)
+
+    def stop(self, grace: float = GRACE_SECONDS) -> None:
+        deadline = time.monotonic() + grace
+        try:
+            while time.monotonic() < deadline and any(p.poll() is None for p in self._processes.values()):
+                time.sleep(0.05)
+        finally:
+            self.send(signal.SIGKILL)
+            for process in self._processes.values():
+                process.wait()
+
+
+def describe_exit(rank: int, code: int) -> str:
+    if code < 0:
+        return f"rank {rank} was killed by signal {-code} ({signal.strsignal(-code)})"
+    return f"rank {rank} exited with code {code}"
+
+
+def exit_now(message: str) -> None:
+    """End this process from any thread, whatever its main thread is stuck in."""
+    print(f"ddpx.DDPXError: {message}", file=sys.stderr, flush=True)
+    sys.stdout.flush()
+    os._exit(1)
+
+
+@functools.cache
+def exit_on_interrupt(blocked_since: Callable[[], float | None]) -> None:
+    """Let Ctrl-C end a script whose main thread is in a long compile, where Python runs no signal handler."""
+    if (
+        hasattr(sys, "ps1")
+        or "ipykernel" in sys.modules
+        or threading.current_thread() is not threading.main_thread()
+    ):
+        return
+    signals, wakeup = os.pipe()
+    os.set_blocking(wakeup, False)
+    if (taken := signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)) != -1:
+        signal.set_wakeup_fd(taken)
+        return
+
+    def watch() -> None:
+        while True:
+            if signal.SIGINT in os.read(signals, 64):
+                interrupted_at = time.monotonic()
+                time.sleep(GRACE_SECONDS)
+                if (since := blocked_since()) is not None and since < interrupted_at:
+                    exit_now("interrupted while compiling or waiting for the device.")
+
+    threading.Thread(target=watch, name="ddpx-interrupt", daemon=True).start()
+
+
+def follow_parent() -> None:
+    """If ddpx started this process, end it soon after its parent is gone."""
+    parent = os.environ.pop(_PARENT, None)
+
+    def watch() -> None:
+        while str(os.getppid()) == parent:
+            time.sleep(0.25)
+        time.sleep(GRACE_SECONDS)
+        exit_now(f"the process that started rank {os.environ.get('RANK', '?')} is gone.")
+
+    if parent == str(os.getppid()):
+        threading.Thread(target=watch, name="ddpx-follow-parent", daemon=True).start()

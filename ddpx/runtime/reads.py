@@ -1,0 +1,121 @@
+"""Stand between Python and the device wherever a value is read or a graph is launched.
+
+Left alone, torch_xla computes a value that is read early by running just its part of the graph, and
+runs that part again with the rest. A collective in it would then run twice on one rank. It also
+reports a failed collective as its own error, and can crash on what the failed graph left behind.
+"""
+
+import functools
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch_xla
+
+from ddpx.runtime import processes, trace, xla
+
+
+@dataclass
+class DeviceAccess:
+    """What the job tells this module, and what this module tells the job."""
+
+    has_unlaunched_collectives: Callable[[], bool] = lambda: False
+    raise_if_failed: Callable[[], None] = lambda: None
+    blocked_since: float | None = None
+    reads: int = 0
+    # `torch_xla.compile` launches in a `finally`, so even the half of a step that raised.
+    skip_next_launch: bool = False
+
+
+access = DeviceAccess()
+
+
+def _guarded(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    access.raise_if_failed()
+    outer, access.blocked_since = access.blocked_since, time.monotonic()
+    try:
+        return call(*args, **kwargs)
+    except RuntimeError:
+        access.raise_if_failed()
+        raise
+    finally:
+        access.blocked_since = outer
+
+
+def _read(tensors: Sequence[torch.Tensor], call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    access.reads += 1
+    is_pending = any(xla.pending(tensors))
+    if (step := trace.current()) is not None:
+        step.note_read(cuts_graph=is_pending)
+    if is_pending and access.has_unlaunched_collectives():
+        xla.launch_pending()
+    return _guarded(call, *args, **kwargs)
+
+
+def _tensors_read_by_to_copy(tensor: torch.Tensor, **options: Any) -> list[torch.Tensor]:
+    target = options.get("device")
+    return [tensor] if target is not None and target.type != "xla" and tensor.is_xla else []
+
+
+_READING_OPS: dict[str, Callable[..., list[torch.Tensor]]] = {
+    # `.item()` and every op that falls back to the CPU go through `_to_cpu`.
+    "_to_cpu": lambda tensors: [tensor for tensor in tensors if tensor is not None and tensor.is_xla],
+    "_to_copy": _tensors_read_by_to_copy,
+    "copy": lambda target, source, *_, **__: [] if target.is_xla else [source],
+}
+
+
+def _in_own_buffer(source: torch.Tensor) -> torch.Tensor:
+    """`copy_` shares its source's buffer, and the copy is lost when the next step donates that buffer."""
+    return torch.view_copy(source, source.shape) if source.is_xla and not xla.pending([source])[0] else source
+
+
+def _watch_op(library: torch.library.Library, name: str) -> None:
+    original, tensors_read = torch.library.get_kernel(f"aten::{name}", "XLA"), _READING_OPS[name]
+
+    def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        if tensors := tensors_read(*args, **kwargs):
+            return _read(tensors, original.call_boxed, keys, *args, **kwargs)
+        if name == "copy":
+            args = (args[0], _in_own_buffer(args[1]), *args[2:])
+        return original.call_boxed(keys, *args, **kwargs)
+
+    library.impl(name, kernel, "XLA", with_keyset=True)
+
+
+def _watch_read(original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda tensors, *args, **kwargs: _read(tensors, original, tensors, *args, **kwargs)
+
+
+def _watch_launch(original: Callable[..., Any]) -> Callable[..., Any]:
+    def launch(*args: Any, **kwargs: Any) -> Any:
+        if access.skip_next_launch:
+            access.skip_next_launch = False
+            return None
+        if (step := trace.current()) is not None:
+            step.note_read(cuts_graph=True)
+        return _guarded(original, *args, **kwargs)
+
+    return launch
+
+
+@functools.cache
+def install() -> torch.library.Library:
+    """Put the guards in place. The cache keeps the library, and so its kernels, alive."""
+    processes.exit_on_interrupt(lambda: access.blocked_since)
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns of every kernel that is overridden.
+        for name in _READING_OPS:
+            _watch_op(library, name)
+    bindings = torch_xla._XLAC
+    for name in ("_xla_get_cpu_tensors", "_xla_sync_multi"):
+        setattr(bindings, name, _watch_read(getattr(bindings, name)))
+    for name in ("_xla_step_marker", "_xla_sync_live_tensors"):
+        setattr(bindings, name, _watch_launch(getattr(bindings, name)))
+    for name in ("_xla_wait_device_ops", "_xla_warm_up_cache", "_run_cached_graph"):
+        setattr(bindings, name, functools.partial(_guarded, getattr(bindings, name)))
+    return library

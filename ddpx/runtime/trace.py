@@ -1,0 +1,106 @@
+"""The step being traced, as seen by the code that runs inside it.
+
+A replayed step runs no Python. Code that keeps state on the host, or that cannot be replayed, says so here.
+"""
+
+import contextlib
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ddpx.runtime import xla
+
+
+@dataclass
+class Read:
+    """A device value that the step read, with the Python stack that led there."""
+
+    stack: traceback.StackSummary
+    cuts_graph: bool
+    fallback_op: str | None
+
+
+@dataclass
+class Trace:
+    reads: list[Read] = field(default_factory=list)
+    obstacles: list[str] = field(default_factory=list)
+    guards: list[tuple[str, Callable[[], Any], Any]] = field(default_factory=list)
+    effects: list[Callable[[], None]] = field(default_factory=list)
+    feeds: list[tuple[torch.Tensor, Callable[[], torch.Tensor]]] = field(default_factory=list)
+    # Set while recording for replay.
+    add_state: Callable[[dict[str, Any], str], None] = lambda holder, key: None
+    add_root: Callable[[str, Any], None] = lambda name, root: None
+    _fallbacks: dict[str, int] = field(default_factory=xla.fallback_counts)
+
+    @property
+    def was_cut(self) -> bool:
+        return any(read.cuts_graph for read in self.reads)
+
+    def note_read(self, cuts_graph: bool) -> None:
+        before, self._fallbacks = self._fallbacks, xla.fallback_counts()
+        fell_back = [op for op, count in self._fallbacks.items() if count != before.get(op)]
+        op = next((op for op in fell_back if op != "aten::_local_scalar_dense"), None)
+        stack = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
+        self.reads.append(Read(stack, cuts_graph, op))
+
+
+class _Local(threading.local):
+    trace: Trace | None = None
+
+
+_local = _Local()
+
+
+def current() -> Trace | None:
+    return _local.trace
+
+
+@contextlib.contextmanager
+def tracing(step: Trace) -> Iterator[None]:
+    _local.trace = step
+    try:
+        yield
+    finally:
+        _local.trace = None
+
+
+def prevent_replay(reason: str) -> None:
+    """The step does something that a replay would leave out. `reason` completes "the step ..."."""
+    if _local.trace is not None:
+        _local.trace.obstacles.append(reason)
+
+
+def guard(name: str, read: Callable[[], Any]) -> None:
+    """Replay this step only while `read()` equals what it returns now."""
+    if _local.trace is not None:
+        _local.trace.guards.append((name, read, read()))
+
+
+def on_replay(effect: Callable[[], None]) -> None:
+    """Call `effect` at each replay, in place of a change that the traced Python made on the host."""
+    if _local.trace is not None:
+        _local.trace.effects.append(effect)
+
+
+def feed(make: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """Upload `make()` as an input of the graph, and do so again at each replay."""
+    (tensor,) = xla.upload([make()])
+    if _local.trace is not None:
+        _local.trace.feeds.append((tensor, make))
+    return tensor
+
+
+def state(holder: dict[str, Any], key: str) -> None:
+    """The device tensor `holder[key]` is about to be read, changed or replaced by the step."""
+    if _local.trace is not None:
+        _local.trace.add_state(holder, key)
+
+
+def watch(name: str, root: Any) -> None:
+    """The step depends on the attributes of `root`."""
+    if _local.trace is not None:
+        _local.trace.add_root(name, root)

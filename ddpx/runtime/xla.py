@@ -1,0 +1,195 @@
+"""torch_xla's private calls, under names that say what they do."""
+
+from collections.abc import Sequence
+
+import torch
+import torch_xla
+
+_xla = torch_xla._XLAC
+_donated: list[torch.Tensor] = []
+
+
+def is_started() -> bool:
+    return _xla._xla_runtime_is_initialized()
+
+
+def device() -> torch.device:
+    return torch.device(_xla._xla_get_default_device())
+
+
+def keep_scalars_out_of_graphs() -> None:
+    """By default a Python scalar equal to 0, 1 or another scalar changes the graph, and so recompiles."""
+    _xla._set_xla_handle_special_scalars(False)
+    _xla._set_xla_enable_device_data_cache(False)
+
+
+def upload(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Copy CPU tensors to the device now. Each gets a buffer of its own, and no graph runs."""
+    plain = [tensor.detach().contiguous() for tensor in tensors]
+    return _xla._xla_tensors_from_aten(plain, [_xla._xla_get_default_device()] * len(plain)) if plain else []
+
+
+def download(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Read many tensors in one transfer. Those already on the CPU are passed through, detached."""
+    remote = [tensor for tensor in tensors if tensor.is_xla]
+    if any(pending(remote)):
+        launch_pending()
+    fetched = iter(_xla._xla_get_cpu_tensors(remote) if remote else [])
+    return [(next(fetched) if tensor.is_xla else tensor).detach() for tensor in tensors]
+
+
+def pending(tensors: Sequence[torch.Tensor]) -> list[bool]:
+    """For each tensor, whether its value is traced but not launched."""
+    return _xla._check_tensor_need_materialization(list(tensors))
+
+
+def launch_pending() -> None:
+    """Launch all that is traced, without the new random seed that `torch_xla.sync` draws."""
+    _xla._xla_sync_live_tensors(_xla._xla_get_default_device(), [], False)
+
+
+def discard_pending() -> None:
+    """Forget all that is traced. A tensor that was pending has no value until it is assigned one."""
+    _xla._clear_pending_irs(_xla._xla_get_default_device())
+
+
+def wait_for_device() -> None:
+    _xla._xla_wait_device_ops([])
+
+
+def in_compiled_step() -> bool:
+    """Whether the caller runs under `torch_xla.compile`."""
+    return bool(_xla._get_current_graph_name())
+
+
+def name_every_compiled_step() -> None:
+    """`in_compiled_step` goes by the graph's name, which `with torch_xla.step():` leaves empty."""
+    original = torch_xla.compile
+
+    def compile(f=None, full_graph=False, name=None, max_different_graphs=None):  # type: ignore[no-untyped-def]
+        return original(f, full_graph, name or (None if f else "step"), max_different_graphs)
+
+    compile.__doc__ = original.__doc__
+    torch_xla.compile = torch_xla.torch_xla.compile = compile
+
+
+def value_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The value behind a tensor. Most in-place ops give the tensor a different one."""
+    torch._functionalize_sync(tensor)  # type: ignore[attr-defined]
+    return torch._from_functional_tensor(tensor)
+
+
+def assign(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """Give `tensor` and its aliases a result of `value_of`, as an in-place op would, but with no graph."""
+    torch._functionalize_replace(tensor, value)
+    torch._functionalize_commit_update(tensor)
+    torch._functionalize_sync(tensor)  # type: ignore[attr-defined]
+
+
+def overwrite(tensor: torch.Tensor, result: torch.Tensor) -> None:
+    """`tensor.copy_(result)`, for a `result` that nothing else uses.
+
+    It needs no graph if `result` was uploaded. And outputs are ordered by when they were made, which for
+    `copy_` is when `tensor` was: state made during the first step would make the second a new graph.
+    """
+    if not tensor.is_xla:
+        tensor.detach().copy_(result)
+        return
+    value = value_of(result if result.is_xla else upload([result])[0])
+    torch._propagate_xla_data(value_of(tensor), value)  # type: ignore[attr-defined]
+    assign(tensor, value)
+    torch.autograd.graph.increment_version(tensor)
+
+
+def buffer_handles(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Numbers that are equal just where tensors share a device buffer."""
+    return _xla._get_tensors_handle(list(tensors))
+
+
+def optimization_barrier(tensors: list[torch.Tensor]) -> None:
+    _xla._xla_optimization_barrier_(tensors)
+
+
+def seed() -> int:
+    return _xla._xla_get_rng_seed("")
+
+
+def set_seed(value: int) -> None:
+    _xla._xla_set_rng_seed(value % 2**64, "")
+
+
+def seed_tensor() -> torch.Tensor:
+    """The input from which the graph being traced draws its random numbers."""
+    return _xla._get_base_seed_as_tensor(str(device()))
+
+
+def graph_inputs(outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The device buffers that `outputs` are computed from, in the order of the graph's parameters."""
+    return _xla._get_tensors_xla_device_data_node(outputs, [])[1]
+
+
+def graph_hash(outputs: list[torch.Tensor]) -> bytes:
+    return _xla._get_graph_hash(outputs)
+
+
+def graph_text(outputs: list[torch.Tensor]) -> str:
+    return _xla._get_xla_tensors_hlo(outputs)
+
+
+def compile_graph(outputs: list[torch.Tensor], donated: Sequence[torch.Tensor]) -> bytes:
+    """Compile the graph of `outputs` unless it is cached, without running it, and return its hash."""
+    _xla._xla_set_enable_alias_with_buffer_donor_config(True)
+    for tensor in donated:
+        _xla._set_buffer_donation(tensor, True)
+    try:
+        graph = graph_hash(outputs)
+        _xla._xla_warm_up_cache(outputs, [])
+    finally:
+        # A buffer left marked would be donated to the next graph that reads it.
+        for tensor in donated:
+            _xla._set_buffer_donation(tensor, False)
+        _xla._xla_set_enable_alias_with_buffer_donor_config(False)
+    return graph
+
+
+def run_graph(graph: bytes, inputs: list[torch.Tensor], donors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Launch a compiled graph. Sync first: this holds the GIL while an earlier launch, which may need it, ends."""
+    # Freeing a donated buffer waits for the graph that took it, so keep them until the next launch.
+    _donated[:] = map(value_of, donors)
+    return _xla._run_cached_graph(graph, inputs)
+
+
+def counter(name: str) -> int:
+    return _xla._xla_counter_value(name) or 0
+
+
+def compiles() -> int:
+    return counter("UncachedCompile")
+
+
+def _timer(name: str) -> tuple[int, float]:
+    count, nanoseconds, _ = _xla._xla_metric_data(name) or (0, 0.0, ())
+    return count, nanoseconds / 1e9
+
+
+def compile_seconds() -> float:
+    return _timer("CompileTime")[1]
+
+
+def executions() -> int:
+    """How many graph executions have finished."""
+    return _timer("ExecuteTime")[0]
+
+
+def is_compiling() -> bool:
+    """A cache miss is counted when its compile starts, and the compile is timed when it ends."""
+    return compiles() > _timer("CompileTime")[0]
+
+
+def fallback_counts() -> dict[str, int]:
+    """How often each op that XLA cannot lower has run on the CPU instead."""
+    return {name: counter(name) for name in _xla._xla_counter_names() if name.startswith("aten::")}
+
+
+def creation_order(tensor: torch.Tensor) -> int:
+    return _xla._xla_get_tensor_id(tensor)
