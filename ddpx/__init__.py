@@ -1,10 +1,63 @@
-"""Data-parallel PyTorch training on XLA: the same numbers as DDP, in one compiled step."""
+"""Data-parallel PyTorch training on XLA: the same numbers as DDP, in one compiled step.
+
+Importing ddpx starts no runtime and does not import torch. Each name loads when it is first used.
+"""
+
+import importlib as _importlib
+import typing as _typing
 
 from ddpx.errors import DDPXError
 from ddpx.runtime import hardware as _hardware
+from ddpx.runtime.imports import when_imported as _when_imported
+
+if _typing.TYPE_CHECKING:
+    from ddpx.api import compile, init, launch, shard_optimizer
+    from ddpx.collate import PaddingCollate
+    from ddpx.collectives.mesh import device_mesh
+    from ddpx.collectives.uneven import all_gather_uneven
+    from ddpx.lightning.strategy import DDPXStrategy
+    from ddpx.parallel.ddp import DistributedDataParallel
 
 __version__ = "0.1.0"
-__all__ = ["DDPXError"]
+__all__ = [
+    "DDPXError",
+    "DDPXStrategy",
+    "DistributedDataParallel",
+    "PaddingCollate",
+    "all_gather_uneven",
+    "compile",
+    "device_mesh",
+    "init",
+    "launch",
+    "shard_optimizer",
+]
+_HOMES = {
+    "DDPXStrategy": "lightning.strategy",
+    "DistributedDataParallel": "parallel.ddp",
+    "PaddingCollate": "collate",
+    "all_gather_uneven": "collectives.uneven",
+    "compile": "api",
+    "device_mesh": "collectives.mesh",
+    "init": "api",
+    "launch": "api",
+    "shard_optimizer": "api",
+}
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ddpx' has no attribute {name!r}")
+    return getattr(_importlib.import_module(f"ddpx.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def _register_with_lightning() -> None:
+    _importlib.import_module("ddpx.lightning.registration").register()
+
 
 _hardware.prevent_metadata_query()
 _hardware.load_libpython()
+_when_imported("lightning.pytorch", _register_with_lightning)

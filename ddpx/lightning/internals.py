@@ -1,0 +1,264 @@
+"""Every reach into Lightning's private parts. tests/lightning/test_internals.py fails when they move."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import lightning.pytorch as pl
+from hydra.core.hydra_config import HydraConfig
+from lightning.fabric.strategies.launchers.subprocess_script import (
+    _basic_subprocess_cmd,
+    _hydra_subprocess_cmd,
+)
+from lightning.fabric.utilities import imports
+from lightning.fabric.utilities.types import _Stateful
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+from lightning.pytorch.strategies.launchers.launcher import _Launcher
+from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
+from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
+
+Launcher = _Launcher
+ResultCollection = _ResultCollection
+_MISSING = object()
+
+
+def choose_plugins_for(
+    is_ours: Callable[[Any], bool], accelerator_for: Callable[[Any], Any], precision_for: Callable[[Any], Any]
+) -> None:
+    """Let a strategy pick its accelerator and precision plugin from the Trainer's flags.
+
+    Lightning would refuse a TPU, need CUDA for a GPU, and turn 16-mixed into bf16-mixed on a CPU.
+    """
+    connector: Any = _AcceleratorConnector
+    initialize, init_precision = connector.__init__, connector._check_and_init_precision
+
+    @functools.wraps(initialize)
+    def with_accelerator(*args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(initialize).bind(*args, **kwargs)
+        call.apply_defaults()
+        if is_ours(strategy := call.arguments["strategy"]):
+            call.arguments["accelerator"] = accelerator_for(call.arguments["accelerator"])
+            if not isinstance(strategy, str):  # Left by an earlier Trainer.
+                strategy._accelerator = strategy._precision_plugin = strategy.parallel_devices = None
+                strategy.cluster_environment = None
+        initialize(*call.args, **call.kwargs)
+
+    def with_precision(self: Any) -> Any:
+        if is_ours(self.strategy):
+            return precision_for(self._precision_plugin_flag or self._precision_flag)
+        return init_precision(self)
+
+    connector.__init__, connector._check_and_init_precision = with_accelerator, with_precision
+
+
+def is_interactive() -> bool:
+    return imports._IS_INTERACTIVE
+
+
+def rerun_command(local_rank: int) -> tuple[Sequence[str], str | None]:
+    """The command line and folder with which another process runs the present script."""
+    return _hydra_subprocess_cmd(local_rank) if HydraConfig.initialized() else (_basic_subprocess_cmd(), None)
+
+
+def collect_results(trainer: pl.Trainer, results: Any) -> Any:
+    """In a worker: what the process that launched it needs to take over the outcome."""
+    return _MultiProcessingLauncher(trainer.strategy)._collect_rank_zero_results(trainer, results)  # type: ignore[arg-type]
+
+
+def recover_results(trainer: pl.Trainer, collected: Any) -> Any:
+    _MultiProcessingLauncher(trainer.strategy)._recover_results_in_main_process(collected, trainer)  # type: ignore[arg-type]
+    return collected.trainer_results
+
+
+def called_by_lightning() -> bool:
+    """Whether the caller's caller is Lightning itself, and not user code that asks through a LightningModule."""
+    frame = sys._getframe(2)
+    if frame.f_globals["__name__"] == pl.LightningModule.__module__ and frame.f_back:
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "").startswith("lightning.")
+
+
+class Loops:
+    """One Trainer's loops and connectors. `restore` undoes every change made through this object."""
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self.trainer = trainer
+        self._fit, self._epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        self._logging = trainer._logger_connector
+        self._evaluating = (self._epoch.val_loop, trainer.validate_loop, trainer.test_loop)
+        self._undo = contextlib.ExitStack()
+
+    def restore(self) -> None:
+        self._undo.close()
+
+    def replace(self, owner: Any, name: str, value: Any) -> None:
+        getattr(owner, name)  # Fails here if Lightning has renamed it.
+        before = vars(owner).get(name, _MISSING)
+        setattr(owner, name, value)
+        self._undo.callback(
+            lambda: delattr(owner, name) if before is _MISSING else setattr(owner, name, before)
+        )
+
+    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """Calls of the method go to `wrapper(original, *args)`."""
+        self.replace(owner, name, functools.partial(wrapper, getattr(owner, name)))
+
+    def _before(self, owner: Any, name: str, action: Callable[[], Any]) -> None:
+        self.wrap(owner, name, lambda original, *args, **kwargs: (action(), original(*args, **kwargs))[1])
+
+    # Steps
+
+    def around_optimization(
+        self, wrapper: Callable[[Callable[[int], Any], dict[str, Any], int], Any]
+    ) -> None:
+        """Each training batch goes to `wrapper(run, arguments, batch_idx)`, where `run(batch_idx)` trains on it."""
+
+        def with_index(arguments: dict[str, Any], index: int) -> dict[str, Any]:
+            return {name: index if name == "batch_idx" else value for name, value in arguments.items()}
+
+        def automatic(run: Any, optimizer: Any, batch_idx: int, arguments: dict[str, Any]) -> Any:
+            return wrapper(
+                lambda index: run(optimizer, index, with_index(arguments, index)), arguments, batch_idx
+            )
+
+        def manual(run: Any, arguments: dict[str, Any]) -> Any:
+            return wrapper(lambda index: run(with_index(arguments, index)), arguments, self._epoch.batch_idx)
+
+        self.wrap(self._epoch.automatic_optimization, "run", automatic)
+        self.wrap(self._epoch.manual_optimization, "run", manual)
+
+    def optimization_counters(self) -> Iterator[tuple[Any, str]]:
+        """The objects and fields in which Lightning counts optimizer steps, `global_step` among them."""
+        automatic = self._epoch.automatic_optimization.optim_progress.optimizer
+        for progress in (
+            automatic.step,
+            automatic.zero_grad,
+            self._epoch.manual_optimization.optim_step_progress,
+        ):
+            for tracker in (progress.total, progress.current):
+                yield from ((tracker, field.name) for field in dataclasses.fields(tracker))
+
+    @property
+    def is_accumulating(self) -> bool:
+        return self.trainer.lightning_module.automatic_optimization and self._epoch._should_accumulate()
+
+    @property
+    def batches_trained(self) -> int:
+        return self._epoch.total_batch_idx
+
+    @property
+    def batches_done_in_epoch(self) -> int:
+        return self._epoch.batch_progress.current.ready
+
+    @property
+    def evaluation_batch_idx(self) -> int:
+        return self.trainer._active_loop.batch_progress.current.ready - 1  # type: ignore[union-attr]
+
+    def evaluation_batch_counts(self) -> list[float]:
+        return list(self.trainer._active_loop.max_batches)  # type: ignore[union-attr,arg-type]
+
+    def evaluate_without_inference_mode(self) -> None:
+        for loop in (*self._evaluating, self.trainer.predict_loop):
+            self.replace(loop, "inference_mode", False)
+
+    def around_fetch(self, before: Callable[[], None], after: Callable[[], None]) -> None:
+        self._before(self._epoch, "_on_before_fetch", before)
+        self._before(self._epoch, "_on_after_fetch", after)
+
+    def around_sampler_choice(self, wrapper: Callable[..., Any]) -> None:
+        self.wrap(self.trainer._data_connector, "_resolve_sampler", wrapper)
+
+    # Logging
+
+    @property
+    def training_results(self) -> Any:
+        return self._epoch._results
+
+    @property
+    def active_results(self) -> Any:
+        return self.trainer._results
+
+    def use_results(self, make: Callable[[bool], _ResultCollection]) -> None:
+        for loop in (self._epoch, *self._evaluating):
+            self.replace(loop, "_results", make(loop is self._epoch))
+
+    def publish_training_metrics_lazily(self, after_batch: Callable[[], None]) -> None:
+        """Lightning reads the step's logged values after each batch. Its properties do so anyway when asked."""
+        logging, is_behind = self._logging, False
+
+        def on_batch_end(original: Callable[[], None]) -> None:
+            nonlocal is_behind
+            if not self.trainer.training:
+                return original()
+            is_behind, self.training_results.batch = True, None
+            return after_batch()
+
+        def catch_up() -> None:
+            nonlocal is_behind
+            if is_behind:
+                is_behind, metrics = False, self.training_results.metrics(on_step=True)
+                logging._progress_bar_metrics.update(metrics["pbar"])
+                logging._callback_metrics.update(metrics["callback"])
+                logging._logged_metrics.update(metrics["log"])
+
+        self.wrap(logging, "on_batch_end", on_batch_end)
+        self._before(logging, "epoch_end_reached", catch_up)
+        self._before(self._epoch.val_loop, "run", catch_up)
+        self.catch_up_on_metrics = catch_up
+        if not self.trainer.loggers:
+            self.replace(logging, "update_train_step_metrics", lambda: None)
+
+    @staticmethod
+    def set_latest_value(
+        results: _ResultCollection, fx: str, name: str, is_numbered: bool, value: Any
+    ) -> None:
+        """Set what a logged torchmetrics metric shows for the last batch."""
+        suffix = f".{results.dataloader_idx}" if is_numbered and results.dataloader_idx is not None else ""
+        results[f"{fx}.{name}{suffix}"]._forward_cache = value
+
+    # Stopping and resuming
+
+    def on_sigterm(self, handler: Callable[[], None]) -> None:
+        """Lightning would broadcast a flag from rank 0, and read it, before every batch."""
+        self.replace(self._epoch, "_broadcast_sigterm_tensor", lambda: None)
+        self.replace(self.trainer._signal_connector, "_sigterm_notifier_fn", lambda *_: handler())
+
+    def around_checkpoint_choice(self, choose: Callable[[Any], Any]) -> None:
+        """The Trainer loads `choose(path)` where it would have loaded `path`, which may be None."""
+        connector = self.trainer._checkpoint_connector
+        self.wrap(
+            connector, "resume_start", lambda start, path=None, **options: start(choose(path), **options)
+        )
+
+    def before_loader_starts(self, action: Callable[[], None]) -> None:
+        """Call `action` right before each new iterator over the training data is made."""
+
+        def on_epoch_start() -> None:
+            if self.trainer.current_epoch > 0 and not self._fit.is_resuming and not self._epoch.restarting:
+                action()
+
+        self._before(self._fit, "_load_combined_loader_states", action)
+        self._before(self._epoch, "on_run_start", on_epoch_start)
+
+    def after_epoch_setup(self, action: Callable[[], None]) -> None:
+        """Call `action` when an epoch's samplers are set and its first batch is next."""
+        self.wrap(self._epoch, "on_run_start", lambda original, fetcher: (original(fetcher), action()))
+
+    @property
+    def loaders_are_stateful(self) -> bool:
+        assert self._fit._combined_loader is not None
+        return all(isinstance(loader, _Stateful) for loader in self._fit._combined_loader.flattened)
+
+    def restart_loader(self, states: list[dict[str, Any]], skip: int) -> None:
+        """Make a new iterator from `states`, and pass over its first `skip` batches."""
+        fetcher, loader = self._fit._data_fetcher, self._fit._combined_loader
+        assert fetcher is not None and loader is not None
+        loader._load_state_dicts(states)
+        iter(fetcher)
+        for _ in range(skip):
+            next(fetcher, None)
+        fetcher.fetched += self.batches_done_in_epoch - skip

@@ -1,0 +1,115 @@
+"""Start a Trainer's other ranks, and end them all if one fails."""
+
+import atexit
+import functools
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import lightning.pytorch as pl
+import torch
+
+from ddpx.collectives import job
+from ddpx.errors import DDPXError
+from ddpx.lightning import internals
+from ddpx.runtime import processes
+from ddpx.runtime.placement import Placement
+from ddpx.runtime.spawn import spawn
+
+if TYPE_CHECKING:
+    from ddpx.lightning.strategy import DDPXStrategy
+
+
+class Launcher(internals.Launcher):
+    """In a script, this process is the host's first rank, and the others run the script again.
+
+    A notebook cannot be run again, so there each call sends the Trainer to new processes.
+    """
+
+    def __init__(self, strategy: "DDPXStrategy") -> None:
+        self._strategy = strategy
+        self._has_fitted = False
+
+    @property
+    def is_interactive_compatible(self) -> bool:
+        return True
+
+    def kill(self, signum: Any) -> None:
+        """Ranks agree among themselves on when to stop, so no signal is passed on."""
+
+    def launch(
+        self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kwargs: Any
+    ) -> Any:
+        strategy, environment = self._strategy, self._strategy.cluster_environment
+        assert environment is not None and trainer is not None
+        environment.validate_settings(num_devices=strategy.num_processes, num_nodes=strategy.num_nodes)
+        joined = job.current_or_none()
+        ranks_exist = environment.creates_processes_externally or (
+            joined is not None and joined.world.size > 1
+        )
+        if strategy.num_processes > 1 and not ranks_exist:
+            first = strategy.placement()
+            places = [
+                replace(first, rank=first.rank + i, local_rank=i) for i in range(strategy.num_processes)
+            ]
+            environments = [
+                place.as_environment() | {"NODE_RANK": str(strategy.node_rank)} for place in places
+            ]
+            if internals.is_interactive():
+                return self._run_in_workers(
+                    functools.partial(function, *args, **kwargs), trainer, environments
+                )
+            _rerun_script(places[1:], environments[1:])
+        return function(*args, **kwargs)
+
+    def _run_in_workers(
+        self, call: Callable[[], Any], trainer: pl.Trainer, environments: list[dict[str, str]]
+    ) -> Any:
+        if self._has_fitted and trainer.state.fn == "fit":
+            raise DDPXError(
+                "In a notebook, a Trainer with several replicas can fit once. "
+                "Make a new Trainer, and pass ckpt_path= to go on from where this one stopped."
+            )
+        work = functools.partial(_work, call, trainer, torch.get_rng_state())
+        (collected, report), *_ = spawn(work, environments)
+        self._has_fitted |= trainer.state.fn == "fit"
+        self._strategy.last_report = report
+        return internals.recover_results(trainer, collected)
+
+
+def _work(call: Callable[[], Any], trainer: pl.Trainer, random_state: torch.Tensor) -> Any:
+    torch.set_rng_state(random_state)
+    return internals.collect_results(trainer, call()), trainer.strategy.report()  # type: ignore[attr-defined]
+
+
+def _rerun_script(places: list[Placement], environments: list[dict[str, str]]) -> None:
+    children = processes.Children()
+    for place, environment in zip(places, environments, strict=True):
+        command, folder = internals.rerun_command(place.local_rank)
+        children.start(place.rank, command, environment, folder)
+    is_exiting = threading.Event()
+
+    def end_job(failed: dict[int, int]) -> None:
+        children.stop(grace=0)
+        processes.exit_now("; ".join(processes.describe_exit(*child) for child in failed.items()) + ".")
+
+    def watch() -> None:
+        # This rank normally raises by itself, at its next collective. It may be busy elsewhere, though.
+        if (failed := children.wait()) and not is_exiting.wait(processes.GRACE_SECONDS):
+            end_job(failed)
+
+    def at_exit() -> None:
+        is_exiting.set()
+        joined = job.current_or_none()
+        if joined is None or joined.world.size == 1 or joined.monitor.first_failure() is not None:
+            children.stop()
+            if joined is None or joined.has_failed:
+                return
+        if failed := children.wait():
+            time.sleep(processes.GRACE_SECONDS / 3)
+            end_job(failed)
+
+    threading.Thread(target=watch, name="ddpx-children", daemon=True).start()
+    atexit.register(at_exit)

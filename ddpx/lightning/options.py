@@ -1,0 +1,44 @@
+"""The strategy's settings, checked before any process starts."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+
+from ddpx.errors import DDPXError
+from ddpx.parallel.buckets import check_cap
+
+Folder = str | os.PathLike[str] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    bucket_cap_mb: float
+    find_unused_parameters: bool
+    zero: bool
+    zero_group_size: int | None
+    replay: bool
+    strict: bool
+    timeout: float
+    skip_nonfinite: bool
+    cpu_kernels: bool
+    async_save: bool
+    hlo_dir: Folder
+    profile_dir: Folder
+    cache_dir: Folder
+
+    def __post_init__(self) -> None:
+        check_cap(self.bucket_cap_mb)
+        for field in dataclasses.fields(self):
+            if field.type is bool and not isinstance(value := getattr(self, field.name), bool):
+                raise DDPXError(f"{field.name}={value!r} is neither True nor False.")
+        if self.zero_group_size is not None and not self.zero:
+            raise DDPXError("zero_group_size is set, but zero is not.")
+
+    def check_world_size(self, world_size: int) -> None:
+        size = self.zero_group_size
+        if size is not None and (type(size) is not int or size < 1 or world_size % size):
+            raise DDPXError(f"zero_group_size={size!r} does not divide the {world_size} ranks.")
+
+    def that_ranks_must_share(self) -> dict[str, object]:
+        names = ("bucket_cap_mb", "find_unused_parameters", "zero", "zero_group_size", "skip_nonfinite")
+        return {name: getattr(self, name) for name in names}

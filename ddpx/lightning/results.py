@@ -1,0 +1,132 @@
+"""`self.log` without device work: values wait in a queue, and are read only when something uses them.
+
+Lightning would accumulate them on the device, where the first batch differs from the rest, and would
+read them at every batch.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch.utilities.data import extract_batch_size
+from torchmetrics import Metric
+
+from ddpx.lightning.internals import Loops, ResultCollection
+from ddpx.runtime import xla
+
+_LONGEST_QUEUE = 1024
+
+
+@dataclass
+class LogCall:
+    fx: str
+    name: str
+    metric: Metric | None
+    dataloader_idx: int | None
+    options: dict[str, Any]
+
+
+class Entry(NamedTuple):
+    call: LogCall
+    value: torch.Tensor | None
+    # The value across ranks, if the step shows that. It cannot wait: only some ranks may ever read it.
+    synced: torch.Tensor | None
+
+
+class DeferredResults(ResultCollection):
+    def __init__(self, training: bool) -> None:
+        super().__init__(training)
+        # False for a batch that not every rank has.
+        self.can_sync_step = True
+        self._queue: list[Entry] = []
+        self._has_step_values = False
+        self._captured: list[Entry] | None = None
+        self._synced: torch.Tensor | None = None
+        self._sync_on_host: Any = None
+
+    def __bool__(self) -> bool:
+        return bool(self._queue) or len(self) > 0
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[list[Entry]]:
+        """Collect a step's entries, which are outputs of its graph, for `extend`."""
+        self._captured = []
+        try:
+            yield self._captured
+        finally:
+            self._captured = None
+
+    def log(self, fx: str, name: str, value: Any, **options: Any) -> None:  # type: ignore[override]
+        metric, synced = (value if isinstance(value, Metric) else None), None
+        self._sync_on_host, options["sync_dist_fn"] = options["sync_dist_fn"], self._sync
+        reduction = getattr(options["reduce_fx"], "__name__", str(options["reduce_fx"])).lower()
+        if metric is not None:
+            value = metric._forward_cache if options["on_step"] else None
+        else:
+            value = value.detach()
+            is_shared = options["sync_dist"] and not options["rank_zero_only"]
+            if is_shared and options["on_step"]:
+                synced = value.to(torch.promote_types(value.dtype, torch.float32), copy=True)
+                if self.can_sync_step:
+                    synced = self._sync_on_host(synced, group=options["sync_dist_group"], reduce_op=reduction)
+            is_weighted = options["on_epoch"] and reduction in ("mean", "avg") and self.batch is not None
+            if options["batch_size"] is None and is_weighted:
+                options["batch_size"] = self.batch_size = self.batch_size or extract_batch_size(self.batch)
+        if options["batch_size"] is None:
+            options["batch_size"] = 1
+        entry = Entry(LogCall(fx, name, metric, self.dataloader_idx, options), value, synced)
+        if self._captured is not None:
+            self._captured.append(entry)
+        else:
+            self.extend([entry])
+
+    def extend(self, entries: list[Entry]) -> None:
+        self._queue += entries
+        self._has_step_values |= any(entry.call.options["on_step"] for entry in entries)
+        if len(self._queue) > _LONGEST_QUEUE:
+            self._flush()
+
+    def metrics(self, on_step: bool) -> Any:
+        if self._has_step_values or not on_step:
+            self._flush()
+        return super().metrics(on_step)
+
+    def reset(self, metrics: bool | None = None, fx: str | None = None) -> None:
+        if fx is None or any(entry.call.fx == fx for entry in self._queue):
+            self._flush()
+        super().reset(metrics, fx)
+
+    @staticmethod
+    def _get_cache(result_metric: Any, on_step: bool) -> torch.Tensor | None:
+        value = ResultCollection._get_cache(result_metric, on_step)
+        return None if value is None else xla.download([value])[0]
+
+    def _sync(self, value: torch.Tensor, **options: Any) -> torch.Tensor:
+        return self._sync_on_host(value, **options) if self._synced is None else self._synced
+
+    def _flush(self) -> None:
+        queue, self._queue, self._has_step_values = self._queue, [], False
+        latest = {(call.fx, call.name, call.dataloader_idx): i for i, (call, *_) in enumerate(queue)}
+        # Of the values that are not accumulated, only the last can still be seen.
+        needed = [
+            entry
+            for i, entry in enumerate(queue)
+            if (entry.call.options["on_epoch"] and entry.call.metric is None)
+            or latest[entry.call.fx, entry.call.name, entry.call.dataloader_idx] == i
+        ]
+        tensors = [value for entry in needed for value in entry[1:] if isinstance(value, torch.Tensor)]
+        read = dict(zip(map(id, tensors), xla.download(tensors), strict=True))
+        current_loader = self.dataloader_idx
+        try:
+            for call, value, synced in needed:
+                self.dataloader_idx, self._synced = call.dataloader_idx, read.get(id(synced))
+                value = read.get(id(value), value)
+                super().log(call.fx, call.name, value if call.metric is None else call.metric, **call.options)
+                if call.metric is not None:
+                    Loops.set_latest_value(
+                        self, call.fx, call.name, call.options["add_dataloader_idx"], value
+                    )
+        finally:
+            self.dataloader_idx, self._synced = current_loader, None

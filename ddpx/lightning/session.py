@@ -1,0 +1,156 @@
+"""One call of `fit`, `validate`, `test` or `predict`: what is set up for it, and taken down after it."""
+
+import os
+import signal
+from pathlib import Path
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from ddpx.collectives.group import Group
+from ddpx.collectives.job import Job
+from ddpx.errors import DDPXError
+from ddpx.lightning.checkpoints import AtomicCheckpointIO
+from ddpx.lightning.internals import Loops
+from ddpx.lightning.options import Options
+from ddpx.lightning.report import RunClock
+from ddpx.lightning.resume import DataPosition
+from ddpx.lightning.steps import CompiledSteps, hook_inside_the_step
+from ddpx.parallel.reducer import Reducer
+from ddpx.runtime import xla
+from ddpx.step import optimizers
+from ddpx.step.explain import Journal, log
+
+_HOOKS_THAT_SEE_GRADIENTS = (
+    "backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "configure_gradient_clipping",
+    "optimizer_step",
+)
+
+
+class Session:
+    def __init__(self, trainer: pl.Trainer, job: Job, group: Group, options: Options) -> None:
+        self.trainer, self.job, self.group, self.options = trainer, job, group, options
+        self.loops = Loops(trainer)
+        self.is_fitting = trainer.state.fn == "fit"
+        self.journal = Journal(strict=options.strict, speaks=group.index == 0)
+        self.clock = RunClock(self.journal, self._folder(options.profile_dir))
+        self.steps = CompiledSteps(
+            self.loops, group, job.device, self.journal, options.replay, self._folder(options.hlo_dir)
+        )
+        self.position = DataPosition(self.loops)
+        self.reducer: Reducer | None = None
+        self.skipped_before: list[int] = []
+        self._needs_whole_gradients = False
+        self._received_sigterm = False
+        # Only rank 0 need have the files from which Lightning picks "last" or "best".
+        self.loops.around_checkpoint_choice(group.broadcast_object)
+        self.loops.around_fetch(self.clock.start_fetch, self.clock.end_fetch)
+        self.loops.publish_training_metrics_lazily(self._after_batch)
+        if self.is_fitting:
+            self.loops.on_sigterm(self._on_sigterm)
+
+    def _folder(self, folder: Any) -> Path | None:
+        return None if folder is None else Path(folder, f"rank{self.group.index}")
+
+    def prepare_to_train(self) -> None:
+        module, options = self.trainer.lightning_module, self.options
+        if sparse := [
+            name for name, layer in module.named_modules() if getattr(layer, "sparse", False) is True
+        ]:
+            raise DDPXError(
+                f"{sparse[0]} has sparse=True, and XLA has no sparse gradients. Set sparse=False."
+            )
+        self.reducer = Reducer(module, self.group, options.bucket_cap_mb, options.find_unused_parameters)
+        # A hook may read gradients on one rank alone, which must not start a collective.
+        self._needs_whole_gradients = (
+            not module.automatic_optimization
+            or hook_inside_the_step(self.trainer) is not None
+            or any(is_overridden(hook, module, pl.LightningModule) for hook in _HOOKS_THAT_SEE_GRADIENTS)
+        )
+        for number, optimizer in enumerate(self.trainer.optimizers):
+            name = type(optimizer).__name__
+            if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
+                raise DDPXError(f"ddpx does not support {name}, whose step cannot be one graph.")
+            update = optimizers.update_of(optimizer)
+            if options.zero:
+                optimizers.shard(optimizer, self.reducer, options.zero_group_size)
+            if options.skip_nonfinite:
+                if update is None:
+                    raise DDPXError(
+                        f"skip_nonfinite works with the optimizers of torch.optim, and not with {name}."
+                    )
+                update.skip_nonfinite_steps(dict(enumerate(self.skipped_before)).get(number, 0))
+
+    def reduce_gradients(self) -> None:
+        assert self.reducer is not None
+        self.reducer.reduce(self._needs_whole_gradients)
+
+    def skipped_steps(self) -> list[int]:
+        """For each optimizer that skips steps, how many it has skipped."""
+        updates = [
+            optimizers.update_of(optimizer) for optimizer in self.trainer.optimizers if self.is_fitting
+        ]
+        return [
+            int(xla.download([update.skips["count"]])[0]) for update in updates if update and update.skips
+        ]
+
+    def report(self) -> dict[str, Any]:
+        skipped = sum(self.skipped_steps()) if self.options.skip_nonfinite else None
+        return self.clock.report(self.reducer.plan if self.reducer else [], skipped)
+
+    def resume_state(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """What a checkpoint needs besides Lightning's own state. Every rank calls this."""
+        own = self.position.of_this_rank(checkpoint) | {"seed": self.steps.seed}
+        return {
+            "ranks": self.group.gather_objects(own, "saving a checkpoint"),
+            "skipped_steps": self.skipped_steps(),
+        }
+
+    def resume(self, checkpoint: dict[str, Any], saved: dict[str, Any]) -> None:
+        ranks = saved.get("ranks", [])
+        own = ranks[self.group.index] if len(ranks) == self.group.size else None
+        self.position.load(checkpoint, own)
+        self.steps.seed = own["seed"] if own else self.steps.seed
+        self.skipped_before = saved.get("skipped_steps", [])
+
+    def finish(self) -> dict[str, Any]:
+        """Bring metrics and optimizers to the host, and return the `resume_state` for any later save."""
+        self.clock.stop_profile()
+        self.loops.catch_up_on_metrics()
+        if self.reducer is None:
+            return {}
+        state = self.resume_state({"loops": {"fit_loop": self.trainer.fit_loop.state_dict()}})
+        for optimizer in self.trainer.optimizers:
+            if (update := optimizers.update_of(optimizer)) is not None:
+                update.release(optimizer)
+        return state
+
+    def _on_sigterm(self) -> None:
+        self._received_sigterm = True
+
+    def _after_batch(self) -> None:
+        trainer = self.trainer
+        if isinstance(io := trainer.strategy.checkpoint_io, AtomicCheckpointIO):
+            io.raise_if_failed()
+        # Gradients are not saved, and an epoch's last batch is followed by work that a resume would skip.
+        if self.loops.is_accumulating or trainer.is_last_batch or trainer.global_step == trainer.max_steps:
+            return
+        if self.job.stop.should_stop(self._received_sigterm, self.job.timeout):
+            saver = next((c for c in trainer.checkpoint_callbacks if isinstance(c, ModelCheckpoint)), None)
+            path = os.path.join(
+                saver.dirpath if saver and saver.dirpath else trainer.default_root_dir, "last.ckpt"
+            )
+            trainer.save_checkpoint(path)
+            if isinstance(io, AtomicCheckpointIO):
+                io.wait()
+            self.group.barrier("stopping on SIGTERM")
+            if self.journal.speaks:
+                log.info(f"Stopped on SIGTERM at step {trainer.global_step}, and saved {path}.")
+            raise SIGTERMException(128 + signal.SIGTERM)

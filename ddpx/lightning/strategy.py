@@ -1,0 +1,295 @@
+"""The Lightning strategy: the order in which a Trainer's run is set up, stepped, saved and taken down."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+from lightning.fabric.utilities.seed import reset_seed
+from lightning.pytorch.plugins.io import CheckpointIO
+from lightning.pytorch.strategies import ParallelStrategy
+from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from ddpx import api
+from ddpx.collectives import backend, job
+from ddpx.errors import DDPXError
+from ddpx.lightning import checkpoints, report
+from ddpx.lightning.accelerator import DDPXAccelerator
+from ddpx.lightning.launcher import Launcher
+from ddpx.lightning.options import Folder, Options
+from ddpx.lightning.ranks import RankedStrategy
+from ddpx.lightning.session import Session
+from ddpx.parallel import batch_norm, replicas
+from ddpx.runtime import xla
+
+
+class DDPXStrategy(RankedStrategy):
+    """Data-parallel training on XLA, one process a replica, with each step compiled as one graph.
+
+    Args:
+        bucket_cap_mb: The most gradient data in one collective.
+        find_unused_parameters: Allow steps that leave some parameters without a gradient.
+        zero: Shard the optimizer's state and its update across ranks.
+        replay: Run a step's graph again without tracing its Python, where that gives the same result.
+        strict: Raise on an unexpected compile, a cut in a graph or a fallback to the CPU.
+        timeout: The longest wait for another rank, not counting its compiles.
+        zero_group_size: Shard within groups of this many neighbouring ranks. The default is all ranks.
+        skip_nonfinite: Skip, and count, the updates whose gradients are not finite.
+        cpu_kernels: On a CPU, use ATen's kernels where they beat XLA's.
+        async_save: Write checkpoints in the background.
+        hlo_dir: Write each step graph's HLO here.
+        profile_dir: Write an XLA profile of five training batches here.
+        cache_dir: Keep compiled graphs here, on a device that can load them.
+    """
+
+    strategy_name = "ddpx"
+
+    def __init__(
+        self,
+        bucket_cap_mb: float = 25,
+        find_unused_parameters: bool = False,
+        zero: bool = False,
+        replay: bool = False,
+        strict: bool = False,
+        timeout: float | timedelta = 1800,
+        *,
+        zero_group_size: int | None = None,
+        skip_nonfinite: bool = False,
+        cpu_kernels: bool = True,
+        async_save: bool = False,
+        hlo_dir: Folder = None,
+        profile_dir: Folder = None,
+        cache_dir: Folder = None,
+    ) -> None:
+        super().__init__()
+        self.options = Options(
+            bucket_cap_mb=bucket_cap_mb,
+            find_unused_parameters=find_unused_parameters,
+            zero=zero,
+            zero_group_size=zero_group_size,
+            replay=replay,
+            strict=strict,
+            timeout=job.seconds(timeout),
+            skip_nonfinite=skip_nonfinite,
+            cpu_kernels=cpu_kernels,
+            async_save=async_save,
+            hlo_dir=hlo_dir,
+            profile_dir=profile_dir,
+            cache_dir=cache_dir,
+        )
+        self.last_report: dict[str, Any] = {}
+        self._own_io = checkpoints.AtomicCheckpointIO(async_save)
+        self._session: Session | None = None
+        self._made_process_group = self._syncs_gradients = False
+        self._loaded_path: Any = None
+        self._last_resume_state: dict[str, Any] = {}
+
+    def report(self) -> dict[str, Any]:
+        """The graphs, buckets, speed and times of the present `fit`, or of the last one."""
+        return self._session.report() if self._session and self._session.is_fitting else self.last_report
+
+    # Setting up
+
+    def _configure_launcher(self) -> None:
+        self.options.check_world_size(self.world_size)
+        if self.options.async_save and self._checkpoint_io is not None:
+            raise DDPXError("async_save is set, but a CheckpointIO plugin does the saving.")
+        self._launcher = Launcher(self)
+
+    def setup_environment(self) -> None:
+        assert isinstance(self.accelerator, DDPXAccelerator) and self.lightning_module is not None
+        reset_seed()
+        self._group = None
+        self.set_world_ranks()
+        place, was_joined = self.placement(), job.current_or_none()
+        joined = api.start(self.accelerator.kind, place, self.options.timeout, self.options.cache_dir)
+        is_alone_in_larger_job = place.world_size == 1 and was_joined is joined
+        self._group = joined.group([joined.placement.rank]) if is_alone_in_larger_job else joined.world
+        rank_zero_only.rank = joined.placement.rank
+        self._made_process_group = backend.install()
+        joined.device.use_host_kernels(self.options.cpu_kernels)
+        self._syncs_gradients = True
+        self._session = Session(self.lightning_module.trainer, joined, self._group, self.options)
+        self._own_io.start()
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        session, module = self._running, trainer.lightning_module
+        self.precision_plugin.convert_module(module)
+        replicas.check_same_model(module, session.group, self.options.that_ranks_must_share())
+        replicas.copy_from_first_rank(module, session.group)
+        self.model_to_device()
+        if session.is_fitting:
+            kind = torch.nn.Module if self._layer_sync else torch.nn.SyncBatchNorm
+            batch_norm.synchronize(module, session.group, kind)
+            self.setup_optimizers(trainer)
+            session.prepare_to_train()
+        self.setup_precision_plugin()
+
+    def model_to_device(self) -> None:
+        assert self.lightning_module is not None
+        self.lightning_module.to(self.root_device)
+
+    @contextlib.contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        """Layers are made on the CPU, where they draw the same weights as under DDP and compile nothing."""
+        with super().tensor_init_context(empty_init), torch.device("cpu"):
+            yield
+
+    @property
+    def _running(self) -> Session:
+        assert self._session is not None
+        return self._session
+
+    # Stepping
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        trainer = self._running.trainer
+        most = trainer.max_steps if trainer.max_steps > 0 else float("inf")
+        self._running.clock.start_batch(min(most, trainer.num_training_batches))
+
+    def backward(self, closure_loss: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if not self._syncs_gradients or not closure_loss.requires_grad:
+            return super().backward(closure_loss, optimizer, *args, **kwargs)
+        # At the end of the backward pass itself, so that every hook sees averaged gradients.
+        at_end = torch.autograd.Variable._execution_engine.queue_callback
+        with closure_loss.register_hook(lambda _: at_end(self._running.reduce_gradients)):
+            return super().backward(closure_loss, optimizer, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        before, self._syncs_gradients = self._syncs_gradients, False
+        try:
+            yield
+        finally:
+            self._syncs_gradients = before
+
+    def on_validation_start(self) -> None:
+        self._running.steps.start_evaluation()
+
+    on_test_start = on_validation_start
+
+    def validation_step(self, *args: Any) -> Any:  # type: ignore[override]
+        return self._running.steps.evaluate("validation step", super().validation_step, *args)
+
+    def test_step(self, *args: Any) -> Any:  # type: ignore[override]
+        return self._running.steps.evaluate("test step", super().test_step, *args)
+
+    def predict_step(self, *args: Any) -> Any:  # type: ignore[override]
+        return self._running.steps.evaluate("predict step", super().predict_step, *args)
+
+    # Checkpoints
+
+    @property
+    def checkpoint_io(self) -> CheckpointIO:
+        return self._own_io if self._checkpoint_io is None else super().checkpoint_io
+
+    @checkpoint_io.setter
+    def checkpoint_io(self, io: CheckpointIO) -> None:
+        self._checkpoint_io = io
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        own: dict[str, Any] = {"format_version": checkpoints.FORMAT_VERSION, "world_size": self.world_size}
+        if "optimizer_states" in checkpoint:
+            session = self._session
+            own |= (
+                session.resume_state(checkpoint)
+                if session and session.is_fitting
+                else self._last_resume_state
+            )
+        if self.is_global_zero:
+            self.checkpoint_io.save_checkpoint(
+                _on_host(checkpoint | {checkpoints.KEY: own}), filepath, storage_options
+            )
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        """Rank 0 reads the file and sends it on, so hosts need not share a disk."""
+        loaded: Any = None
+        if self.is_global_zero:
+            try:
+                loaded = super().load_checkpoint(checkpoint_path, weights_only)
+                if "state_dict" not in loaded:
+                    raise DDPXError(f"{checkpoint_path} is not a Lightning checkpoint: it has no state_dict.")
+            except DDPXError as error:
+                loaded = error
+        loaded, self._loaded_path = self.broadcast(loaded), os.fspath(checkpoint_path)
+        if isinstance(loaded, DDPXError):
+            raise loaded
+        if self._session is not None and self._session.is_fitting:
+            self._session.resume(loaded, loaded.get(checkpoints.KEY, {}))
+        return loaded
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        with self._naming_the_file("is from another model"):
+            super().load_model_state_dict(checkpoint, strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        with self._naming_the_file("is from other optimizers"):
+            for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
+                for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=True):
+                    if lacking := optimizer.defaults.keys() & group.keys() - saved.keys():
+                        raise ValueError(f"{type(optimizer).__name__} needs {', '.join(sorted(lacking))}")
+                optimizer.load_state_dict(state)
+
+    @contextlib.contextmanager
+    def _naming_the_file(self, fault: str) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, ValueError) as error:
+            raise DDPXError(f"The checkpoint {self._loaded_path} {fault}: {error}") from error
+
+    # Taking down
+
+    def on_train_end(self) -> None:
+        xla.wait_for_device()
+        self.last_report = self._running.report()
+        if self.is_global_zero:
+            report.show(self.last_report)
+
+    def on_exception(self, exception: BaseException) -> None:
+        session = self._session
+        if session is not None and session.group.size > 1 and not isinstance(exception, SIGTERMException):
+            session.job.fail(exception)
+
+    def teardown(self) -> None:
+        session, self._session = self._session, None
+        if session is None:
+            return
+        try:
+            if not session.job.has_failed:  # Otherwise the device holds no values that could be read.
+                self._last_resume_state = session.finish() or self._last_resume_state
+                batch_norm.revert(session.trainer.lightning_module)
+                super(ParallelStrategy, self).teardown()
+        finally:
+            session.loops.restore()
+            self.checkpoint_io.teardown()
+            # Lightning's own strategies would take the group of a job of one for theirs.
+            if self._made_process_group and session.job.world.size == 1:
+                dist.destroy_process_group()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_session": None, "_group": None}
+
+
+def _on_host(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """A copy that training can no longer change, in which tied weights are still one tensor."""
+    copies: dict[Any, torch.Tensor] = {}
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        key = (
+            tensor.untyped_storage()._cdata,
+            tensor.storage_offset(),
+            tensor.shape,
+            tensor.stride(),
+            tensor.dtype,
+        )
+        is_whole = tensor.nbytes == tensor.untyped_storage().nbytes()
+        if key not in copies or not is_whole:
+            copies[key] = xla.download([tensor])[0] if tensor.is_xla else tensor.detach().clone()
+        return copies[key]
+
+    return checkpoints.map_tensors(checkpoint, copy)

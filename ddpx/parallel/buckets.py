@@ -1,0 +1,55 @@
+"""Plan, from names, shapes and dtypes alone, which gradients travel together."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ddpx.errors import DDPXError
+
+
+@dataclass(frozen=True)
+class Bucket:
+    dtype: torch.dtype
+    names: tuple[str, ...]
+    bytes: int
+
+
+def check_cap(bucket_cap_mb: float) -> None:
+    is_number = isinstance(bucket_cap_mb, int | float) and not isinstance(bucket_cap_mb, bool)
+    if not is_number or not 0 < bucket_cap_mb < math.inf:
+        raise DDPXError(f"bucket_cap_mb={bucket_cap_mb!r} is not a positive number.")
+
+
+def plan_buckets(tensors: Iterable[tuple[str, torch.Tensor]], bucket_cap_mb: float) -> list[Bucket]:
+    """Fill buckets of one dtype from the last tensor to the first, the order in which gradients appear.
+
+    Only a bucket of one tensor exceeds the cap. Frozen tensors get buckets of their own, which stay
+    idle unless they are unfrozen.
+    """
+    check_cap(bucket_cap_mb)
+    cap = bucket_cap_mb * 2**20
+    filled: list[tuple[torch.dtype, list[str]]] = []
+    sizes: list[int] = []
+    filling: dict[tuple[torch.dtype, bool], int] = {}
+    for name, tensor in reversed(list(tensors)):
+        kind, size = (tensor.dtype, tensor.requires_grad), tensor.numel() * tensor.itemsize
+        if kind not in filling or sizes[filling[kind]] + size > cap:
+            filling[kind] = len(filled)
+            filled.append((tensor.dtype, []))
+            sizes.append(0)
+        filled[filling[kind]][1].append(name)
+        sizes[filling[kind]] += size
+    return [Bucket(dtype, tuple(names), size) for (dtype, names), size in zip(filled, sizes, strict=True)]
+
+
+def pack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    flat = [tensor.detach().reshape(-1) for tensor in tensors]
+    return torch.cat(flat) if len(flat) > 1 else flat[0]
+
+
+def unpack(flat: torch.Tensor, shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
+    """Copies, not views: on XLA, writing to one view of a buffer rewrites the whole buffer."""
+    parts = torch.split_with_sizes_copy(flat, [math.prod(shape) for shape in shapes])
+    return [torch.view_copy(part, shape) for part, shape in zip(parts, shapes, strict=True)]  # type: ignore[arg-type]

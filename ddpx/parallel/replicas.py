@@ -1,0 +1,60 @@
+"""Make every rank's copy of a model the same as rank 0's."""
+
+import hashlib
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ddpx.collectives.channel import describe, list_by_rank
+from ddpx.collectives.group import Group
+from ddpx.errors import DDPXError
+from ddpx.parallel.buckets import pack, plan_buckets, unpack
+from ddpx.runtime import xla
+
+_BROADCAST_MB = 64
+
+
+def check_same_model(module: nn.Module, group: Group, settings: dict[str, Any]) -> None:
+    """Raise on every rank unless all have the same tensors and `settings`, and so the same buckets."""
+    lines = [f"{name}={value!r}" for name, value in settings.items()]
+    for name, tensor in itertools.chain(module.named_parameters(), module.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise DDPXError(
+                f"{name} belongs to a lazy module. Run one forward pass to give it a shape first."
+            )
+        is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+        lines.append(f"{name}: {describe(tensor)}{', frozen' if is_frozen else ''}")
+    label = "comparing the ranks' models"
+    if len(set(group.gather_objects(hashlib.sha256(repr(lines).encode()).digest(), label))) == 1:
+        return
+    for line_by_rank in itertools.zip_longest(*group.gather_objects(lines, label), fillvalue="nothing more"):
+        if len(set(line_by_rank)) > 1:
+            raise DDPXError(
+                "The ranks have different models, so their gradients cannot be all-reduced. The first difference:"
+                + list_by_rank(group.ranks, line_by_rank)
+            )
+
+
+def broadcast(tensors: Sequence[torch.Tensor], group: Group) -> None:
+    """Give `tensors` the first rank's bits: in the graph inside a compiled step, and at once outside."""
+    if group.size == 1:
+        return
+    in_graph = xla.in_compiled_step()
+    # Through `.data`, since a buffer may be saved for a backward pass that is still to come.
+    numbered = [(str(i), tensor.data) for i, tensor in enumerate(tensors) if tensor.numel()]
+    by_number = dict(numbered)
+    for bucket in plan_buckets(numbered, _BROADCAST_MB):
+        targets = [by_number[number] for number in bucket.names]
+        flat = group.broadcast(pack(targets if in_graph else xla.download(targets)))
+        if in_graph or group.index != 0:
+            for target, value in zip(
+                targets, unpack(flat, [target.shape for target in targets]), strict=True
+            ):
+                xla.overwrite(target, value)
+
+
+def copy_from_first_rank(module: nn.Module, group: Group) -> None:
+    broadcast([*module.parameters(), *module.buffers()], group)
