@@ -1,0 +1,141 @@
+"""Real processes for tests, forked from a server that has imported torch but started nothing."""
+
+import atexit
+import contextlib
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+import ddpx
+from ddpx.runtime.placement import on_this_host
+
+ROOT = Path(__file__).parent.parent
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["ddpx", "lightning.pytorch", "ddpx.lightning.strategy", "torchvision", "pytest"])
+
+
+@dataclass
+class Outcome:
+    exit_code: int | None
+    output: str
+    result: object = None
+    error: str | None = None
+
+
+def _main(folder, index, environment, join, function, args):
+    with open(folder / f"{index}.output", "w") as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    os.chdir(folder)
+    os.environ.update(environment)
+    multiprocessing.set_start_method("fork", force=True)  # What loader workers get in a user's process.
+    code = 0
+    try:
+        if join:
+            ddpx.init("cpu", timeout=60)
+        result = {"result": function(index, *args)}
+    except BaseException as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        result, code = {"error": traceback.format_exc()}, 1
+    (folder / f"{index}.result").write_bytes(pickle.dumps(result))
+    sys.stdout.flush()
+    atexit._run_exitfuncs()
+    os._exit(code)
+
+
+def run_processes(function, environments, *args, join=False, deadline=240, wait_for=None):
+    """Run `function(index, *args)` once in each environment, in a shared temporary folder.
+
+    Processes that `wait_for` leaves out are killed once the others have ended.
+    """
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        processes = [
+            _context.Process(target=_main, args=(folder, index, environment, join, function, args))
+            for index, environment in enumerate(environments)
+        ]
+        awaited = [process for index, process in enumerate(processes) if wait_for is None or index in wait_for]
+        try:
+            for process in processes:
+                process.start()
+            end = time.monotonic() + deadline
+            for process in awaited:
+                process.join(max(end - time.monotonic(), 0))
+            is_late = any(process.is_alive() for process in awaited)
+        finally:
+            for process in processes:
+                if process.is_alive():
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(process.pid, signal.SIGKILL)
+                    process.join()
+        outcomes = []
+        for index, process in enumerate(processes):
+            result = folder / f"{index}.result"
+            fields = pickle.loads(result.read_bytes()) if result.exists() else {}
+            outcomes.append(Outcome(process.exitcode, (folder / f"{index}.output").read_text(), **fields))
+        assert not is_late, f"Not done in {deadline} s.\n{show(outcomes)}"
+        return outcomes
+
+
+def show(outcomes):
+    return "\n".join(f"--- process {i}, exit code {o.exit_code}\n{o.output[-6000:]}" for i, o in enumerate(outcomes))
+
+
+def environments(world_size):
+    """What torchrun would set for a job on this host."""
+    return [place.as_environment() for place in on_this_host(world_size)]
+
+
+def run_ranks(function, world_size, *args, join=True, deadline=240):
+    """Run `function(rank, *args)` on ranks that have called `ddpx.init()`, and return their results."""
+    outcomes = run_processes(function, environments(world_size), *args, join=join, deadline=deadline)
+    if any(outcome.exit_code != 0 for outcome in outcomes):
+        raise AssertionError(show(outcomes))
+    return [outcome.result for outcome in outcomes]
+
+
+class Counts:
+    """torch_xla's own counts of compiles and executions, since this object was made."""
+
+    def __init__(self):
+        self._start = self._now()
+
+    @staticmethod
+    def _now():
+        import torch_xla.core.xla_model as xm
+        import torch_xla.debug.metrics as metrics
+
+        xm.wait_device_ops()
+        return metrics.counter_value("UncachedCompile") or 0, (metrics.metric_data("ExecuteTime") or [0])[0]
+
+    @property
+    def compiles(self):
+        return self._now()[0] - self._start[0]
+
+    @property
+    def executions(self):
+        return self._now()[1] - self._start[1]
+
+
+def collective_calls(kind):
+    """How many collectives of this kind have run among all ranks."""
+    from ddpx.collectives import job
+
+    current = job.current()
+    current.transport.drain()
+    return current.channel(current.world.ranks).calls[kind]
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Compare nested tensors, on whichever devices, to an absolute tolerance."""
+    import torch
+
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0, check_device=False, equal_nan=True)
