@@ -19,6 +19,7 @@ from ddpx.collectives.channel import Channel
 from ddpx.collectives.gloo import GraphTransport, HostTransport
 from ddpx.collectives.group import Group
 from ddpx.collectives.monitor import Monitor
+from ddpx.collectives.native import NativeTransport
 from ddpx.collectives.stopping import StopAgreement
 from ddpx.collectives.transport import Members, Transport
 from ddpx.errors import DDPXError
@@ -82,15 +83,15 @@ class Job:
         return self.monitor.rank in self.monitor.departures
 
     def _graph_transport(self) -> Transport:
-        if self.device.has_collectives:
-            from ddpx.collectives.native import NativeTransport
-
-            everyone = self.group(range(self.placement.world_size))
-            replica_ids = everyone.gather_objects(self.device.replica_id(self.placement), "joining the job")
-            return NativeTransport(replica_ids, self.placement.rank)
         if self.placement.world_size > 1:
             xm_routing.install(self.placement, lambda groups: self._xm_group(groups).lazy())
+        if self.device.has_collectives:
+            return NativeTransport(self._replica_ids(), self.placement.rank)
         return GraphTransport(self.channel, lambda reason: self.monitor.leave(reason, is_failure=True))
+
+    def _replica_ids(self) -> list[int]:
+        everyone = self.group(range(self.placement.world_size))
+        return everyone.gather_objects(self.device.replica_id(self.placement), "joining the job")
 
     def _xm_group(self, groups: list[list[int]]) -> Group:
         return self.world.subgroup(groups) if groups else self.world

@@ -45,6 +45,8 @@ class Sharding:
         self.parameters: set[nn.Parameter] = set()
         self._replicas = group.subgroup(grid.T.tolist())
         self._buckets = buckets
+        # An input, not a constant: XLA's own collectives expect every rank to run the same program.
+        (self._index,) = xla.upload([torch.tensor([self.group.index], dtype=torch.int32, device="cpu")])
         self._gradients: dict[nn.Parameter, torch.Tensor] = {}
 
     def add(self, parameters: Sequence[nn.Parameter]) -> None:
@@ -57,6 +59,8 @@ class Sharding:
         return (math.ceil(parameter.numel() / self.size),)
 
     def shard_of(self, whole: torch.Tensor) -> torch.Tensor:
+        if whole.is_xla:
+            return torch.squeeze_copy(self._rows(whole).index_select(0, self._index), 0)
         return torch.select_copy(self._rows(whole), 0, self.group.index)
 
     def gradient_of(self, parameter: nn.Parameter) -> torch.Tensor:

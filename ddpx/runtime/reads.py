@@ -28,6 +28,8 @@ class DeviceAccess:
     reads: int = 0
     # `torch_xla.compile` launches in a `finally`, so even the half of a step that raised.
     skip_next_launch: bool = False
+    # Called before each read with its tensors, and before each launch with none. A plan takes the graph here.
+    intercept: Callable[[Sequence[torch.Tensor]], None] = lambda tensors: None
 
 
 access = DeviceAccess()
@@ -50,6 +52,7 @@ def _read(tensors: Sequence[torch.Tensor], call: Callable[..., Any], *args: Any,
     is_pending = any(xla.pending(tensors))
     if (step := trace.current()) is not None:
         step.note_read(cuts_graph=is_pending)
+    access.intercept(tensors)
     if is_pending and access.has_unlaunched_collectives():
         xla.launch_pending()
     return _guarded(call, *args, **kwargs)
@@ -79,6 +82,10 @@ def _watch_op(library: torch.library.Library, name: str) -> None:
     def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         if tensors := tensors_read(*args, **kwargs):
             return _read(tensors, original.call_boxed, keys, *args, **kwargs)
+        if name == "_to_copy" and args[0].dim() == 0 and not args[0].is_xla:
+            # torch_xla marks a scalar that it uploads as read-only. A step that updates it, as batch
+            # norm does its count, could then donate it only from the second time on: a second graph.
+            return xla.upload([args[0].to(kwargs.get("dtype") or args[0].dtype, copy=True)])[0]
         if name == "copy":
             args = (args[0], _in_own_buffer(args[1]), *args[2:])
         return original.call_boxed(keys, *args, **kwargs)
@@ -97,6 +104,7 @@ def _watch_launch(original: Callable[..., Any]) -> Callable[..., Any]:
             return None
         if (step := trace.current()) is not None:
             step.note_read(cuts_graph=True)
+        access.intercept(())
         return _guarded(original, *args, **kwargs)
 
     return launch

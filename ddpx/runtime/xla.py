@@ -23,6 +23,12 @@ def keep_scalars_out_of_graphs() -> None:
     _xla._set_xla_enable_device_data_cache(False)
 
 
+def follow_matmul_precision() -> None:
+    """XLA's default multiplies float32 in bfloat16 on a TPU and in TF32 on a GPU, which torch does only if asked."""
+    precision = torch.get_float32_matmul_precision()
+    _xla._xla_set_mat_mul_precision("default" if precision == "medium" else precision)
+
+
 def upload(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Copy CPU tensors to the device now. Each gets a buffer of its own, and no graph runs."""
     plain = [tensor.detach().contiguous() for tensor in tensors]

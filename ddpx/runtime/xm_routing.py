@@ -1,4 +1,4 @@
-"""Send `xm.all_reduce` and its kin through ddpx, on a device where XLA's own would do nothing.
+"""Send `xm.all_reduce` and its kin through ddpx: XLA's own do nothing on a CPU, and order a TPU's ranks by chip.
 
 The bindings under `xm` are replaced, not `xm`'s functions, so names imported earlier are covered too.
 """
@@ -134,7 +134,7 @@ def _fill(outputs: list[torch.Tensor], results_and_token: list[Any]) -> Any:
 
 def _refuse(name: str) -> Callable[..., None]:
     def refuse(*_: Any, **__: Any) -> None:
-        raise DDPXError(f"{name} is not carried between CPU processes.")
+        raise DDPXError(f"{name} is not carried between ddpx's ranks.")
 
     return refuse
 
