@@ -13,9 +13,9 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import SingleDeviceXLAStrategy
 from torch import Tensor, nn
 
-import ddpx
 from benchmarks.probe import Probe
 from benchmarks.workloads import Batch, Batches, Workload, loss_of, schedule
+from ddpx import DDPXStrategy
 
 LOG_EVERY = 10
 
@@ -106,7 +106,7 @@ def _fit(job: Job, strategy: Any, accelerator: Any = "cpu", *, compiled: bool = 
 
 
 def _ddpx(job: Job, **options: bool) -> None:
-    _fit(job, ddpx.DDPXStrategy(**options))
+    _fit(job, DDPXStrategy(**options))
 
 
 def _lightning_xla(job: Job) -> None:

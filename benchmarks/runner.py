@@ -1,5 +1,6 @@
 """Run one contender on one workload, in fresh processes."""
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -51,7 +52,10 @@ def _replica(run: Run, rank: int, port: int, pipe: Connection) -> None:
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // run.replicas))
     torch.manual_seed(0)
     workload, contender = (WORKLOADS | STACKS)[run.workload], CONTENDERS[run.contender]
-    model, batches = workload.model(), Batches(workload, rank, run.steps)
+    # One batch more, so that what happens only at the end of an epoch is not timed.
+    model, batches = workload.model(), Batches(workload, rank, run.steps + 1)
+    # A forked process copies each page of the heap when it first writes to it. Get that over with.
+    gc.collect()
     probe = Probe((0, run.warm_up_steps, run.steps), xla=contender.xla)
     contender.train(Job(workload=workload, model=model, batches=batches, replicas=run.replicas, probe=probe))
     pipe.send((probe.summary(run.warm_up_steps, run.steps), probe.losses))

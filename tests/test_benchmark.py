@@ -1,0 +1,77 @@
+"""The benchmark's arithmetic on made-up runs, and one short real run."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from benchmarks import report
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(contender: str, step_ms: float, loss: float = 2.0, **changes: Any) -> dict[str, Any]:
+    measures = {"step_ms": step_ms, "host_ms": step_ms / 2, "warm_up_s": 1, "compiles": 1, "peak_mb": 700}
+    job = {"workload": "mlp", "contender": contender, "replicas": 1, "steps": 20}
+    return job | measures | {"losses": {"10": 2.0, "20": loss}} | changes
+
+
+def row(text: str, start: str) -> str:
+    return next(line for line in text.splitlines() if line.startswith(f"| {start}"))
+
+
+def test_targets_are_judged_on_medians_in_the_right_direction() -> None:
+    ours = [run("ddpx-replay", step_ms) for step_ms in (9, 10, 50)]
+    text = report.speed([*ours, run("lightning-xla", 30), run("ddp", 20), run("ddp-compile", 12)])
+    assert "3.00 (≥ 2.5) pass" in row(text, "Steps a second ÷ `lightning-xla`")
+    assert "0.33 (≤ 0.3) **miss**" in row(text, "Host time")
+    assert "1.20 (≥ 1.25) **miss**" in row(text, "Aim")
+    assert "not run" in row(text, "Steps a second ÷ `ddp`")
+    assert "| 3 | 10 (9 to 50) |" in row(text, "`ddpx-replay` |")
+
+
+@pytest.mark.parametrize("loss", [2.01, float("nan")])
+def test_a_loss_that_differs_from_ddp_is_reported(loss: float) -> None:
+    runs = [
+        run("ddpx-replay", 1, loss),
+        run("ddp", 1),
+        run("xla-loop", 1, 2.0001),
+        run("ddp", 1, 3.0, replicas=2),
+    ]
+    (problem,) = report.disagreements(runs)
+    assert "ddpx-replay" in problem
+
+
+def test_growth_and_scaling_are_judged() -> None:
+    assert "+2.50% (< 2%) **miss**" in report.growth(
+        [run("ddpx-replay", 1, warm_up_steps=5, growth_percent=2.5)]
+    )
+    few, many = (
+        run("ddpx-replay", 1, workload="stack200", setup_s=1),
+        run("ddpx-replay", 12, workload="stack2000", setup_s=9),
+    )
+    text = report.scaling([few, many])
+    assert "9.0 (≤ 10) pass" in row(text, "Setup")
+    assert "12.0 (≤ 10) **miss**" in row(text, "Host")
+
+
+def test_a_short_run_writes_its_tables_and_agrees_with_ddp(tmp_path: Path) -> None:
+    page, output = tmp_path / "page.md", tmp_path / "runs.json"
+    page.write_text("before\n<!-- speed -->\nstale\n<!-- /speed -->\nafter\n")
+    options = "--workloads mlp --contenders ddpx-replay lightning-xla ddp --repeats 1 --steps 10"
+    command = [sys.executable, "-m", "benchmarks", *options.split(), f"--json={output}", f"--markdown={page}"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
+    assert result.returncode == 0, result.stderr
+    runs = {(run["contender"], run["replicas"]): run for run in json.loads(output.read_text())["runs"]}
+    for replicas in (1, 2):
+        assert runs["ddpx-replay", replicas]["compiles"] == 1
+        assert runs["ddpx-replay", replicas]["losses"] == pytest.approx(
+            runs["ddp", replicas]["losses"], rel=1e-5
+        )
+    assert runs["lightning-xla", 1]["compiles"] > 1
+    text = page.read_text()
+    assert text.startswith("before\n") and text.endswith("<!-- /speed -->\nafter\n")
+    assert "stale" not in text and "| `ddpx-replay` | 2 | 1 |" in text
