@@ -148,8 +148,12 @@ class Update:
     def _layout(self, optimizer: Optimizer) -> Any:
         """All that shapes the update's graph, as opposed to the numbers that flow through it."""
         switches = [
-            (len(group["params"]), bool(group.get("momentum")), group.get("ns_steps"))
-            + tuple(value for value in group.values() if isinstance(value, bool | str))
+            (
+                len(group["params"]),
+                bool(group.get("momentum")),
+                group.get("ns_steps"),
+                [value for value in group.values() if isinstance(value, bool | str)],
+            )
             for group in optimizer.param_groups
         ]
         states = list(map(id, optimizer.state.values()))

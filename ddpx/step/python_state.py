@@ -71,7 +71,9 @@ def _outcome(read: Callable[[], Any]) -> Any:
 class PythonState:
     def __init__(self, roots: dict[str, Any], opaque: tuple[type, ...] = ()) -> None:
         self.tensor_places: list[Place] = []
-        self.metrics: list[nn.Module] = []
+        self.on_tensor: Callable[[Place], None] = self.tensor_places.append
+        # Each with its count of updates when it was found.
+        self.metrics: list[tuple[nn.Module, int]] = []
         self._dictionaries: list[tuple[str, dict[Any, Any]]] = []
         self._watches: list[_Watch] = []
         self._reads: list[Callable[[], Any]] = []
@@ -93,7 +95,7 @@ class PythonState:
         self._watches = [watch for watch in self._watches if watch.route <= names_in_code]
         self._reads = [watch.read for watch in self._watches]
         self._values = [watch.value for watch in self._watches]
-        self._seen, self._dictionaries = {}, []
+        self._seen, self._dictionaries, self.on_tensor = {}, [], self.tensor_places.append
 
     def new_tensor_places(self) -> Iterator[Place]:
         """Every entry of a watched dictionary that holds a device tensor now, whatever it held before."""
@@ -125,7 +127,7 @@ class PythonState:
         if not is_device_tensor(value):
             self._visit(name, self._watch(name, route, read), route, depth)
             return
-        self.tensor_places.append(Place(name, holder, key))
+        self.on_tensor(Place(name, holder, key))
         if isinstance(value, nn.Parameter):
             self._watch(name, frozenset(), read)
             self._watch(
@@ -177,7 +179,7 @@ class PythonState:
     def _visit_module(self, name: str, module: nn.Module) -> None:
         skipped = _MODULE_PLUMBING
         if vars(module).keys() >= _METRIC_BOOKKEEPING:
-            self.metrics.append(module)
+            self.metrics.append((module, vars(module)["_update_count"]))
             skipped = skipped | _METRIC_BOOKKEEPING
         self._visit_attributes(name, vars(module), skipped, frozenset(), 0)
         self._dictionaries.append((name, module._buffers))

@@ -79,7 +79,8 @@ class Recorder:
         for source in sources:
             self._note(source)
         self._seed = xla.seed_tensor()
-        step.add_state = lambda holder, key: self._note(_source_at(Place(key, holder, key)))
+        state.on_tensor = lambda place: self._note(_source_at(place))
+        step.add_state = lambda holder, key: state.on_tensor(Place(key, holder, key))
         step.add_root = state.add
 
     def _note(self, source: Source) -> None:
@@ -92,13 +93,13 @@ class Recorder:
             handle = None if xla.pending([tensor])[0] else xla.buffer_handles([tensor])[0]
         except RuntimeError:  # Left over from an earlier step, which took its buffer.
             return
-        self._before[source.key] = _Before(
-            source, weakly(tensor), xla.value_of(tensor), handle, kind_of(tensor)
-        )
+        before = _Before(source, weakly(tensor), xla.value_of(tensor), handle, kind_of(tensor))
+        if (loose := self._before.pop(id(tensor), None)) is not None:
+            before = loose._replace(source=source)  # Its place has become known during the step.
+        self._before[source.key] = before
 
     def run(self, function: Callable[[], Any]) -> None:
         randomness = _host_randomness()
-        counts = [(metric, vars(metric)["_update_count"]) for metric in self._state.metrics]
         with self._code.recording():
             self._result, self._structure = pytree.tree_flatten(function())
         if _host_randomness() != randomness:
@@ -107,11 +108,9 @@ class Recorder:
             self._step.obstacles.append("steps a scheduler")
         if self._step.reads:
             self._step.obstacles.append("reads a value from the device")
-        for metric, count in counts:
+        for metric, count in self._state.metrics:
             if updates := vars(metric)["_update_count"] - count:
                 self._step.effects.append(functools.partial(_count_updates, vars(metric), updates))
-        if len(self._state.metrics) > len(counts):
-            self._step.obstacles.append("uses a metric that is not part of its model or its arguments")
 
     @property
     def result(self) -> Any:
@@ -251,16 +250,22 @@ class Recorder:
         for before in list(relied_on.values()):
             if (gradient := self._gradients.get(id(before.tensor()))) and gradient.key in self._before:
                 relied_on[gradient.key] = self._before[gradient.key]
-        reads = [before.source.get for before in relied_on.values()]
-        kinds = [before.kind for before in relied_on.values()]
-        guards.insert(0, ("a tensor's shape or presence", lambda: [kind_of(read()) for read in reads], kinds))
-        return inputs, constants, donated, guards
+        presence = [
+            (f"the shape or presence of {before.source.name}", _reading_kind(before.source), before.kind)
+            for before in relied_on.values()
+        ]
+        return inputs, constants, donated, presence + guards
 
 
 def _was_written(tensor: torch.Tensor, before: _Before) -> bool:
     if xla.value_of(tensor) is not before.value or xla.pending([tensor])[0]:
         return True
     return xla.buffer_handles([tensor])[0] != before.handle
+
+
+def _reading_kind(source: Source) -> Callable[[], Any]:
+    get = source.get
+    return lambda: kind_of(get())
 
 
 def _identity(tensor: torch.Tensor) -> torch.Tensor:
