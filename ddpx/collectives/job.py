@@ -53,6 +53,7 @@ class Job:
         self.monitor = Monitor(placement.rank, self.meeting.links, self._is_compiling)
         self.monitor.on_tick = self._exit_if_stuck
         self.stop = StopAgreement(self.monitor, placement.world_size)
+        device.agree(placement, self.meeting.store)
         self.device = devices.start(device, placement)
         self._host = HostTransport(self.channel)
         self.transport: Transport = self._host

@@ -1,5 +1,6 @@
 """torch_xla's private calls, under names that say what they do."""
 
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -11,6 +12,11 @@ _donated: list[torch.Tensor] = []
 
 def is_started() -> bool:
     return _xla._xla_runtime_is_initialized()
+
+
+def start() -> None:
+    """Start the client with a call that raises if that fails. Most others abort the process."""
+    _xla._xla_get_all_runtime_devices()
 
 
 def device() -> torch.device:
@@ -25,7 +31,8 @@ def keep_scalars_out_of_graphs() -> None:
 
 def follow_matmul_precision() -> None:
     """XLA's default multiplies float32 in bfloat16 on a TPU and in TF32 on a GPU, which torch does only if asked."""
-    precision = torch.get_float32_matmul_precision()
+    with warnings.catch_warnings(action="ignore"):  # Of a newer API, which has no word for XLA's devices.
+        precision = torch.get_float32_matmul_precision()
     _xla._xla_set_mat_mul_precision("default" if precision == "medium" else precision)
 
 

@@ -4,6 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from pathlib import Path
 
+import torch.distributed as dist
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 
@@ -23,6 +24,9 @@ class Device(ABC):
     def place(self, placement: Placement) -> Placement:
         """Complete a placement on one host with what the hardware knows, such as the other hosts of a pod."""
         return placement
+
+    def agree(self, placement: Placement, store: dist.Store) -> None:  # noqa: B027
+        """Settle with the other ranks, which have all arrived, whatever `start` needs to know."""
 
     @abstractmethod
     def start(self, placement: Placement) -> None:
