@@ -24,6 +24,7 @@ from ddpx.cli.placement import external_layout
 from ddpx.cli.run_folder import RunFolder
 from ddpx.cli.schema import Config
 from ddpx.errors import DDPXError
+from ddpx.lightning.checkpoints import newest_whole
 from ddpx.recipes.data import RecipeData
 
 
@@ -67,11 +68,7 @@ def _trainer(config: Config, folder: RunFolder, *callbacks: lightning.Callback) 
 
 
 def _checkpoint(config: Config, folder: RunFolder) -> str | None:
-    path = config.resume
-    if path == "auto":
-        from ddpx.lightning.checkpoints import newest_whole
-
-        path = newest_whole(str(folder.checkpoints))
+    path = newest_whole(folder.checkpoints) if config.resume == "auto" else config.resume
     if config.resume:
         _say(f"Resuming from {path}." if path else f"No checkpoint in {folder.checkpoints}: starting afresh.")
     return path
@@ -152,6 +149,9 @@ def main(folder: RunFolder) -> int:
             print(f"error: {message}", file=sys.stderr)
         return 1
     except Exception as error:
+        if folder.read_error() and "by peer" in str(error):  # How eager DDP learns that another rank failed.
+            quiet.note(traceback.format_exc())
+            return 1
         folder.write_error(traceback.format_exception_only(error)[0].strip())
         raise
     return 0
