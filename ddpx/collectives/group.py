@@ -138,8 +138,6 @@ class Group:
         traceable = tensor.is_xla and graph_can and self.graph.carries(self.members)
         if traceable and (self.is_lazy or xla.in_compiled_step()):
             return self.graph
-        if tensor.is_xla and xla.pending([tensor])[0]:
-            xla.launch_pending()
         self._prepare_host()
         return self.host
 

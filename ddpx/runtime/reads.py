@@ -33,6 +33,7 @@ class DeviceAccess:
 
 
 access = DeviceAccess()
+_launch_only = torch_xla._XLAC._xla_sync_multi
 
 
 def _guarded(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -55,6 +56,10 @@ def _read(tensors: Sequence[torch.Tensor], call: Callable[..., Any], *args: Any,
     access.intercept(tensors)
     if is_pending and access.has_unlaunched_collectives():
         xla.launch_pending()
+    elif is_pending:
+        _guarded(_launch_only, list(tensors), [], False, False)
+    # The read itself holds the GIL, which a graph in flight may need.
+    xla.wait_for_device()
     return _guarded(call, *args, **kwargs)
 
 

@@ -45,6 +45,8 @@ def upload(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 def download(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Read many tensors in one transfer. Those already on the CPU are passed through, detached."""
     remote = [tensor for tensor in tensors if tensor.is_xla]
+    if remote:
+        wait_for_device()
     if any(pending(remote)):
         launch_pending()
     fetched = iter(_xla._xla_get_cpu_tensors(remote) if remote else [])
