@@ -1,9 +1,11 @@
 """The measurements, taken the same way inside every contender's process."""
 
 import re
+import statistics
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -29,9 +31,11 @@ class Probe:
         self._steps, self._xla = steps, xla
         self._started = time.perf_counter()
         self.readings: dict[int, Reading] = {}
+        self._host_clock: list[float] = []
         self.losses: dict[int, float] = {}
 
     def after(self, step: int) -> None:
+        self._host_clock.append(time.thread_time())
         if step not in self._steps:
             return
         if self._xla:
@@ -49,6 +53,8 @@ class Probe:
         return {
             "step_ms": 1000 * (end.seconds - start.seconds) / (last - first),
             "host_ms": 1000 * (end.host_seconds - start.host_seconds) / (last - first),
+            "usual_host_ms": 1000
+            * statistics.median(b - a for a, b in pairwise(self._host_clock[first : last + 1])),
             "setup_s": self.readings[0].seconds,
             "warm_up_s": start.seconds,
             "compiles": compiles,

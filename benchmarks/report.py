@@ -14,6 +14,7 @@ _WORKLOADS = ("mlp", "transformer", "resnet18")
 _COLUMNS = {
     "step_ms": "Step, ms",
     "host_ms": "Host, ms a step",
+    "usual_host_ms": "Host, ms in the median step",
     "warm_up_s": "To step 10, s",
     "compiles": "Compiles",
     "peak_mb": "Peak memory, MB",
@@ -38,6 +39,7 @@ TARGETS = (
     Target("Steps a second ÷ `lightning-xla`", "step_ms", 1, _XLA, (2.5, 1.6, 2.5), as_speed=True),
     Target("Steps a second ÷ `ddp`", "step_ms", 2, ("ddp",), (1.0, 0.85, 1.0), as_speed=True),
     Target("Host time ÷ `lightning-xla`", "host_ms", 1, _XLA, (0.3, 0.1, 0.15)),
+    Target("The same, in the median step", "usual_host_ms", 1, _XLA, (0.3, 0.1, 0.15)),
     Target("Time to step 10 ÷ `lightning-xla`", "warm_up_s", 1, _XLA, (0.6, 0.6, 0.5)),
     Target("Peak memory ÷ `lightning-xla`", "peak_mb", 1, _XLA, (1.25, 1.25, 1.25)),
     Target("Traced: steps a second ÷ `lightning-xla`", "step_ms", 1, _XLA, (1, 1, 1), "ddpx-traced", True),

@@ -14,7 +14,14 @@ ROOT = Path(__file__).parents[1]
 
 
 def run(contender: str, step_ms: float, loss: float = 2.0, **changes: Any) -> dict[str, Any]:
-    measures = {"step_ms": step_ms, "host_ms": step_ms / 2, "warm_up_s": 1, "compiles": 1, "peak_mb": 700}
+    measures = {
+        "step_ms": step_ms,
+        "host_ms": step_ms / 2,
+        "usual_host_ms": 1,
+        "warm_up_s": 1,
+        "compiles": 1,
+        "peak_mb": 700,
+    }
     job = {"workload": "mlp", "contender": contender, "replicas": 1, "steps": 20}
     return job | measures | {"losses": {"10": 2.0, "20": loss}} | changes
 

@@ -104,35 +104,33 @@ def _pieces(file: BinaryIO, start: int, size: int, overlap: int = 0) -> Iterator
         yield offset, os.pread(file.fileno(), min(_PIECE + overlap, size - offset), start + offset)
 
 
-def _symbol_offsets(path: str, wanted: list[bytes]) -> list[int]:
+def _symbol_offset(path: str, name: bytes) -> int:
+    entry = b"\0" + name + b"\0"
     with open(path, "rb") as file:
         sections_at, section_count = struct.unpack("<40xQ12xH", file.read(62))
         headers = os.pread(file.fileno(), 64 * section_count, sections_at)
         # Of each section header: type, file offset, size, linked section.
         sections = list(struct.iter_unpack("<4xI16xQQI20x", headers))
-        positions, offsets = {}, {}
         for _, start, size, link in (section for section in sections if section[0] == _SYMBOL_TABLE):
             _, names_start, names_size, _ = sections[link]
-            for offset, piece in _pieces(file, names_start, names_size, max(map(len, wanted)) + 2):
-                for name in wanted:
-                    if (at := piece.find(b"\0" + name + b"\0")) >= 0:
-                        positions[name] = offset + at + 1
+            names = _pieces(file, names_start, names_size, overlap=len(entry))
+            position = next(
+                (offset + at + 1 for offset, piece in names if (at := piece.find(entry)) >= 0), -1
+            )
             for _, piece in _pieces(file, start, size):
                 symbols = np.frombuffer(piece, _SYMBOL)
-                for name, position in positions.items():
-                    for value in symbols["value"][symbols["name"] == position]:
-                        offsets[name] = int(value)
-    if len(offsets) != len(wanted):
-        raise DDPXError(f"{path} has no symbol for XLA's FFI. Install the unmodified torch_xla==2.9.0 wheel.")
-    return [offsets[name] for name in wanted]
+                for value in symbols["value"][symbols["name"] == position]:
+                    return int(value)
+    raise DDPXError(f"{path} has no symbol for XLA's FFI. Install the unmodified torch_xla==2.9.0 wheel.")
 
 
 @functools.cache
 def _api() -> _Api:
     path = torch_xla._XLAC.__file__
-    anchor, getter = _symbol_offsets(path, [b"PyInit__XLAC", b"_ZN3xla3ffi12GetXlaFfiApiEv"])
-    loaded_at = (ctypes.cast(ctypes.CDLL(path).PyInit__XLAC, c_void_p).value or 0) - anchor
-    return _Api.from_address(CFUNCTYPE(c_void_p)(loaded_at + getter)())
+    # glibc's handle is the library's link map, whose first field is the address that it was loaded at.
+    loaded_at = c_size_t.from_address(ctypes.CDLL(path)._handle).value
+    getter = CFUNCTYPE(c_void_p)(loaded_at + _symbol_offset(path, b"_ZN3xla3ffi12GetXlaFfiApiEv"))
+    return _Api.from_address(getter())
 
 
 def answer_metadata_query(frame: CallFrame) -> bool:
