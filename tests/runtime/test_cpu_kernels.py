@@ -113,6 +113,7 @@ PRODUCTS = [
     case(LINEAR, F.linear, (128, 130), torch.randn(140, 130), (140,)),
     case(PRODUCT, torch.matmul, (128, 130), (130, 140)),
     case(PRODUCT, torch.matmul, (2, 4, 64, 65), (2, 4, 65, 66)),
+    case(LINEAR, lambda x, frozen: (y := 2 * x).add_(F.linear(y, frozen)), (128, 130), torch.randn(130, 130)),
     case(None, F.linear, (4, 5), (6, 5), (6,)),
 ]
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpx.runtime.cpu_kernels.call import call, differentiable_gradients, like, supported
+from ddpx.runtime.cpu_kernels.call import call, like, supported
 from ddpx.runtime.overrides import Override, widen
 
 aten = torch.ops.aten
@@ -40,16 +40,15 @@ def _run_product(left: Tensor, right: Tensor, out: Tensor) -> None:
     torch.matmul(left, right, out=out)
 
 
-def _plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return x @ weight.t() if bias is None else x @ weight.t() + bias
-
-
 class _Linear(torch.autograd.Function):
     """Taken whole, a linear layer needs none of the transposed copies that its three products would."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.save_for_backward(x, weight, bias)
+        wanted = context.needs_input_grad
+        # Only what the gradients need, as in eager PyTorch: the rest may be changed in place.
+        context.save_for_backward(x if wanted[1] else None, weight if wanted[0] else None)
+        context.specs = [like(tensor, wanted[i]) for i, tensor in enumerate((x, weight, bias))]
         shape = (*x.shape[:-1], weight.shape[0])
         (out,) = call(_run_linear, [x, weight], [(shape, x.dtype if bias is None else widen(x.dtype))])
         # XLA fuses the bias into whatever reads the result.
@@ -57,13 +56,15 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> Any:
-        x, weight, bias = saved = context.saved_tensors
-        if torch.is_grad_enabled():
-            return tuple(differentiable_gradients(_plain_linear, saved, grad))
-        wanted = context.needs_input_grad
-        inputs = [grad, x if wanted[1] else None, weight if wanted[0] else None]
-        outputs = [like(x, wanted[0]), like(weight, wanted[1]), like(bias, wanted[2])]
-        return tuple(call(_run_linear_backward, inputs, outputs))
+        x, weight = context.saved_tensors
+        if not torch.is_grad_enabled():
+            return tuple(call(_run_linear_backward, [grad, x, weight], context.specs))
+        rows = grad.reshape(-1, grad.shape[-1])
+        return (
+            None if weight is None else grad @ weight,
+            None if x is None else rows.t() @ x.reshape(-1, x.shape[-1]),
+            rows.sum(0) if context.specs[2] else None,
+        )
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
