@@ -77,7 +77,8 @@ def _check_resume(config: Config, folder: RunFolder) -> None:
             f"{folder.path} already holds a checkpoint. Add resume=auto to continue from it, "
             "or choose another hydra.run.dir."
         )
-    path = config.resume
+    # Of several hosts, only the first needs to have the file.
+    path = config.resume if config.trainer.num_nodes == 1 else None
     if path and path != "auto" and "://" not in path and not Path(path).is_file():
         raise DDPXError(f"resume={path} is not a file. Name a .ckpt file, or use resume=auto.")
 

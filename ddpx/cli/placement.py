@@ -80,6 +80,8 @@ def place(config: Config) -> Config:
         if external and asked not in ("auto", found):
             raise DDPXError(f"trainer.{key}={asked}, but the launcher started {found}. Leave it at auto.")
         layout[key] = found if asked == "auto" else asked
+    if device == "tpu" and not external and layout["devices"] == present:
+        layout["num_nodes"] = _join_pod(trainer.num_nodes)
     if device != "cpu" and layout["devices"] > present:
         raise DDPXError(
             f"trainer.devices={layout['devices']}, but this host has {present} {device.upper()}s."
@@ -90,6 +92,21 @@ def place(config: Config) -> Config:
     if group and replicas % group:
         raise DDPXError(f"strategy.zero_group_size={group} does not divide {replicas} replicas.")
     return config.model_copy(update={"device": device, "trainer": trainer.model_copy(update=layout)})
+
+
+def _join_pod(asked: int | str) -> int:
+    """Count the slice's hosts, all of which a job must use, and tell this one where they meet."""
+    from ddpx.runtime.devices.tpu import pod  # Imports torch.
+
+    hosts = pod()
+    count = len(hosts.addresses)
+    if asked not in ("auto", count):
+        raise DDPXError(f"trainer.num_nodes={asked}, but this TPU slice has {count} hosts. Leave it at auto.")
+    if count > 1:
+        os.environ.setdefault("NODE_RANK", str(hosts.this_host))
+        os.environ.setdefault("MASTER_ADDR", hosts.addresses[0])
+        os.environ.setdefault("MASTER_PORT", str(hosts.port))
+    return count
 
 
 def _eager_device(requested: str) -> str:

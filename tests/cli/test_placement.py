@@ -1,11 +1,14 @@
 """The choice of device, replicas and run folder, with the hardware's discovery faked."""
 
+import os
+
 import hydra
 import pytest
 
 from ddpx import DDPXError
 from ddpx.cli import compose, placement, sources
 from ddpx.runtime import hardware
+from ddpx.runtime.devices import tpu
 
 
 def settle(*overrides):
@@ -49,11 +52,16 @@ def test_naming_a_device_runs_the_whole_recipe():
     assert (config.trainer.max_steps, config.trainer.max_epochs, config.data["batch_size"]) == (-1, 90, 128)
 
 
-def test_the_tpu_recipe_takes_every_chip(monkeypatch):
+def test_the_tpu_recipe_takes_every_chip_of_the_slice(monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(tpu, "pod", lambda: tpu.Pod(("127.0.0.1", "127.0.0.2"), this_host=1))
     monkeypatch.setattr(hardware, "tpu_chips", lambda: 8)
     monkeypatch.setattr(hardware, "choose_device", lambda requested: "tpu")
     rehearsal, config = settle("recipe=resnet_tpu")
     assert (rehearsal, config.device, config.trainer.devices) == (False, "tpu", 8)
+    assert (config.trainer.num_nodes, os.environ["NODE_RANK"]) == (2, "1")
+    with pytest.raises(DDPXError, match="this TPU slice has 2 hosts"):
+        settle("trainer.num_nodes=1")
 
 
 def test_eager_ddp_takes_the_gpus(monkeypatch):
