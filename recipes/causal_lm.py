@@ -55,7 +55,8 @@ class CausalLM(Task):
 
     def forward(self, tokens: Tensor) -> Tensor:
         """The mean loss of a token."""
-        logits = self.model(input_ids=tokens[:, :-1], use_cache=False).logits
+        # With no cache, or with a mask, transformers reads values to choose a path, which stalls the device.
+        logits = self.model(input_ids=tokens[:, :-1], use_cache=True).logits
         return functional.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
 
     def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:

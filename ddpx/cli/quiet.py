@@ -11,6 +11,9 @@ from typing import Any
 
 import ddpx
 
+# Outside the logger "ddpx", which prints all that it gets.
+_NOTES = "py.warnings"
+
 
 def _in_library(file: str) -> bool:
     installed = "/site-packages/" in file or "/dist-packages/" in file
@@ -21,7 +24,7 @@ def divert_libraries(log_file: Path, first_rank: bool) -> None:
     """Call after Lightning is imported, since that gives its loggers handlers of their own."""
 
     def for_screen(record: logging.LogRecord) -> bool:
-        own = first_rank and record.name != __name__ and not _in_library(record.pathname)
+        own = first_rank and record.name != _NOTES and not _in_library(record.pathname)
         return own or record.levelno >= logging.ERROR
 
     screen, file = logging.StreamHandler(), logging.FileHandler(log_file, encoding="utf-8", delay=True)
@@ -50,7 +53,7 @@ def divert_libraries(log_file: Path, first_rank: bool) -> None:
 
 def note(message: str) -> None:
     """Write to the log file alone."""
-    logging.getLogger(__name__).warning(message)
+    logging.getLogger(_NOTES).warning(message)
 
 
 @contextlib.contextmanager

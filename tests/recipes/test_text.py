@@ -83,6 +83,8 @@ def test_fine_tuning_with_zero_matches_ddp_and_opens_with_from_pretrained(tmp_pa
         for name in ("zero", "ddp")
     )
     assert zero[1] < zero[0] < 100
+    report = summary(tmp_path / "zero")["report"]
+    assert report["graph_cuts"] == [] and report["replayed_calls"] > 0
     assert zero == pytest.approx(ddp, rel=1e-4)
 
     held_out = torch.stack(list(packed(tmp_path / "my text.txt", tmp_path / "zero/model").read()["val"]))
