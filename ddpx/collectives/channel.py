@@ -96,7 +96,13 @@ class Channel:
         self._agree("barrier", description)
 
     def all_reduce(self, description: str, tensor: torch.Tensor, result: torch.Tensor, op: str) -> None:
-        self._reduce(self._agree("all_reduce", description), result.copy_(tensor), op)
+        wait = self._agree("all_reduce", description)
+        if self.size == 2 and op == "sum":
+            # One exchange where gloo's ring takes two. A sum of two is the same bits in either order.
+            self._swap(wait, _bytes(tensor), _bytes(result))
+            result.add_(tensor)
+        else:
+            self._reduce(wait, result.copy_(tensor), op)
 
     def broadcast(self, description: str, tensor: torch.Tensor, result: torch.Tensor, source: int) -> None:
         wait, options = self._agree("broadcast", description), c10d.BroadcastOptions()

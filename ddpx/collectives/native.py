@@ -9,6 +9,7 @@ from ddpx.collectives.transport import Members, Transport
 from ddpx.errors import DDPXError
 from ddpx.runtime import native_ops, trace, xla
 
+_TILE, _TILE_WIDTH = 1024, 128
 _BITS = {torch.float32: torch.int32, torch.bfloat16: torch.int16, torch.float16: torch.int16}
 _NARROW_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16)
 _REDUCIBLE = (*_BITS, *_NARROW_INTEGERS, torch.int32)
@@ -73,7 +74,14 @@ class NativeTransport(Transport):
         if not _xla_reduces(tensor, op) or tensor.dtype == torch.int64:
             rows = self._run(lambda flat: native_ops.all_to_all(flat, groups), tensor, tensor.shape)
             return functools.reduce(_COMBINE[op], rows.unbind())
-        return self._run(lambda flat: native_ops.reduce_scatter(flat, op, groups), tensor, tensor.shape[1:])
+
+        def scatter(flat: torch.Tensor) -> torch.Tensor:
+            # Unless each part is a whole number of tiles, the TPU compiler all-reduces, at twice the traffic.
+            parts = flat.view(len(members.ranks), -1)
+            tiles = torch.nn.functional.pad(parts, (0, -parts.shape[1] % _TILE)).view(-1, _TILE_WIDTH)
+            return native_ops.reduce_scatter(tiles, op, groups).view(-1)[: parts.shape[1]]
+
+        return self._run(scatter, tensor, tensor.shape[1:])
 
     def all_to_all(
         self, label: str, members: Members, tensor: torch.Tensor, sent: list[int], received: list[int]

@@ -14,6 +14,7 @@ class StopAgreement:
     def __init__(self, monitor: Monitor, world_size: int) -> None:
         self._monitor, self._ranks = monitor, tuple(range(world_size))
         self._changed = threading.Condition()
+        self.has_stopped = False
         self._next_boundary = 0
         self._named: dict[int, int] = {}
         monitor.handlers["stop"] = self._on_request
@@ -35,7 +36,10 @@ class StopAgreement:
             Wait(self._monitor, "agreeing on a step to stop at", (*self._ranks, 0), timeout).until(
                 self._all_spoke
             )
-        return boundary >= max(self._named.values())
+        if boundary < max(self._named.values()):
+            return False
+        self._named, self.has_stopped = {}, True
+        return True
 
     def _all_spoke(self) -> bool:
         with self._changed:

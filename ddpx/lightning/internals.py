@@ -186,16 +186,16 @@ class Loops:
         for loop in (self._epoch, *self._evaluating):
             self.replace(loop, "_results", make(loop is self._epoch))
 
-    def publish_training_metrics_lazily(self, after_batch: Callable[[], None]) -> None:
+    def publish_training_metrics_lazily(self) -> None:
         """Lightning reads the step's logged values after each batch. Its properties do so anyway when asked."""
         logging, is_behind = self._logging, False
 
         def on_batch_end(original: Callable[[], None]) -> None:
             nonlocal is_behind
-            if not self.trainer.training:
-                return original()
-            is_behind, self.training_results.batch = True, None
-            return after_batch()
+            if self.trainer.training:
+                is_behind, self.training_results.batch = True, None
+            else:
+                original()
 
         def catch_up() -> None:
             nonlocal is_behind
@@ -226,6 +226,18 @@ class Loops:
         """Lightning would broadcast a flag from rank 0, and read it, before every batch."""
         self.replace(self._epoch, "_broadcast_sigterm_tensor", lambda: None)
         self.replace(self.trainer._signal_connector, "_sigterm_notifier_fn", lambda *_: handler())
+
+    def after_batch(self, action: Callable[[], None]) -> None:
+        """Call `action` where ModelCheckpoint saves, which is a state that Lightning can resume."""
+        self.wrap(
+            self._logging, "on_batch_end", lambda original: (original(), self.trainer.training and action())
+        )
+
+    def after_epoch(self, action: Callable[[], None]) -> None:
+        self.wrap(self._fit, "on_advance_end", lambda original: (original(), action()))
+
+    def write_step_metrics(self) -> None:
+        self._logging.update_train_step_metrics()
 
     def around_checkpoint_choice(self, choose: Callable[[Any], Any]) -> None:
         """The Trainer loads `choose(path)` where it would have loaded `path`, which may be None."""

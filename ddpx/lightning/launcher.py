@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import signal
 import threading
 import time
 from collections.abc import Callable
@@ -91,13 +92,17 @@ def _rerun_script(places: list[Placement], environments: list[dict[str, str]]) -
         children.start(place.rank, command, environment, folder)
     is_exiting = threading.Event()
 
+    def is_agreed_stop(code: int) -> bool:
+        joined = job.current_or_none()
+        return code == 128 + signal.SIGTERM and joined is not None and joined.stop.has_stopped
+
     def end_job(failed: dict[int, int]) -> None:
         children.stop(grace=0)
         processes.exit_now("; ".join(processes.describe_exit(*child) for child in failed.items()) + ".")
 
     def watch() -> None:
         # This rank normally raises by itself, at its next collective. It may be busy elsewhere, though.
-        if (failed := children.wait()) and not is_exiting.wait(processes.GRACE_SECONDS):
+        if (failed := children.wait(is_agreed_stop)) and not is_exiting.wait(processes.GRACE_SECONDS):
             end_job(failed)
 
     def at_exit() -> None:
@@ -107,7 +112,7 @@ def _rerun_script(places: list[Placement], environments: list[dict[str, str]]) -
             children.stop()
             if joined is None or joined.has_failed:
                 return
-        if failed := children.wait():
+        if failed := children.wait(is_agreed_stop):
             time.sleep(processes.GRACE_SECONDS / 3)
             end_job(failed)
 

@@ -1,29 +1,25 @@
 """One call of `fit`, `validate`, `test` or `predict`: what is set up for it, and taken down after it."""
 
-import os
-import signal
 from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from ddpx.collectives.group import Group
 from ddpx.collectives.job import Job
 from ddpx.errors import DDPXError
-from ddpx.lightning.checkpoints import AtomicCheckpointIO
 from ddpx.lightning.internals import Loops
 from ddpx.lightning.options import Options
+from ddpx.lightning.preemption import stop_on_sigterm
 from ddpx.lightning.report import RunClock
 from ddpx.lightning.resume import DataPosition
 from ddpx.lightning.steps import CompiledSteps, hook_inside_the_step
 from ddpx.parallel.reducer import Reducer
 from ddpx.runtime import xla
 from ddpx.step import optimizers
-from ddpx.step.explain import Journal, log
+from ddpx.step.explain import Journal
 
 _HOOKS_THAT_SEE_GRADIENTS = (
     "backward",
@@ -48,13 +44,12 @@ class Session:
         self.reducer: Reducer | None = None
         self.skipped_before: list[int] = []
         self._needs_whole_gradients = False
-        self._received_sigterm = False
         # Only rank 0 need have the files from which Lightning picks "last" or "best".
         self.loops.around_checkpoint_choice(group.broadcast_object)
         self.loops.around_fetch(self.clock.start_fetch, self.clock.end_fetch)
-        self.loops.publish_training_metrics_lazily(self._after_batch)
+        self.loops.publish_training_metrics_lazily()
         if self.is_fitting:
-            self.loops.on_sigterm(self._on_sigterm)
+            stop_on_sigterm(self.loops, job, group)
 
     def _folder(self, folder: Any) -> Path | None:
         return None if folder is None else Path(folder, f"rank{self.group.index}")
@@ -131,26 +126,3 @@ class Session:
             if (update := optimizers.update_of(optimizer)) is not None:
                 update.release(optimizer)
         return state
-
-    def _on_sigterm(self) -> None:
-        self._received_sigterm = True
-
-    def _after_batch(self) -> None:
-        trainer = self.trainer
-        if isinstance(io := trainer.strategy.checkpoint_io, AtomicCheckpointIO):
-            io.raise_if_failed()
-        # Gradients are not saved, and an epoch's last batch is followed by work that a resume would skip.
-        if self.loops.is_accumulating or trainer.is_last_batch or trainer.global_step == trainer.max_steps:
-            return
-        if self.job.stop.should_stop(self._received_sigterm, self.job.timeout):
-            saver = next((c for c in trainer.checkpoint_callbacks if isinstance(c, ModelCheckpoint)), None)
-            path = os.path.join(
-                saver.dirpath if saver and saver.dirpath else trainer.default_root_dir, "last.ckpt"
-            )
-            trainer.save_checkpoint(path)
-            if isinstance(io, AtomicCheckpointIO):
-                io.wait()
-            self.group.barrier("stopping on SIGTERM")
-            if self.journal.speaks:
-                log.info(f"Stopped on SIGTERM at step {trainer.global_step}, and saved {path}.")
-            raise SIGTERMException(128 + signal.SIGTERM)

@@ -55,6 +55,8 @@ class CompiledSteps:
         self._shared_batches: list[float] = []
         self._callback_hook = hook_inside_the_step(self._trainer)
         options: Any = {"roots": {"self": self._module}, "opaque": (pl.Trainer, Logger), "hlo_dir": hlo_dir}
+        # The end of each epoch and of the run is checked anyway.
+        options["replays_before_first_check"] = 64
         self._runners = {
             name: StepRunner(name=name, device=device, journal=journal, replay=replay, **options)
             for name in _STEP_NAMES

@@ -25,7 +25,7 @@ from ddpx.lightning.options import Folder, Options
 from ddpx.lightning.ranks import RankedStrategy
 from ddpx.lightning.session import Session
 from ddpx.parallel import batch_norm, replicas
-from ddpx.runtime import xla
+from ddpx.runtime import live_tensors, xla
 
 
 class DDPXStrategy(RankedStrategy):
@@ -107,6 +107,8 @@ class DDPXStrategy(RankedStrategy):
         self._group = None
         self.set_world_ranks()
         place, was_joined = self.placement(), job.current_or_none()
+        if self.options.replay:
+            live_tensors.start_tracking()
         joined = api.start(self.accelerator.kind, place, self.options.timeout, self.options.cache_dir)
         is_alone_in_larger_job = place.world_size == 1 and was_joined is joined
         self._group = joined.group([joined.placement.rank]) if is_alone_in_larger_job else joined.world
@@ -148,6 +150,7 @@ class DDPXStrategy(RankedStrategy):
     # Stepping
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._own_io.raise_if_failed()
         trainer = self._running.trainer
         most = trainer.max_steps if trainer.max_steps > 0 else float("inf")
         self._running.clock.start_batch(min(most, trainer.num_training_batches))

@@ -8,19 +8,25 @@ import sysconfig
 from pathlib import Path
 
 from ddpx.errors import DDPXError
+from ddpx.runtime import cuda_plugin
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE = "0x1ae0"
-_TPU_MODELS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
+_DEVICE_FILES = Path("/dev")
+# One process a chip would drive two XLA devices on these.
+_TWO_DEVICE_TPUS = {"0x0027": "TPU v2 or v3", "0x0076": "TPU7x"}
+_TPU_MODELS = {"0x0056", "0x005e", "0x0062", "0x0063", "0x006f", *_TWO_DEVICE_TPUS}
+
+
+def _tpu_models() -> list[str]:
+    vendors = [path for path in _PCI_DEVICES.glob("*/vendor") if path.read_text().strip() == _GOOGLE]
+    models = [(vendor.parent / "device").read_text().strip() for vendor in vendors]
+    return [model for model in models if model in _TPU_MODELS]
 
 
 def tpu_chips() -> int:
     """Count TPU chips on the PCI bus, as torch_xla does."""
-    return sum(
-        vendor.read_text().strip() == _GOOGLE
-        and (vendor.parent / "device").read_text().strip() in _TPU_MODELS
-        for vendor in _PCI_DEVICES.glob("*/vendor")
-    )
+    return len(_tpu_models())
 
 
 def prevent_metadata_query() -> None:
@@ -44,7 +50,7 @@ def load_libpython() -> None:
 
 def gpus() -> int:
     """Count the NVIDIA GPUs that this process may use."""
-    present = len(list(Path("/dev").glob("nvidia[0-9]*")))
+    present = len(list(_DEVICE_FILES.glob("nvidia[0-9]*")))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None:
         return present
@@ -67,8 +73,11 @@ def choose_device(requested: str) -> str:
         return kind
     if not device_count(kind):
         raise DDPXError(f"device={kind} was asked for, but this host has no {kind.upper()}. Use device=cpu.")
-    library = {"tpu": "libtpu", "gpu": "jax_plugins"}[kind]
-    if importlib.util.find_spec(library) is None:
+    if kind == "tpu" and (name := _TWO_DEVICE_TPUS.get(_tpu_models()[0])):
+        raise DDPXError(
+            f"This host has a {name}, with two XLA devices on each chip. ddpx supports v4, v5e, v5p and v6e."
+        )
+    if not (importlib.util.find_spec("libtpu") if kind == "tpu" else cuda_plugin.is_installed()):
         raise DDPXError(
             f"This host has a {kind.upper()}, but not its XLA plugin. "
             f"In the ddpx checkout run `pip install '.[{kind}]'`, or use device=cpu."

@@ -1,40 +1,65 @@
 """Find every XLA tensor that Python can reach, which torch_xla offers no call for.
 
-Scanning the heap takes about 0.1 s with torch loaded, so that is done once. Every later object starts
-in the collector's youngest generation, which is small enough to scan before each collection.
+Scanning the heap takes about 0.1 s with torch loaded, so that is done once at most. Every later object
+starts in the collector's youngest generation, which is small enough to scan before each collection.
 """
 
 import functools
 import gc
+import itertools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-_known: "weakref.WeakValueDictionary[int, torch.Tensor]" = weakref.WeakValueDictionary()
+from ddpx.runtime import xla
+
+_known: dict[int, "weakref.ref[torch.Tensor]"] = {}
+_is_tensor_type = functools.partial(type.__subclasscheck__, torch.Tensor)
+_is_xla = torch._C.TensorBase.is_xla.__get__  # type: ignore[attr-defined]
 
 
 def remember(objects: Iterable[Any]) -> None:
-    tensors = [found for found in objects if issubclass(type(found), torch.Tensor)]
-    if tensors:
-        with torch._C.DisableTorchFunction():
-            _known.update({id(tensor): tensor for tensor in tensors if tensor.is_xla})
+    # No bytecode runs while the objects are held. Another thread could free a tensor that only C++ owns.
+    candidates, copies = itertools.tee(objects)
+    tensors = itertools.compress(candidates, map(_is_tensor_type, map(type, copies)))
+    with torch._C.DisableTorchFunction():
+        found = list(map(weakref.ref, filter(_is_xla, tensors)))
+    del candidates, copies, tensors
+    _known.update(zip(map(id, found), found, strict=True))
 
 
-def _before_collection(phase: str, _: dict[str, int]) -> None:
+def _remember_generation(generation: int | None) -> None:
+    remember(itertools.chain.from_iterable(map(gc.get_objects, [generation])))
+
+
+def _before_collection(phase: str, collection: dict[str, int]) -> None:
     if phase == "start":
-        remember(gc.get_objects(generation=0))
+        _remember_generation(0)
+        if collection["generation"] == 2:
+            _forget_the_dead()
+
+
+def _forget_the_dead() -> None:
+    for key in [key for key, reference in list(_known.items()) if reference() is None]:
+        _known.pop(key, None)
+
+
+def start_tracking() -> None:
+    """Called before XLA starts, this saves the scan of the heap."""
+    if _before_collection not in gc.callbacks:
+        gc.callbacks.append(_before_collection)
+        if xla.is_started():
+            _remember_generation(None)
 
 
 def live_tensors() -> list[torch.Tensor]:
-    if _before_collection in gc.callbacks:
-        remember(gc.get_objects(generation=0))
-    else:
-        gc.callbacks.append(_before_collection)
-        remember(gc.get_objects())
+    start_tracking()
+    _remember_generation(0)
+    _forget_the_dead()
     with torch._C.DisableTorchFunction():
-        tensors = [tensor for reference in _known.valuerefs() if (tensor := _follow(reference)) is not None]
+        tensors = [tensor for known in list(_known.values()) if (tensor := _follow(known)) is not None]
         return [tensor for tensor in tensors if tensor.is_xla and torch._is_functional_tensor(tensor)]
 
 

@@ -26,11 +26,11 @@ class Children:
         environment = {**os.environ, **environment, _PARENT: str(os.getpid())}
         self._processes[rank] = subprocess.Popen(command, env=environment, cwd=cwd)
 
-    def wait(self) -> dict[int, int]:
+    def wait(self, is_expected: Callable[[int], bool] = lambda code: False) -> dict[int, int]:
         """Wait until all have succeeded or some have failed, and return the latter's exit codes."""
         while True:
             codes = {rank: process.poll() for rank, process in self._processes.items()}
-            failed = {rank: code for rank, code in codes.items() if code}
+            failed = {rank: code for rank, code in codes.items() if code and not is_expected(code)}
             if failed or None not in codes.values():
                 return failed
             time.sleep(0.05)

@@ -14,6 +14,9 @@ import torch
 
 from ddpx.runtime import xla
 
+# A name, a way to read a value, and the value that a replay needs.
+Guard = tuple[str, Callable[[], Any], Any]
+
 
 @dataclass
 class Read:
@@ -28,7 +31,7 @@ class Read:
 class Trace:
     reads: list[Read] = field(default_factory=list)
     obstacles: list[str] = field(default_factory=list)
-    guards: list[tuple[str, Callable[[], Any], Any]] = field(default_factory=list)
+    guards: list[Guard] = field(default_factory=list)
     effects: list[Callable[[], None]] = field(default_factory=list)
     feeds: list[tuple[torch.Tensor, Callable[[], torch.Tensor]]] = field(default_factory=list)
     # Set while recording for replay.

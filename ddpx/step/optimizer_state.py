@@ -41,7 +41,7 @@ class DeviceState:
         for parameter in resting:
             counters = self._counters[parameter]
             if id(counters) not in copies:
-                copies[id(counters)] = {name: value.clone() for name, value in counters.items()}
+                copies[id(counters)] = {name: value + 0 for name, value in counters.items()}
             self._share(optimizer, parameter, copies[id(counters)])
         return [(self._counters[parameters[0]], parameters) for parameters in members.values()]
 
@@ -66,11 +66,12 @@ class DeviceState:
                     shared[values] = dict(zip(first_counters, uploaded, strict=True))
                 self._adopt_buffers(parameter, state, first_counters)
                 self._share(optimizer, parameter, shared[values])
-            for name, (size, value) in self.rule.buffers(group, shape).items():
-                if name not in state:
-                    (state[name],) = xla.upload(
-                        [torch.full(size, value, dtype=parameter.dtype, device="cpu")]
-                    )
+            born = {
+                name: torch.full(size, value, dtype=parameter.dtype, device="cpu")
+                for name, (size, value) in self.rule.buffers(group, shape).items()
+                if name not in state
+            }
+            state.update(zip(born, xla.upload(list(born.values())), strict=True))
             for name in state:
                 trace.state(state, name)
 

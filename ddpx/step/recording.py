@@ -9,6 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ddpx.runtime import xla
+from ddpx.runtime.trace import Guard
 from ddpx.step.python_state import PythonState
 
 
@@ -29,10 +30,6 @@ class Output:
     index: int
 
 
-def kind_of(value: Any) -> Any:
-    return (value.shape, value.dtype, value.is_xla) if isinstance(value, torch.Tensor) else None
-
-
 @dataclass(kw_only=True)
 class Recording:
     graph: bytes
@@ -45,7 +42,7 @@ class Recording:
     result: list[Any]
     result_structure: pytree.TreeSpec
     python_state: PythonState
-    guards: list[tuple[str, Callable[[], Any], Any]]
+    guards: list[Guard]
     effects: list[Callable[[], None]]
     # Reasons why this trace, though it can be launched once, must not be replayed.
     obstacles: list[str] = field(default_factory=list)
@@ -71,9 +68,9 @@ class Recording:
         return functools.partial(self.launch, inputs, [source.get() for source in self.changed_in_place])
 
     def launch(self, inputs: list[torch.Tensor], targets: list[torch.Tensor]) -> Any:
-        outputs = xla.run_graph(self.graph, inputs, donors=targets)
+        outputs = xla.run_graph(self.graph, inputs, donors=targets) if self.graph else []
         for target, output in zip(targets, outputs, strict=False):
-            xla.assign(target, xla.value_of(output))
+            xla.assign(target, torch._from_functional_tensor(output))
         for source, place in self.replaced:
             assert source.set is not None
             source.set(outputs[place.index] if place else None)

@@ -8,7 +8,7 @@ from ddpx.errors import DDPXError
 from ddpx.step.recording import Recording
 
 _TRACES_TO_TRUST = 3
-_FIRST_INTERVAL, _LONGEST_INTERVAL = 8, 512
+_LONGEST_INTERVAL = 1024
 _MAX_SIGNATURES, _MAX_VARIANTS = 64, 8
 
 
@@ -17,9 +17,9 @@ class Variant:
     """The calls that share their arguments' signature and all the Python state that ddpx can see."""
 
     recording: Recording
+    interval: int
     agreeing_traces: int = 1
     replays_since_check: int = 0
-    interval: int = _FIRST_INTERVAL
     # Set when two traces differed for no visible reason. Such a variant is traced from then on.
     instability: str | None = None
 
@@ -30,8 +30,8 @@ class Variant:
 
 
 class Recordings:
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, first_interval: int) -> None:
+        self._name, self._first_interval = name, first_interval
         self._variants: OrderedDict[Hashable, list[Variant]] = OrderedDict()
         # Why the latest traced call was not replayed.
         self.reason = ""
@@ -57,7 +57,11 @@ class Recordings:
             self.reason = f"it {obstacles[0]}"
         if variant is None:
             if recording is not None:
-                self._variants[key] = [Variant(recording), *self._variants.pop(key, [])][:_MAX_VARIANTS]
+                others = self._variants.pop(key, [])
+                # The first step has no gradients to clear yet, but its trace can still vouch for the second.
+                is_seconded = bool(others) and recording.difference_from(others[0].recording) is None
+                variant = Variant(recording, self._first_interval, agreeing_traces=1 + is_seconded)
+                self._variants[key] = [variant, *others][:_MAX_VARIANTS]
                 if len(self._variants) > _MAX_SIGNATURES:
                     self._variants.popitem(last=False)
             return

@@ -48,6 +48,7 @@ class StepRunner:
     roots: dict[str, Any]
     opaque: tuple[type, ...] = ()
     replay: bool = False
+    replays_before_first_check: int = 8
     hlo_dir: Path | None = None
     _leaves: dict[str, Any] = field(default_factory=dict)
     _compiled: dict[str, tuple[Signature, PythonState]] = field(default_factory=dict)
@@ -55,7 +56,7 @@ class StepRunner:
     _traces_in_a_row: int = 0
 
     def __post_init__(self) -> None:
-        self._recordings = Recordings(self.name)
+        self._recordings = Recordings(self.name, self.replays_before_first_check)
         self._file_name = "_".join(re.findall(r"\w+", self.name))
 
     def run(self, call: Call) -> Any:
