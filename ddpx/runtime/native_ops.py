@@ -1,7 +1,7 @@
-"""XLA's own collective ops, on flat tensors, with `groups` in replica ids.
+"""XLA's own collective ops, along the first dimension, with `groups` in replica ids.
 
-A flat array has one layout, so none is pinned: ranks agree on it even if their graphs differ, and XLA
-refuses a graph that mixes pinned collectives with unpinned ones.
+No layout is pinned, since XLA refuses a graph that mixes pinned collectives with unpinned ones. Ranks
+that run one program agree on layouts anyway, and a flat array has only one.
 """
 
 import contextlib
@@ -45,24 +45,26 @@ def _fresh_token() -> Iterator[Any]:
         _xla._set_all_reduce_token(device, None)
 
 
-def all_reduce(flat: torch.Tensor, op: str, groups: Groups) -> torch.Tensor:
+def all_reduce(tensor: torch.Tensor, op: str, groups: Groups) -> torch.Tensor:
     with _fresh_token():
-        return _all_reduce(REDUCTIONS[op], flat, 1.0, groups, False)
+        return _all_reduce(REDUCTIONS[op], tensor, 1.0, groups, False)
 
 
-def all_gather(flat: torch.Tensor, groups: Groups) -> torch.Tensor:
+def all_gather(tensor: torch.Tensor, groups: Groups) -> torch.Tensor:
     with _fresh_token():
-        return _all_gather(flat, 0, len(groups[0]), groups, False, None, None)
+        return _all_gather(tensor, 0, len(groups[0]), groups, False, None, None)
 
 
-def reduce_scatter(flat: torch.Tensor, op: str, groups: Groups) -> torch.Tensor:
+def reduce_scatter(tensor: torch.Tensor, op: str, groups: Groups) -> torch.Tensor:
     with _fresh_token() as token:
-        return _reduce_scatter(REDUCTIONS[op], flat, token, 1.0, 0, len(groups[0]), groups, False, None, None)[0]
+        return _reduce_scatter(
+            REDUCTIONS[op], tensor, token, 1.0, 0, len(groups[0]), groups, False, None, None
+        )[0]
 
 
-def all_to_all(flat: torch.Tensor, groups: Groups) -> torch.Tensor:
+def all_to_all(tensor: torch.Tensor, groups: Groups) -> torch.Tensor:
     with _fresh_token() as token:
-        return _all_to_all(flat, token, 0, 0, len(groups[0]), groups, False)[0]
+        return _all_to_all(tensor, token, 0, 0, len(groups[0]), groups, False)[0]
 
 
 def _build_bitcast(value: xb.Op, source: str, target: str) -> xb.Op:

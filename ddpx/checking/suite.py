@@ -1,0 +1,155 @@
+"""What each rank checks. Every result is compared with one computed by eager PyTorch on the host."""
+
+import copy
+import functools
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import ddpx
+from ddpx.collectives import job
+from ddpx.runtime import xla
+
+_STEPS, _BATCH = 6, 8
+# Float32 in another order of summation. Products in bfloat16 or TF32 miss it.
+_TOLERANCE = 1e-5
+
+
+class Mismatch(Exception):
+    """The device gave a wrong answer. Unlike other errors, this leaves the ranks in step."""
+
+
+def _values(rank: int) -> torch.Tensor:
+    """A row for each rank, different on every rank, of numbers small enough to sum exactly."""
+    size = job.current().world.size
+    return (torch.arange(size * 3.0).view(size, 3) * 7 + rank * 3) % 31 - 8
+
+
+def _expect(actual: torch.Tensor, expected: torch.Tensor) -> str:
+    actual = actual.cpu()
+    if actual.shape != expected.shape or actual.numpy().tobytes() != expected.numpy().tobytes():
+        raise Mismatch(f"got {actual.flatten()[:4].tolist()}, not {expected.flatten()[:4].tolist()}")
+    return "exact"
+
+
+def _in_graph(function: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+    return ddpx.compile(lambda tensor: function(tensor), strict=True)(tensor.to(xla.device()))
+
+
+def _collective(name: str) -> str:
+    world = job.current().world
+    own, everyone = _values(world.rank), torch.stack([_values(rank) for rank in world.ranks])
+    function, expected = {
+        "all_reduce": (
+            lambda tensor: torch.stack([world.all_reduce(tensor, op) for op in ("sum", "min", "max")]),
+            torch.stack([everyone.sum(0), everyone.amin(0), everyone.amax(0)]),
+        ),
+        "all_gather": (world.all_gather, everyone),
+        "reduce_scatter": (world.reduce_scatter, everyone.sum(0)[world.rank]),
+        "all_to_all": (world.all_to_all, everyone[:, world.rank]),
+    }[name]
+    return _expect(_in_graph(function, own), expected)  # type: ignore[arg-type]
+
+
+def _broadcast() -> str:
+    world = job.current().world
+    sent, source = torch.tensor([-torch.inf, -0.0, 1e-42, 1.5]), world.size - 1
+    own = sent if world.rank == source else torch.full_like(sent, torch.nan)
+    return _expect(_in_graph(lambda tensor: world.broadcast(tensor, source), own), sent)
+
+
+def _subgroups() -> str:
+    world = job.current().world
+    parts = [list(world.ranks[::2]), list(world.ranks[1::2])] if world.size > 2 else [list(world.ranks)]
+    # In reverse, to see that the order of a group is the order of its data.
+    group = world.subgroup([part[::-1] for part in parts])
+    expected = torch.stack([_values(rank) for rank in group.ranks])
+    return _expect(_in_graph(group.all_gather, _values(world.rank)), expected)
+
+
+def _host() -> str:
+    world = job.current().world
+    ranks = torch.tensor(world.gather_objects(world.rank))
+    _expect(ranks, torch.arange(world.size))
+    rows = ddpx.all_gather_uneven(torch.full((world.rank % 3,), world.rank).to(xla.device()))
+    return _expect(rows, ranks.repeat_interleave(ranks % 3))
+
+
+def _train(replay: bool = False, zero: bool = False) -> str:
+    world, device = job.current().world, xla.device()
+    torch.manual_seed(0)
+    eager = nn.Sequential(nn.Linear(16, 33), nn.Tanh(), nn.Linear(33, 4))
+    model = ddpx.DistributedDataParallel(copy.deepcopy(eager).to(device), bucket_cap_mb=0.001)
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1, momentum=0.9) for each in (eager, model)]
+    if zero:
+        ddpx.shard_optimizer(optimizers[1], model)
+    traces = _Count()
+
+    def update(model: nn.Module, optimizer: torch.optim.Optimizer, batch: torch.Tensor) -> None:
+        (model(batch) - batch[:, :4]).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def step(batch: torch.Tensor) -> None:
+        traces.value += 1
+        update(model, optimizers[1], batch)
+
+    compiled = ddpx.compile(step, replay=replay)
+    xla.launch_pending()
+    xla.wait_for_device()
+    graphs = _graphs_built()
+    for batch in torch.randn(_STEPS, world.size, _BATCH, 16):
+        update(eager, optimizers[0], batch.flatten(0, 1))
+        compiled(batch[world.rank].to(device))
+    graphs = _graphs_built() - graphs
+    pairs = zip(xla.download(list(model.parameters())), eager.parameters(), strict=True)
+    error = float(torch.stack([(ours - theirs.detach()).abs().max() for ours, theirs in pairs]).max())
+    detail = f"{error:.0e} from eager; {_STEPS} steps, {traces.value} traced, {graphs} compiled"
+    if not error <= _TOLERANCE or graphs != 1 or (replay and traces.value == _STEPS):
+        raise Mismatch(detail)
+    return detail
+
+
+class _Count:
+    """It has slots, which replay does not watch."""
+
+    __slots__ = ("value",)
+
+    def __init__(self) -> None:
+        self.value = 0
+
+
+def _graphs_built() -> int:
+    return xla.compiles() + xla.counter("PersistentCacheHit")
+
+
+CHECKS: dict[str, Callable[[], str]] = {
+    "start": lambda: f"{job.current().world.size} x {job.current().device.kind.upper()}",
+    **{
+        name: functools.partial(_collective, name)
+        for name in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+    },
+    "broadcast": _broadcast,
+    "sub-groups": _subgroups,
+    "host collectives": _host,
+    "one compile": _train,
+    "replay": functools.partial(_train, replay=True),
+    "ZeRO": functools.partial(_train, zero=True),
+}
+
+
+def run(rank: int, folder: Path) -> None:
+    """Each verdict is written at once, so that it outlives a crash in a later check."""
+    world = job.current().world
+    for name, check in CHECKS.items():
+        try:
+            own = True, check()
+        except Mismatch as mismatch:
+            own = False, f"rank {rank}: {mismatch}"
+        verdicts = world.gather_objects(own, f"checking {name}")
+        if job.current().placement.local_rank == 0:
+            with (folder / "verdicts").open("a") as file:
+                print(json.dumps([name, *min(verdicts, key=lambda verdict: verdict[0])]), file=file)
