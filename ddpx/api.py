@@ -98,6 +98,8 @@ def compile(step: Callable[P, R], replay: bool = False, strict: bool = False) ->
     @functools.cache
     def runner() -> StepRunner:
         # Not before the first call: a decorator runs before `ddpx.init()` does.
+        if job.current_or_none() is None:
+            init()
         joined = job.current()
         journal = Journal(strict=strict, speaks=joined.placement.rank == 0)
         return StepRunner(

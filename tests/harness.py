@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import faulthandler
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -18,6 +19,7 @@ import ddpx
 from ddpx.runtime.placement import on_this_host
 
 ROOT = Path(__file__).parent.parent
+DEADLINE = 150
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["ddpx", "lightning.pytorch", "ddpx.lightning.strategy", "torchvision", "pytest"])
 
@@ -37,6 +39,7 @@ def _main(folder, index, environment, join, function, args):
     os.chdir(folder)
     os.environ.update(environment)
     multiprocessing.set_start_method("fork", force=True)  # What loader workers get in a user's process.
+    faulthandler.enable()
     code = 0
     try:
         if join:
@@ -51,7 +54,7 @@ def _main(folder, index, environment, join, function, args):
     os._exit(code)
 
 
-def run_processes(function, environments, *args, join=False, deadline=240, wait_for=None):
+def run_processes(function, environments, *args, join=False, deadline=DEADLINE, wait_for=None):
     """Run `function(index, *args)` once in each environment, in a shared temporary folder.
 
     Processes that `wait_for` leaves out are killed once the others have ended.
@@ -94,7 +97,7 @@ def environments(world_size):
     return [place.as_environment() for place in on_this_host(world_size)]
 
 
-def run_ranks(function, world_size, *args, join=True, deadline=240):
+def run_ranks(function, world_size, *args, join=True, deadline=DEADLINE):
     """Run `function(rank, *args)` on ranks that have called `ddpx.init()`, and return their results."""
     outcomes = run_processes(function, environments(world_size), *args, join=join, deadline=deadline)
     if any(outcome.exit_code != 0 for outcome in outcomes):
@@ -138,4 +141,7 @@ def assert_close(actual, expected, tolerance=1e-5):
     """Compare nested tensors, on whichever devices, to an absolute tolerance."""
     import torch
 
-    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0, check_device=False, equal_nan=True)
+    from ddpx.lightning.checkpoints import map_tensors
+
+    actual, expected = map_tensors((actual, expected), lambda tensor: tensor.detach().cpu())
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0, equal_nan=True)

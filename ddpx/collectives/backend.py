@@ -33,7 +33,7 @@ def _done(outputs: Tensors, results: Sequence[torch.Tensor] = ()) -> Any:
         xla.overwrite(output, result if result.shape == output.shape else result.reshape(output.shape))
     future: torch.futures.Future[Tensors] = torch.futures.Future()
     future.set_result(outputs)
-    return c10d._create_work_from_future(future)
+    return c10d._create_work_from_future(future)  # type: ignore[attr-defined]
 
 
 def blocks(tensor: torch.Tensor, count: int, call: str) -> torch.Tensor:

@@ -224,7 +224,12 @@ class Channel:
         except RuntimeError as error:
             raise DDPXError(f"Rank {self._monitor.rank} cannot open gloo on {place}: {error}") from None
         # A client of its own: a store runs one request at a time, and this one may wait long.
-        store = lambda: dist.PrefixStore(f"channel/{self.ranks}", self._meeting.store.clone())  # noqa: E731
+        shared: Any = self._meeting.store
+
+        def connect() -> Any:
+            return gloo(
+                dist.PrefixStore(f"channel/{self.ranks}", shared.clone()), self.index, self.size, options
+            )
 
         def is_connected() -> bool:
             if concurrent.futures.wait([connecting], POLL_SECONDS).done:
@@ -232,6 +237,6 @@ class Channel:
             return self._gloo is not None
 
         with _without_stdout():
-            connecting = in_background(lambda: gloo(store(), self.index, self.size, options))
+            connecting = in_background(connect)
             wait.until(is_connected)
         _keep_forever(self._gloo)

@@ -64,7 +64,7 @@ class HostTransport(_ChannelTransport):
         (values,) = xla.download([tensor])
         result = torch.empty(shape, dtype=values.dtype, device="cpu")
         getattr(self._channel_of(members.ranks), method)(label, values.contiguous(), result, *options)
-        return xla.upload([result])[0] if tensor.is_xla else result
+        return xla.upload([result])[0] if xla.on_device(tensor) else result
 
 
 class GraphTransport(_ChannelTransport):

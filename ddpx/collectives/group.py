@@ -135,7 +135,7 @@ class Group:
             raise DDPXError(
                 f"Collectives take dense CPU or XLA tensors, not {tensor.layout} on {tensor.device}."
             )
-        traceable = tensor.is_xla and graph_can and self.graph.carries(self.members)
+        traceable = xla.on_device(tensor) and graph_can and self.graph.carries(self.members)
         if traceable and (self.is_lazy or xla.in_compiled_step()):
             return self.graph
         self._prepare_host()

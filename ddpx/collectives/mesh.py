@@ -1,29 +1,25 @@
 """Device meshes on which torch's own DTensor works with XLA tensors."""
 
+import functools
 from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import distribute_module, distribute_tensor
 
 from ddpx.collectives import job
 from ddpx.errors import DDPXError
 
 
-def _set_up_groups_for_xla() -> None:
-    """torch skips the process groups of an XLA mesh, so build each one as a CPU mesh and relabel it.
+@functools.cache
+def _treat_xla_as_any_device() -> None:
+    """torch takes an XLA mesh for one of torch_xla's SPMD mode: it makes no groups, and turns that mode on.
 
-    This covers the meshes that torch makes itself, such as `mesh["dp"]`.
+    Each of these functions has one test for "xla". Changing the constant reaches those who imported them earlier.
     """
-    original = DeviceMesh.__init__
-    if getattr(original, "sets_up_xla", False):
-        return
-
-    def initialize(mesh: DeviceMesh, device_type: str, *args: Any, **kwargs: Any) -> None:
-        original(mesh, "cpu" if device_type == "xla" else device_type, *args, **kwargs)
-        mesh.device_type = device_type
-
-    initialize.sets_up_xla = True  # type: ignore[attr-defined]
-    DeviceMesh.__init__ = initialize  # type: ignore[method-assign,assignment]
+    for function in (DeviceMesh.__init__, distribute_tensor, distribute_module):
+        code = function.__code__
+        function.__code__ = code.replace(co_consts=tuple("spmd" if c == "xla" else c for c in code.co_consts))
 
 
 def device_mesh(ranks: Any, mesh_dim_names: tuple[str, ...] | None = None) -> DeviceMesh:
@@ -36,5 +32,5 @@ def device_mesh(ranks: Any, mesh_dim_names: tuple[str, ...] | None = None) -> De
     # A process group orders its members by rank, so any other order would put shards in the wrong place.
     if any((layout.diff(dim=dim) < 0).any() for dim in range(layout.dim())):
         raise DDPXError(f"device_mesh({layout.tolist()}) needs ranks that rise along every dimension.")
-    _set_up_groups_for_xla()
+    _treat_xla_as_any_device()
     return DeviceMesh("xla", layout, mesh_dim_names=mesh_dim_names)

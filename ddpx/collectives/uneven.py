@@ -50,7 +50,7 @@ class _GatherOnHost(torch.autograd.Function):
         whole = torch.cat(
             [row.narrow(dim, 0, length) for row, length in zip(rows, lengths, strict=True)], dim
         )
-        return xla.upload([whole])[0] if tensor.is_xla else whole
+        return xla.upload([whole])[0] if xla.on_device(tensor) else whole
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -59,7 +59,7 @@ class _GatherOnHost(torch.autograd.Function):
         (values,) = xla.download([gradient])
         parts = torch.stack([_padded(part, dim, max(lengths)) for part in values.split(lengths, dim)])
         own = group.reduce_scatter(parts).narrow(dim, 0, lengths[group.index])
-        return xla.upload([own])[0] if gradient.is_xla else own, None, None, None
+        return xla.upload([own])[0] if xla.on_device(gradient) else own, None, None, None
 
 
 def _gather_padded(
@@ -73,7 +73,7 @@ def _gather_padded(
     dim, length = dim % tensor.dim(), torch.tensor(tensor.shape[dim], device="cpu")
     padded = _padded(tensor, dim, max_size)
     rows = autograd.all_gather(padded, group, f"all_gather_uneven(dim={dim}), padded to {describe(padded)}")
-    lengths = group.all_gather(trace.feed(lambda: length) if tensor.is_xla else length)
+    lengths = group.all_gather(trace.feed(lambda: length) if xla.on_device(tensor) else length)
     return torch.cat(rows.unbind(), dim), lengths
 
 

@@ -74,6 +74,20 @@ def recover_results(trainer: pl.Trainer, collected: Any) -> Any:
     return collected.trainer_results
 
 
+def loader_states(checkpoint: dict[str, Any], remove: bool = False) -> list[dict[str, Any]]:
+    state = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
+    return (state.pop if remove else state.get)("combined_loader", [])
+
+
+def reopen_unfinished_epoch(checkpoint: dict[str, Any]) -> None:
+    """Lightning counts an epoch that `max_steps` cut short as done, and would resume in the next one's order."""
+    loop = checkpoint.get("loops", {}).get("fit_loop", {})
+    batches = loop.get("epoch_loop.batch_progress")
+    if batches and batches["current"]["ready"] and not batches["is_last_batch"]:
+        for epochs in loop["epoch_progress"].values():
+            epochs["processed"] = epochs["completed"] = epochs["started"] - 1
+
+
 def called_by_lightning() -> bool:
     """Whether the caller's caller is Lightning itself, and not user code that asks through a LightningModule."""
     frame = sys._getframe(2)
@@ -108,7 +122,18 @@ class Loops:
         self.replace(owner, name, functools.partial(wrapper, getattr(owner, name)))
 
     def _before(self, owner: Any, name: str, action: Callable[[], Any]) -> None:
-        self.wrap(owner, name, lambda original, *args, **kwargs: (action(), original(*args, **kwargs))[1])
+        def wrapper(original: Callable[..., Any], *args: Any) -> Any:
+            action()
+            return original(*args)
+
+        self.wrap(owner, name, wrapper)
+
+    def _after(self, owner: Any, name: str, action: Callable[[], Any]) -> None:
+        def wrapper(original: Callable[..., Any], *args: Any) -> None:
+            original(*args)
+            action()
+
+        self.wrap(owner, name, wrapper)
 
     # Steps
 
@@ -227,14 +252,16 @@ class Loops:
         self.replace(self._epoch, "_broadcast_sigterm_tensor", lambda: None)
         self.replace(self.trainer._signal_connector, "_sigterm_notifier_fn", lambda *_: handler())
 
+    def stop_evaluating_on_sigterm(self) -> None:
+        """As Lightning does, but without the collective that it starts inside the signal handler."""
+        self.on_sigterm(functools.partial(setattr, self.trainer._signal_connector, "received_sigterm", True))
+
     def after_batch(self, action: Callable[[], None]) -> None:
         """Call `action` where ModelCheckpoint saves, which is a state that Lightning can resume."""
-        self.wrap(
-            self._logging, "on_batch_end", lambda original: (original(), self.trainer.training and action())
-        )
+        self._after(self._logging, "on_batch_end", lambda: action() if self.trainer.training else None)
 
     def after_epoch(self, action: Callable[[], None]) -> None:
-        self.wrap(self._fit, "on_advance_end", lambda original: (original(), action()))
+        self._after(self._fit, "on_advance_end", action)
 
     def write_step_metrics(self) -> None:
         self._logging.update_train_step_metrics()
@@ -258,7 +285,7 @@ class Loops:
 
     def after_epoch_setup(self, action: Callable[[], None]) -> None:
         """Call `action` when an epoch's samplers are set and its first batch is next."""
-        self.wrap(self._epoch, "on_run_start", lambda original, fetcher: (original(fetcher), action()))
+        self._after(self._epoch, "on_run_start", action)
 
     @property
     def loaders_are_stateful(self) -> bool:

@@ -62,15 +62,16 @@ class RankedStrategy(ParallelStrategy):
         self.cluster_environment.set_global_rank(self.node_rank * self.num_processes + self.local_rank)
         self.cluster_environment.set_world_size(self.num_nodes * self.num_processes)
         joined = job.current_or_none()
-        rank_zero_only.rank = joined.placement.rank if joined and joined.world.size > 1 else self.global_rank
+        rank = joined.placement.rank if joined and joined.world.size > 1 else self.global_rank
+        rank_zero_only.rank = rank  # type: ignore[attr-defined]
 
     def placement(self) -> Placement:
         """Where the Trainer's arguments and the environment put this process."""
         environment = self.cluster_environment
         assert environment is not None
-        if environment.world_size() == 1 and (
-            job.current_or_none() or os.environ.get("WORLD_SIZE", "1") == "1"
-        ):
+        # With LOCAL_RANK, this is a script being run again, which may use one replica before it uses several.
+        is_settled = job.current_or_none() is not None or "LOCAL_RANK" in os.environ
+        if environment.world_size() == 1 and (is_settled or os.environ.get("WORLD_SIZE", "1") == "1"):
             return Placement()
         if isinstance(environment, LightningEnvironment):
             if (size := os.environ.get("WORLD_SIZE")) not in (
@@ -115,7 +116,7 @@ class RankedStrategy(ParallelStrategy):
             return members.all_reduce(values) / members.size
         result = members.all_reduce(values, op)
         xla.overwrite(tensor, result)
-        return tensor if result.is_xla else result
+        return tensor if xla.on_device(result) else result
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         vote = torch.tensor(bool(decision), device="cpu")

@@ -71,8 +71,8 @@ class DeferredResults(ResultCollection):
                 synced = value.to(torch.promote_types(value.dtype, torch.float32), copy=True)
                 if self.can_sync_step:
                     synced = self._sync_on_host(synced, group=options["sync_dist_group"], reduce_op=reduction)
-            is_weighted = options["on_epoch"] and reduction in ("mean", "avg") and self.batch is not None
-            if options["batch_size"] is None and is_weighted:
+            is_weighted = options["on_epoch"] and reduction in ("mean", "avg")
+            if options["batch_size"] is None and is_weighted and self.batch is not None:
                 options["batch_size"] = self.batch_size = self.batch_size or extract_batch_size(self.batch)
         if options["batch_size"] is None:
             options["batch_size"] = 1

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ddpx.lightning import internals
 from ddpx.lightning.internals import Loops
 from ddpx.step.explain import log
 
@@ -44,13 +45,13 @@ class DataPosition:
     def of_this_rank(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         if self._resuming is not None and "random" in self._resuming:
             return self._resuming
-        loaders = checkpoint["loops"]["fit_loop"]["state_dict"].get("combined_loader", [])
+        loaders = internals.loader_states(checkpoint)
         return {"loaders": loaders, "random": _random_state(), "random_at_epoch_start": self._at_epoch_start}
 
     def load(self, checkpoint: dict[str, Any], of_this_rank: dict[str, Any] | None) -> None:
         """Without this rank's own state, as in a checkpoint from another world size, use Lightning's."""
-        loop_state = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
-        loaders = loop_state.pop("combined_loader", [])
+        internals.reopen_unfinished_epoch(checkpoint)
+        loaders = internals.loader_states(checkpoint, remove=True)
         self._resuming = of_this_rank or {"loaders": loaders}
 
     def _note_epoch_start(self) -> None:

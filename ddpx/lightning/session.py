@@ -50,6 +50,8 @@ class Session:
         self.loops.publish_training_metrics_lazily()
         if self.is_fitting:
             stop_on_sigterm(self.loops, job, group)
+        else:
+            self.loops.stop_evaluating_on_sigterm()
 
     def _folder(self, folder: Any) -> Path | None:
         return None if folder is None else Path(folder, f"rank{self.group.index}")

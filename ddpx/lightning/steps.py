@@ -37,7 +37,7 @@ _PROGRESS_BAR_SECONDS = 0.5
 
 def hook_inside_the_step(trainer: pl.Trainer) -> str | None:
     """A callback's hook that runs during the training step, if there is one."""
-    for callback in trainer.callbacks:
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
         for hook in _HOOKS_INSIDE_THE_STEP:
             if is_overridden(hook, callback, pl.Callback):
                 return f"{type(callback).__name__}.{hook}"

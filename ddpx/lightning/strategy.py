@@ -112,7 +112,7 @@ class DDPXStrategy(RankedStrategy):
         joined = api.start(self.accelerator.kind, place, self.options.timeout, self.options.cache_dir)
         is_alone_in_larger_job = place.world_size == 1 and was_joined is joined
         self._group = joined.group([joined.placement.rank]) if is_alone_in_larger_job else joined.world
-        rank_zero_only.rank = joined.placement.rank
+        rank_zero_only.rank = joined.placement.rank  # type: ignore[attr-defined]
         self._made_process_group = backend.install()
         joined.device.use_host_kernels(self.options.cpu_kernels)
         self._syncs_gradients = True
@@ -292,7 +292,7 @@ def _on_host(checkpoint: dict[str, Any]) -> dict[str, Any]:
         )
         is_whole = tensor.nbytes == tensor.untyped_storage().nbytes()
         if key not in copies or not is_whole:
-            copies[key] = xla.download([tensor])[0] if tensor.is_xla else tensor.detach().clone()
+            copies[key] = xla.download([tensor])[0] if xla.on_device(tensor) else tensor.detach().clone()
         return copies[key]
 
     return checkpoints.map_tensors(checkpoint, copy)

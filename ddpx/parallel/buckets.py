@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -51,5 +52,5 @@ def pack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 
 def unpack(flat: torch.Tensor, shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
     """Copies, not views: on XLA, writing to one view of a buffer rewrites the whole buffer."""
-    parts = torch.split_with_sizes_copy(flat, [math.prod(shape) for shape in shapes])
-    return [torch.view_copy(part, shape) for part, shape in zip(parts, shapes, strict=True)]  # type: ignore[arg-type]
+    parts: Any = torch.split_with_sizes_copy(flat, [math.prod(shape) for shape in shapes])  # type: ignore[func-returns-value]
+    return [torch.view_copy(part, shape) for part, shape in zip(parts, shapes, strict=True)]

@@ -48,7 +48,9 @@ class DistributedDataParallel(nn.Module):
         group = backend.group_of(process_group)
         if compression not in (None, torch.bfloat16):
             raise DDPXError(f"compression={compression!r} is neither None nor torch.bfloat16.")
-        if elsewhere := [name for name, parameter in module.named_parameters() if not parameter.is_xla]:
+        if elsewhere := [
+            name for name, parameter in module.named_parameters() if not xla.on_device(parameter)
+        ]:
             raise DDPXError(f"{elsewhere[0]} is not on the XLA device. Pass `model.to(ddpx.init())`.")
         settings = {
             "bucket_cap_mb": bucket_cap_mb,

@@ -13,6 +13,7 @@ from torch import nn
 
 from ddpx.collectives.group import Group
 from ddpx.errors import DDPXError
+from ddpx.parallel.buckets import unpack
 from ddpx.runtime import xla
 
 
@@ -59,7 +60,7 @@ class Sharding:
         return (math.ceil(parameter.numel() / self.size),)
 
     def shard_of(self, whole: torch.Tensor) -> torch.Tensor:
-        if whole.is_xla:
+        if xla.on_device(whole):
             return torch.squeeze_copy(self._rows(whole).index_select(0, self._index), 0)
         return torch.select_copy(self._rows(whole), 0, self.group.index)
 
@@ -79,8 +80,8 @@ class Sharding:
             rows = torch.cat([self._rows(parameter.grad) for parameter in parameters], 1)  # type: ignore[arg-type]
             total = self.group.lazy().reduce_scatter(rows.to(compression or rows.dtype))
             total = self._replicas.lazy().all_reduce(total)
-            shards = torch.split_with_sizes_copy(total, [self.shard_shape(p)[0] for p in parameters])
-            for parameter, shard in zip(parameters, shards, strict=True):  # type: ignore[arg-type]
+            shards = unpack(total, [self.shard_shape(parameter) for parameter in parameters])
+            for parameter, shard in zip(parameters, shards, strict=True):
                 shard = shard.to(rows.dtype) / (self.size * self._replicas.size)
                 # A further backward pass adds to the stand-in, which starts at zero.
                 is_further = isinstance(parameter.grad, _ShardedGradient)
@@ -107,7 +108,7 @@ class Sharding:
 
     def gather(self, shards: dict[nn.Parameter, torch.Tensor]) -> dict[nn.Parameter, torch.Tensor]:
         """Whole tensors from every rank's shards, with one all-gather a bucket."""
-        whole = {}
+        whole: dict[nn.Parameter, torch.Tensor] = {}
         for bucket in self._buckets:
             if members := [parameter for parameter in bucket if parameter in shards]:
                 rows = self.group.lazy().all_gather(torch.cat([shards[parameter] for parameter in members]))

@@ -8,7 +8,7 @@ import functools
 import gc
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,26 +17,21 @@ from ddpx.runtime import xla
 
 _known: dict[int, "weakref.ref[torch.Tensor]"] = {}
 _is_tensor_type = functools.partial(type.__subclasscheck__, torch.Tensor)
-_is_xla = torch._C.TensorBase.is_xla.__get__  # type: ignore[attr-defined]
 
 
-def remember(objects: Iterable[Any]) -> None:
-    # No bytecode runs while the objects are held. Another thread could free a tensor that only C++ owns.
-    candidates, copies = itertools.tee(objects)
-    tensors = itertools.compress(candidates, map(_is_tensor_type, map(type, copies)))
+def remember(objects: list[Any]) -> None:
+    """Take note of the XLA tensors among `objects`, and empty the list."""
+    tensors = itertools.compress(objects, map(_is_tensor_type, map(type, objects)))
+    # One call into C does it all. Were the GIL passed on, another thread could free a tensor that is listed.
+    references = itertools.chain(map(weakref.ref, filter(xla.on_device, tensors)), iter(objects.clear, None))
     with torch._C.DisableTorchFunction():
-        found = list(map(weakref.ref, filter(_is_xla, tensors)))
-    del candidates, copies, tensors
+        found: list[Any] = list(references)
     _known.update(zip(map(id, found), found, strict=True))
-
-
-def _remember_generation(generation: int | None) -> None:
-    remember(itertools.chain.from_iterable(map(gc.get_objects, [generation])))
 
 
 def _before_collection(phase: str, collection: dict[str, int]) -> None:
     if phase == "start":
-        _remember_generation(0)
+        remember(gc.get_objects(generation=0))
         if collection["generation"] == 2:
             _forget_the_dead()
 
@@ -51,16 +46,16 @@ def start_tracking() -> None:
     if _before_collection not in gc.callbacks:
         gc.callbacks.append(_before_collection)
         if xla.is_started():
-            _remember_generation(None)
+            remember(gc.get_objects())
 
 
 def live_tensors() -> list[torch.Tensor]:
     start_tracking()
-    _remember_generation(0)
+    remember(gc.get_objects(generation=0))
     _forget_the_dead()
     with torch._C.DisableTorchFunction():
         tensors = [tensor for known in list(_known.values()) if (tensor := _follow(known)) is not None]
-        return [tensor for tensor in tensors if tensor.is_xla and torch._is_functional_tensor(tensor)]
+        return [tensor for tensor in tensors if xla.on_device(tensor) and torch._is_functional_tensor(tensor)]
 
 
 def weakly(tensor: torch.Tensor) -> Callable[[], torch.Tensor | None]:

@@ -31,7 +31,7 @@ def _move_parameters(module: nn.Module, target: torch.device) -> None:
     moving = [
         parameter
         for parameter in module.parameters()
-        if parameter.device.type == source and not nn.parameter.is_lazy(parameter)
+        if parameter.device.type == source and type(parameter) is nn.Parameter
     ]
     for parameter, value in zip(moving, copy(moving), strict=True):
         _swap_in(parameter, value)
@@ -44,7 +44,14 @@ def _keeping_identity(move: Callable[..., nn.Module], target_of: Callable[..., t
         target = target_of(*args, **kwargs)
         if target is not None and target.type in ("xla", "cpu"):
             _move_parameters(module, target)
-        return move(module, *args, **kwargs)
+        places = [(layer._buffers, name) for layer in module.modules() for name in layer._buffers]
+        identities = [id(holder[name]) for holder, name in places]
+        move(module, *args, **kwargs)
+        # Buffers are copied one place at a time, so tie again those that were one tensor.
+        moved: dict[int, Any] = {}
+        for (holder, name), identity in zip(places, identities, strict=True):
+            holder[name] = moved.setdefault(identity, holder[name])
+        return module
 
     return wrapper
 

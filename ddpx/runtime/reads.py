@@ -65,20 +65,24 @@ def _read(tensors: Sequence[torch.Tensor], call: Callable[..., Any], *args: Any,
 
 def _tensors_read_by_to_copy(tensor: torch.Tensor, **options: Any) -> list[torch.Tensor]:
     target = options.get("device")
-    return [tensor] if target is not None and target.type != "xla" and tensor.is_xla else []
+    return [tensor] if target is not None and target.type != "xla" and xla.on_device(tensor) else []
 
 
 _READING_OPS: dict[str, Callable[..., list[torch.Tensor]]] = {
     # `.item()` and every op that falls back to the CPU go through `_to_cpu`.
-    "_to_cpu": lambda tensors: [tensor for tensor in tensors if tensor is not None and tensor.is_xla],
+    "_to_cpu": lambda tensors: [tensor for tensor in tensors if tensor is not None and xla.on_device(tensor)],
     "_to_copy": _tensors_read_by_to_copy,
-    "copy": lambda target, source, *_, **__: [] if target.is_xla else [source],
+    "copy": lambda target, source, *_, **__: [] if xla.on_device(target) else [source],
 }
 
 
 def _in_own_buffer(source: torch.Tensor) -> torch.Tensor:
     """`copy_` shares its source's buffer, and the copy is lost when the next step donates that buffer."""
-    return torch.view_copy(source, source.shape) if source.is_xla and not xla.pending([source])[0] else source
+    return (
+        torch.view_copy(source, source.shape)
+        if xla.on_device(source) and not xla.pending([source])[0]
+        else source
+    )
 
 
 def _watch_op(library: torch.library.Library, name: str) -> None:
@@ -87,7 +91,7 @@ def _watch_op(library: torch.library.Library, name: str) -> None:
     def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         if tensors := tensors_read(*args, **kwargs):
             return _read(tensors, original.call_boxed, keys, *args, **kwargs)
-        if name == "_to_copy" and args[0].dim() == 0 and not args[0].is_xla:
+        if name == "_to_copy" and args[0].dim() == 0 and not xla.on_device(args[0]):
             # torch_xla marks a scalar that it uploads as read-only. A step that updates it, as batch
             # norm does its count, could then donate it only from the second time on: a second graph.
             return xla.upload([args[0].to(kwargs.get("dtype") or args[0].dtype, copy=True)])[0]

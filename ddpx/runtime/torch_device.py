@@ -23,7 +23,9 @@ def _set_rng_state(state: torch.Tensor, device: Any = None) -> None:
 def _behind_barrier(values: Any) -> list[Any]:
     """Hide from XLA that a recomputation repeats the forward pass, or it keeps the first results instead."""
     values = list(values)
-    positions = [i for i, value in enumerate(values) if isinstance(value, torch.Tensor) and value.is_xla]
+    positions = [
+        i for i, value in enumerate(values) if isinstance(value, torch.Tensor) and xla.on_device(value)
+    ]
     copies = [values[i].detach().clone() for i in positions]
     if copies:
         xla.optimization_barrier(copies)

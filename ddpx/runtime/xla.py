@@ -1,13 +1,16 @@
 """torch_xla's private calls, under names that say what they do."""
 
+import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch_xla
 
 _xla = torch_xla._XLAC
 _donated: list[torch.Tensor] = []
+# torch's type stubs lack the attribute.
+on_device: Callable[[torch.Tensor], bool] = operator.attrgetter("is_xla")
 
 
 def is_started() -> bool:
@@ -44,13 +47,13 @@ def upload(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 def download(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Read many tensors in one transfer. Those already on the CPU are passed through, detached."""
-    remote = [tensor for tensor in tensors if tensor.is_xla]
+    remote = [tensor for tensor in tensors if on_device(tensor)]
     if remote:
         wait_for_device()
     if any(pending(remote)):
         launch_pending()
     fetched = iter(_xla._xla_get_cpu_tensors(remote) if remote else [])
-    return [(next(fetched) if tensor.is_xla else tensor).detach() for tensor in tensors]
+    return [(next(fetched) if on_device(tensor) else tensor).detach() for tensor in tensors]
 
 
 def pending(tensors: Sequence[torch.Tensor]) -> list[bool]:
@@ -107,10 +110,10 @@ def overwrite(tensor: torch.Tensor, result: torch.Tensor) -> None:
     It needs no graph if `result` was uploaded. And outputs are ordered by when they were made, which for
     `copy_` is when `tensor` was: state made during the first step would make the second a new graph.
     """
-    if not tensor.is_xla:
+    if not on_device(tensor):
         tensor.detach().copy_(result)
         return
-    value = value_of(result if result.is_xla else upload([result])[0])
+    value = value_of(result if on_device(result) else upload([result])[0])
     torch._propagate_xla_data(value_of(tensor), value)  # type: ignore[attr-defined]
     assign(tensor, value)
     torch.autograd.graph.increment_version(tensor)

@@ -156,6 +156,6 @@ def install(placement: Placement, group_of: Callable[[Groups], Any]) -> None:
 
 def report_ranks(placement: Placement) -> None:
     """Make `xr.world_size()`, `xr.global_ordinal()` and `xr.local_ordinal()` describe the job."""
-    xr._WORLD_SIZE, xr._ORDINAL = placement.world_size, placement.rank
+    xr._WORLD_SIZE, xr._ORDINAL = placement.world_size, placement.rank  # type: ignore[assignment]
     os.environ["PJRT_LOCAL_PROCESS_RANK"] = str(placement.local_rank)
     os.environ["PJRT_LOCAL_PROCESS_COUNT"] = str(placement.local_world_size)

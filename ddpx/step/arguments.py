@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ddpx.runtime import xla
+
 PLAIN = (bool, int, float, complex, str, bytes, type(None), enum.Enum, np.generic, torch.dtype, torch.device)
 Signature = tuple[tuple[str, Hashable], ...]
 
@@ -45,7 +47,9 @@ def named_leaves(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 def _kind_of(leaf: Any) -> Hashable:
     if isinstance(leaf, torch.Tensor):
-        return TensorKind(tuple(leaf.shape), leaf.dtype, "xla" if leaf.is_xla else "cpu", leaf.requires_grad)
+        return TensorKind(
+            tuple(leaf.shape), leaf.dtype, "xla" if xla.on_device(leaf) else "cpu", leaf.requires_grad
+        )
     return repr(leaf) if isinstance(leaf, PLAIN) else id(leaf)
 
 

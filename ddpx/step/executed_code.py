@@ -52,6 +52,11 @@ class ExecutedCode:
             found.update(code.co_names, (value for value in code.co_consts if isinstance(value, str)))
         return found
 
+    def looked_at_hyperparameters(self) -> bool:
+        """Whether the user's own code did, for instance to log the learning rate."""
+        own = (code for code in self._codes.values() if not is_library(code.co_filename))
+        return any({"param_groups", "get_last_lr"}.intersection(code.co_names) for code in own)
+
     def stepped_a_scheduler(self) -> bool:
         schedulers = torch.optim.lr_scheduler.__file__
         return any(code.co_name == "step" and code.co_filename == schedulers for code in self._codes.values())

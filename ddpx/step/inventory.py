@@ -47,7 +47,7 @@ def storage_of(tensor: torch.Tensor) -> int:
 
 
 def _kind_of(value: Any) -> Any:
-    return (value.shape, value.dtype, value.is_xla) if isinstance(value, torch.Tensor) else None
+    return (value.shape, value.dtype, xla.on_device(value)) if isinstance(value, torch.Tensor) else None
 
 
 def _source_at(place: Place) -> Source:

@@ -48,7 +48,7 @@ class DeviceState:
     def drop_untouched(self, optimizer: Optimizer) -> None:
         """Adagrad makes its state at once, in graphs of its own and whole. It is made again when needed."""
         for parameter, state in list(optimizer.state.items()):
-            if "step" in state and not state["step"].is_xla and state["step"] == 0:
+            if "step" in state and not xla.on_device(state["step"]) and state["step"] == 0:
                 del optimizer.state[parameter]
 
     def _place(self, optimizer: Optimizer, group: Settings, stepping: list[nn.Parameter]) -> None:
@@ -58,7 +58,7 @@ class DeviceState:
         for parameter in stepping:
             state = optimizer.state[parameter]
             shape = self.sharding.shard_shape(parameter) if self.sharding else tuple(parameter.shape)
-            if self._placed.get(parameter) is not state or any(name not in state for name in first_counters):
+            if not state.keys() >= first_counters.keys() or self._placed.get(parameter) is not state:
                 self._placed[parameter] = state
                 values = self._counter_values(state, first_counters)
                 if values not in shared:
@@ -90,7 +90,7 @@ class DeviceState:
             elif name not in counters:
                 if self.sharding and value.shape != self.sharding.shard_shape(parameter):
                     value = self.sharding.shard_of(xla.download([value])[0])
-                state[name] = value if value.is_xla else xla.upload([value])[0]
+                state[name] = value if xla.on_device(value) else xla.upload([value])[0]
 
     def _share(self, optimizer: Optimizer, parameter: nn.Parameter, counters: State) -> None:
         self._counters[parameter] = counters

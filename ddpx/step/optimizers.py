@@ -50,7 +50,7 @@ class Update:
             optimizer.register_state_dict_post_hook(self.state.to_torch_layout, prepend=True),
             optimizer.register_load_state_dict_pre_hook(self.state.from_torch_layout),
         ]
-        optimizer._optimizer_step_post_hooks.move_to_end(self._hooks[0].id, last=False)
+        optimizer._optimizer_step_post_hooks.move_to_end(self._hooks[0].id, last=False)  # type: ignore[attr-defined]
 
     def skip_nonfinite_steps(self, already_skipped: int = 0) -> None:
         self.skips = {"count": xla.upload([torch.tensor(already_skipped, device="cpu")])[0]}
@@ -184,7 +184,7 @@ def shard(optimizer: Optimizer, reducer: Reducer, group_size: int | None) -> Non
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-    if not all(parameter.is_xla for parameter in parameters_of(optimizer)):
+    if not all(xla.on_device(parameter) for parameter in parameters_of(optimizer)):
         return None
     if (update := update_of(optimizer)) is None:
         trace.prevent_replay(f"uses {type(optimizer).__name__}, whose own Python must run")

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from ddpx.parallel.reducer import Reducer
+from ddpx.runtime import xla
 from ddpx.step.arguments import PLAIN
 
 _MAX_DEPTH = 4
@@ -44,7 +45,7 @@ class _Watch(NamedTuple):
 
 
 def is_device_tensor(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_xla
+    return isinstance(value, torch.Tensor) and xla.on_device(value)
 
 
 def _contents(value: Any, depth: int = 0) -> Any:
@@ -143,7 +144,7 @@ class PythonState:
         if isinstance(value, nn.Module):
             self._visit_module(name, value)
         elif isinstance(value, torch.Tensor):
-            if not value.is_xla and not value.is_inference():
+            if not xla.on_device(value) and not value.is_inference():
                 self._watch(f"the version of {name}", route, functools.partial(getattr, value, "_version"))
         elif isinstance(value, dict | list | tuple | set):
             self._visit_container(name, value, route, depth)

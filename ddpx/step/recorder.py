@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from ddpx.runtime import xla
+from ddpx.runtime import trace, xla
 from ddpx.runtime.trace import Trace
 from ddpx.step.executed_code import ExecutedCode
 from ddpx.step.inventory import Inventory
@@ -46,6 +46,9 @@ class Recorder:
             step.obstacles.append("draws random numbers on the host")
         if self._code.stepped_a_scheduler():
             step.obstacles.append("steps a scheduler")
+        if self._code.looked_at_hyperparameters():
+            makers = [make for _, make in step.feeds]
+            trace.guard("a hyperparameter that the step reads", lambda: [make().tolist() for make in makers])
         if step.reads:
             step.obstacles.append("reads a value from the device")
         for metric, count in self._state.metrics:

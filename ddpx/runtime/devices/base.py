@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 import torch_xla.core.xla_model as xm
@@ -53,5 +54,5 @@ class Device(ABC):
             default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ddpx")
             xr.initialize_cache(str(Path(folder or default, f"{self.kind}-rank{placement.rank}")))
 
-    def memory_stats(self) -> dict[str, int]:
+    def memory_stats(self) -> dict[str, Any]:
         return dict(xm.get_memory_info())

@@ -8,7 +8,7 @@ import torch_xla.runtime as xr
 from torch_xla._internal import pjrt, tpu
 
 from ddpx.errors import DDPXError
-from ddpx.runtime import hardware
+from ddpx.runtime import hardware, xla
 from ddpx.runtime.devices.accelerator import Accelerator
 from ddpx.runtime.placement import Placement
 
@@ -31,7 +31,7 @@ class Pod:
 
 @functools.cache
 def pod() -> Pod:
-    """The hosts of this slice. Cached: once the topology is set up, torch_xla gives this process's id as the host's."""
+    """This slice's hosts. Cached: once the topology is set up, torch_xla mixes up process and host ids."""
     try:
         addresses = tuple(tpu.get_worker_ips())
         return Pod(addresses, tpu.worker_id() if len(addresses) > 1 else 0)
@@ -41,8 +41,8 @@ def pod() -> Pod:
 
 def _unknown_slice(error: Exception) -> DDPXError:
     return DDPXError(
-        f"torch_xla cannot tell which TPU slice this host is part of ({error!r}). It asks the cloud's metadata "
-        "server or, if TPU_SKIP_MDS_QUERY is set, reads TPU_ACCELERATOR_TYPE, TPU_HOST_BOUNDS, "
+        f"torch_xla cannot tell which TPU slice this host is part of ({error!r}). It asks the cloud's "
+        "metadata server or, if TPU_SKIP_MDS_QUERY is set, reads TPU_ACCELERATOR_TYPE, TPU_HOST_BOUNDS, "
         "TPU_CHIPS_PER_HOST_BOUNDS, TPU_WORKER_ID and TPU_WORKER_HOSTNAMES."
     )
 
@@ -58,8 +58,8 @@ class Tpu(Accelerator):
         hosts = len(pod().addresses)
         if local != chips or placement.world_size not in (chips, hosts * chips):
             raise DDPXError(
-                f"This job has {placement.world_size} processes, {local} of them on this host, but the TPU slice "
-                f"has {chips} chips on each of {hosts} host(s). Run one process a chip, or a single process."
+                f"This job has {placement.world_size} processes, {local} of them on this host, but the TPU "
+                f"slice has {chips} chips on each of {hosts} host(s). Run a process a chip, or a single one."
             )
         if placement.world_size == hosts * chips:
             return placement
@@ -73,15 +73,14 @@ class Tpu(Accelerator):
 
     def start_client(self, placement: Placement) -> None:
         xr.set_device_type("TPU")
-        if placement.world_size == 1:
-            pjrt.initialize_singleprocess()
-            return
+        is_alone, local = placement.world_size == 1, (placement.local_rank, placement.local_world_size)
+        # torch_xla's initializers take both these steps too, but may abort where these raise.
         try:
-            # The next call does this too, and keeps what it finds set. Here its errors can be told apart.
-            tpu.configure_topology(placement.local_rank, placement.local_world_size)
+            tpu.configure_one_chip_topology() if is_alone else tpu.configure_topology(*local)
         except (OSError, TypeError, ValueError, KeyError, AttributeError) as error:
             raise _unknown_slice(error) from error
-        pjrt.initialize_multiprocess(placement.local_rank, placement.local_world_size)
+        xla.start()
+        pjrt.initialize_singleprocess() if is_alone else pjrt.initialize_multiprocess(*local)
 
     def hint(self) -> str:
         return "A chip serves one process at a time: see that no earlier job still holds it."

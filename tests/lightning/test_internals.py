@@ -1,0 +1,47 @@
+"""ddpx leans on private parts of Lightning and torch_xla. These tests fail first when those move."""
+
+import re
+
+import torch_xla
+from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
+
+from ddpx.lightning.internals import Loops
+from tests.harness import ROOT
+from tests.lightning.modules import trainer
+
+
+def test_every_hook_finds_its_place_in_lightning_and_is_undone():
+    fitter = trainer("ddpx")
+    epoch_loop = fitter.fit_loop.epoch_loop
+    owners = [fitter.fit_loop, epoch_loop, epoch_loop.val_loop, epoch_loop.automatic_optimization]
+    owners += [fitter._logger_connector, fitter._signal_connector, fitter._checkpoint_connector, fitter._data_connector]
+    before, loops = [dict(vars(owner)) for owner in owners], Loops(fitter)
+    for hook in (
+        loops.around_optimization,
+        loops.around_sampler_choice,
+        loops.around_checkpoint_choice,
+        loops.after_batch,
+        loops.after_epoch,
+        loops.on_sigterm,
+        loops.before_loader_starts,
+        loops.after_epoch_setup,
+    ):
+        hook(print)
+    loops.around_fetch(print, print)
+    loops.publish_training_metrics_lazily()
+    loops.use_results(_ResultCollection)
+    loops.evaluate_without_inference_mode()
+    assert all(vars(owner).keys() != was.keys() for owner, was in zip(owners, before, strict=True))
+    assert len(list(loops.optimization_counters())) == 14
+    loops.restore()
+    assert [vars(owner) for owner in owners] == before
+
+
+def test_every_private_call_of_torch_xla_exists_and_is_made_in_the_runtime_package():
+    names = set()
+    for file in (ROOT / "ddpx").rglob("*.py"):
+        source = file.read_text()
+        assert "_XLAC" not in source or "runtime" in file.parts, file
+        names.update(re.findall(r"\b(?:_xla|_XLAC)\.(_[a-z]\w+)", source), re.findall(r'"(_xla_\w+)"', source))
+    assert len(names) > 30
+    assert [name for name in names - {"_XLAC"} if not hasattr(torch_xla._XLAC, name)] == []
