@@ -1,6 +1,7 @@
 """Accelerators that stand for an XLA device of each kind. Lightning's own accept only its own strategies."""
 
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -68,4 +69,6 @@ def accelerator_for(requested: str | Accelerator) -> DDPXAccelerator:
         return requested
     name = requested if isinstance(requested, str) else requested.name()
     kind = hardware.choose_device({"cuda": "gpu", "xla": "tpu"}.get(name, name))
+    if kind != "cpu":  # Lightning knows only its own accelerators.
+        warnings.filterwarnings("ignore", f"{kind.upper()} available but not used")
     return {"cpu": CpuAccelerator, "tpu": TpuAccelerator, "gpu": GpuAccelerator}[kind]()
