@@ -109,7 +109,8 @@ WORKLOADS = {
     "resnet18": Workload(
         model=_resnet18,
         batch=partial(_labelled, (64, 3, 32, 32)),
-        optimizer=partial(torch.optim.SGD, lr=1e-3, momentum=0.9),
+        # At 1e-3, one changed bit in a weight moves eager PyTorch's own loss by 1% within 10 steps.
+        optimizer=partial(torch.optim.SGD, lr=2e-5, momentum=0.9),
         timed_steps=10,
     ),
 }
