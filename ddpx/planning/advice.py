@@ -11,7 +11,7 @@ def suggest(plan: Plan, strategy: dict[str, Any], trainer: dict[str, Any]) -> li
         return []
     if plan.error is not None and "RESOURCE_EXHAUSTED" not in plan.error:
         return [
-            "Replace the op or the dtype that the compiler names. A TPU only emulates float64, int64 and complex types.",
+            "Replace the op or the dtype that the compiler names. A TPU only emulates 64-bit types.",
             "To see the graph, train one step on the CPU with strategy.hlo_dir set.",
         ]
     memory, advice = plan.memory, []

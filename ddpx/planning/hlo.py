@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 
-# An asynchronous collective is a `-start` and a `-done`. The first has the groups, the second the result's shape.
+# An asynchronous collective is a `-start` and a `-done`. One has the groups, the other the shape.
 _INSTRUCTION = re.compile(
     r"^\s*(?:ROOT )?%?(?P<name>[\w.-]+) = (?P<shape>.*?) "
     r"(?P<kind>all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?P<stage>-start|-done)?"

@@ -68,7 +68,8 @@ def _require_compiler(target: Target) -> None:
     has_plugin = importlib.util.find_spec("libtpu") is not None if is_tpu else cuda_plugin.is_installed()
     if not has_plugin or importlib.util.find_spec("jax") is None:
         raise DDPXError(
-            f"A plan needs jax and the compiler for {target.chip.name}. In the ddpx checkout run `pip install '.[plan]'`."
+            f"A plan needs jax and the compiler for {target.chip.name}. "
+            "In the ddpx checkout run `pip install '.[plan]'`."
         )
 
 

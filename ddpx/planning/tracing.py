@@ -1,4 +1,4 @@
-"""Run the real Trainer and strategy up to their first update, and keep the graphs instead of launching them."""
+"""Run the real Trainer and strategy up to their first update, and keep the graphs unlaunched."""
 
 import contextlib
 import logging

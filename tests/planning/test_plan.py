@@ -1,0 +1,179 @@
+"""Real traces, compiled by the real TPU and CUDA compilers."""
+
+import json
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from torch import nn
+
+import ddpx
+from ddpx import plan as command
+from ddpx.plan import plan
+from ddpx.planning import advice, targets
+from ddpx.planning.planner import compile_step
+from ddpx.planning.report import TracedStep
+from ddpx.planning.tracing import trace_step
+from ddpx.runtime.compiler import Graph
+from tests.collectives import contract
+from tests.harness import run_ranks
+
+WIDTH, BATCH = 512, 16
+WEIGHT_BYTES = 4 * WIDTH**2
+
+
+class Model(pl.LightningModule):
+    def __init__(self, *more_layers):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(WIDTH, WIDTH, bias=False), *more_layers)
+
+    def training_step(self, batch, batch_idx):
+        loss = self.layers(batch).square().mean()
+        self.log("loss", loss)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
+class Cutting(Model):
+    def training_step(self, batch, batch_idx):
+        output = self.layers(batch)
+        scale = output.max().item()
+        return output.square().mean() / scale + torch.histc(output.detach(), 2).sum()
+
+
+class Huge(Model):
+    def training_step(self, batch, batch_idx):
+        output = self.layers(batch).flatten().repeat(16)
+        return torch.outer(output, output).sort(0).values.diagonal().sum()
+
+
+def _trace(_, module, strategy, trainer):
+    return trace_step(lambda: (module, torch.ones(BATCH, WIDTH)), 8, strategy, trainer)
+
+
+def planned(module, target="v5e-8", strategy=None, **trainer):
+    """As `plan` does, but traced in a process that starts sooner."""
+    (step,) = run_ranks(_trace, 1, module, strategy or {}, trainer, join=False)
+    return compile_step(step, targets.find(target))
+
+
+def calls(collectives):
+    return {(each.kind, each.group_size): each.count for each in collectives}
+
+
+def test_a_plain_step_fits_with_its_state_donated():
+    module = Model()
+    before = module.layers[0].weight.clone()
+    result = plan(module, torch.ones(BATCH, WIDTH), "v5e-8")
+    assert result.fits and (result.graphs, result.cuts, result.fallbacks) == (1, [], [])
+    assert calls(result.traced_collectives) == calls(result.compiled_collectives) == {("all-reduce", 8): 1}
+    assert result.traced_collectives[0].bytes == pytest.approx(WEIGHT_BYTES, abs=8)
+    # The weight and Adam's two moments.
+    assert result.memory.donated == pytest.approx(3 * WEIGHT_BYTES, rel=0.01)
+    assert result.memory.state == pytest.approx(3 * WEIGHT_BYTES, rel=0.05)
+    assert result.flops > 2 * 2 * BATCH * WIDTH**2
+    assert torch.equal(module.layers[0].weight, before)
+
+
+def test_zero_splits_the_state_and_scatters_for_real():
+    result = planned(Model(), "v6e-8", {"zero": True})
+    assert calls(result.compiled_collectives) == {("reduce-scatter", 8): 1, ("all-gather", 8): 1}
+    assert result.memory.donated == pytest.approx((1 + 2 / 8) * WEIGHT_BYTES, rel=0.01)
+
+
+def test_sub_groups_and_synchronized_batch_norm_compile():
+    strategy = {"zero": True, "zero_group_size": 4}
+    result = planned(
+        Model(nn.BatchNorm1d(WIDTH)), "v4-16", strategy, sync_batchnorm=True, precision="bf16-mixed"
+    )
+    assert result.fits and result.graphs == 1, result
+    found = calls(result.traced_collectives)
+    assert found["reduce-scatter", 4] == found["all-reduce", 2] == found["all-gather", 4] == 1
+    assert found["all-gather", 8] == 1  # The batch's statistics.
+
+
+def test_accumulation_counts_every_batch_and_reduces_once_on_h100s():
+    result = planned(Model(), "h100-8", accumulate_grad_batches=10)
+    assert result.fits and result.graphs == 3, result
+    assert calls(result.compiled_collectives) == {("all-reduce", 8): 1}
+    assert result.flops == pytest.approx(10 * 2 * 2 * BATCH * WIDTH**2, rel=0.1)
+
+
+def test_cuts_and_fallbacks_are_reported_with_their_lines():
+    result = planned(Cutting(), "h100-8")
+    assert result.fits and result.graphs == 3, result
+    assert result.fallbacks == ["aten::histc"]
+    assert len(result.cuts) == 2 and all(f"{__file__}:" in cut for cut in result.cuts)
+
+
+def test_a_step_that_is_too_large_does_not_fit_and_gets_advice():
+    result = planned(Huge(), "h100-8")
+    assert result.compiles and not result.fits and result.memory.peak > result.usable_bytes
+    suggestions = " ".join(advice.suggest(result, {}, {}))
+    assert "data.batch_size" in suggestions and "bf16-mixed" in suggestions
+
+
+def _trace_every_collective(_):
+    from ddpx.collectives import job
+    from ddpx.planning import lone_rank
+    from ddpx.runtime import xla
+
+    lone_rank.join(4)
+    world = job.current().world.lazy()
+    inputs = xla.upload([contract.values(case, 0, 4) for case in contract.CASES])
+    outputs = [
+        contract.call(case, world, tensor) for case, tensor in zip(contract.CASES, inputs, strict=True)
+    ]
+    hlo = xla._xla._get_xla_tensors_hlo_proto(outputs)
+    return TracedStep(graphs=[Graph(hlo=hlo)], cuts=[], fallbacks=[*xla.fallback_counts()], parameters=0)
+
+
+def test_every_collective_compiles_for_a_tpu_in_every_dtype():
+    (step,) = run_ranks(_trace_every_collective, 1, join=False)
+    result = compile_step(step, targets.find("v5p-8"))
+    assert result.compiles and result.fallbacks == [], result
+    assert sum(calls(result.traced_collectives).values()) == len(contract.CASES)
+
+
+def test_a_graph_that_the_compiler_refuses_ends_the_command_with_1(monkeypatch, capsys):
+    step = TracedStep(graphs=[Graph(hlo=b"")], cuts=[], fallbacks=[], parameters=0)
+    monkeypatch.setattr("ddpx.planning.recipe.make_plan", lambda _, target, *rest: compile_step(step, target))
+    assert command.main(["target=v5e-8"]) == 1
+    assert "the step does not compile" in capsys.readouterr().out
+
+
+def test_a_recipe_is_planned_as_json_with_no_data_on_disk(capfd):
+    assert (
+        command.main(
+            ["recipe=resnet_fashion", "model=convnet", "--json", "data.batch_size=2", "target=h100-8"]
+        )
+        == 0
+    )
+    output = capfd.readouterr()
+    result = json.loads(output.out)
+    assert (result["format_version"], result["fits"], result["chips"], result["graphs"]) == (1, True, 8, 1)
+    assert "Compiling for h100-8" in output.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "Name a target"),
+        (["target=v3-8"], "v5e-256, v5p-8"),
+        (["target=v5e-8", "strategy=ddp"], "no graph to plan"),
+        (["target=v5e-8", "device=gpu"], "contradicts"),
+        (["target=v5e-8", "trainer.devices=3"], "do not make the 8 chips"),
+        (["target=v5e-8", "strategy=zero", "strategy.zero_group_size=3"], "does not divide"),
+        (["target=v5e-8", "trainer.precison=bf16-true"], "is not a key"),
+    ],
+)
+def test_bad_arguments_are_refused(capsys, arguments, message):
+    assert command.main(arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_function_refuses_what_is_no_lightning_module():
+    with pytest.raises(ddpx.DDPXError, match="LightningModule"):
+        plan(nn.Linear(1, 1), torch.ones(1), "v5e-8")
