@@ -105,7 +105,7 @@ def _fit(job: Job, strategy: Any, accelerator: Any = "cpu", *, compiled: bool = 
     trainer.fit(task, job.batches)
 
 
-def _ddpx(job: Job, **options: bool) -> None:
+def _ddpx(job: Job, **options: Any) -> None:
     _fit(job, DDPXStrategy(**options))
 
 
