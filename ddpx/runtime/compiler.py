@@ -18,7 +18,6 @@ _TPU_FLAGS = (
     "--xla_tpu_enable_flash_attention=false",
 )
 _V5_FLAGS = ("--xla_enable_async_all_gather=true", "--xla_enable_async_collective_permute=true")
-_HOST_TYPES = {"v4": "v4-8", "v5e": "v5litepod-8", "v5": "v5p-8", "v6e": "v6e-8"}
 
 # What the CUDA plugin would otherwise ask the driver about an H100 SXM.
 _H100 = """
@@ -70,8 +69,8 @@ def environment(platform: str, generation: str) -> dict[str, str]:
     variables = {
         "JAX_PLATFORMS": "cpu",
         "TPU_SKIP_MDS_QUERY": "1",
-        # libtpu's cost analysis takes the chip from here, and aborts if that is not the graph's.
-        "TPU_ACCELERATOR_TYPE": _HOST_TYPES.get(generation, "v4-8"),
+        # Whatever the target, libtpu's count of FLOPs aborts unless this names a v5e.
+        "TPU_ACCELERATOR_TYPE": "v5litepod-8",
         "TPU_WORKER_ID": "0",
         "TPU_WORKER_HOSTNAMES": "localhost",
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",

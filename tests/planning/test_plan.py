@@ -40,7 +40,7 @@ class Cutting(Model):
     def training_step(self, batch, batch_idx):
         output = self.layers(batch)
         scale = output.max().item()
-        return output.square().mean() / scale + torch.histc(output.detach(), 2).sum()
+        return output.square().mean() / scale + torch.histc(output.detach() * 2, 2).sum()
 
 
 class Huge(Model):
