@@ -122,7 +122,8 @@ class RecipeData(LightningDataModule):
         )
         # On a resume, Lightning starts the loader before it gives the sampler this number. It is
         # `current_epoch` too, except after a checkpoint from an epoch's end.
-        sampler.set_epoch(self.trainer.fit_loop.epoch_progress.current.processed)
+        epochs: Any = self.trainer.fit_loop.epoch_progress.current
+        sampler.set_epoch(epochs.processed)
         return StatefulDataLoader(self._splits["train"], sampler=sampler, drop_last=True, **self._options())
 
     def val_dataloader(self) -> DataLoader:
