@@ -16,7 +16,7 @@ from ddpx.parallel.ddp import DistributedDataParallel
 from ddpx.runtime import devices, hardware, placement, processes, xla
 from ddpx.runtime.placement import Placement
 from ddpx.runtime.spawn import spawn
-from ddpx.step import optimizers
+from ddpx.step import libraries, optimizers
 from ddpx.step.explain import Journal
 from ddpx.step.runner import Call, StepRunner
 
@@ -34,6 +34,7 @@ def start(
     joined.device.use_compile_cache(cache_dir, joined.placement)
     functional.install()
     optimizers.install()
+    libraries.install()
     return joined
 
 

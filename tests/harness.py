@@ -21,7 +21,9 @@ from ddpx.runtime.placement import on_this_host
 ROOT = Path(__file__).parent.parent
 DEADLINE = 150
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["ddpx", "lightning.pytorch", "ddpx.lightning.strategy", "torchvision", "pytest"])
+_context.set_forkserver_preload(
+    ["ddpx", "lightning.pytorch", "ddpx.lightning.strategy", "torchvision", "pytest"]
+)
 
 
 @dataclass
@@ -65,7 +67,9 @@ def run_processes(function, environments, *args, join=False, deadline=DEADLINE, 
             _context.Process(target=_main, args=(folder, index, environment, join, function, args))
             for index, environment in enumerate(environments)
         ]
-        awaited = [process for index, process in enumerate(processes) if wait_for is None or index in wait_for]
+        awaited = [
+            process for index, process in enumerate(processes) if wait_for is None or index in wait_for
+        ]
         try:
             for process in processes:
                 process.start()
@@ -89,7 +93,9 @@ def run_processes(function, environments, *args, join=False, deadline=DEADLINE, 
 
 
 def show(outcomes):
-    return "\n".join(f"--- process {i}, exit code {o.exit_code}\n{o.output[-6000:]}" for i, o in enumerate(outcomes))
+    return "\n".join(
+        f"--- process {i}, exit code {o.exit_code}\n{o.output[-6000:]}" for i, o in enumerate(outcomes)
+    )
 
 
 def environments(world_size):

@@ -5,14 +5,18 @@ torch_xla's own versions ignore their group, and do nothing between CPU processe
 
 import functools
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
+from torch.distributed import _functional_collectives
 from torch.distributed.distributed_c10d import _resolve_process_group
 
 from ddpx.collectives import backend, job
 from ddpx.collectives.group import Group
+from ddpx.runtime import xla
 
+T = TypeVar("T")
 _XM_OPS = {"mul": "product", "and": "band", "or": "bor"}
 
 
@@ -52,34 +56,43 @@ def _coalesced(collective: Any) -> Any:
     return lambda tensors, *options: [collective(tensor, *options) for tensor in tensors]
 
 
-@functools.cache
-def install() -> list[torch.library.Library]:
-    """Register the kernels. The cache keeps their libraries alive."""
-    functional, dtensor = (torch.library.Library(name, "IMPL") for name in ("_c10d_functional", "_dtensor"))
-    # Above functionalization, where the tensors are the ones that the rest of ddpx handles.
-    key = "Functionalize"
-    kernels: list[Any] = [
-        all_reduce,
-        broadcast,
-        all_gather_into_tensor,
-        reduce_scatter_tensor,
-        all_to_all_single,
-    ]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns of every kernel that is overridden.
-        for kernel in kernels:
-            _register(functional, kernel.__name__, kernel, key)
-        for kernel in kernels[0], *kernels[2:4]:
-            _register(functional, f"{kernel.__name__}_coalesced", _coalesced(kernel), key)
-        _register(functional, "wait_tensor", lambda tensor: tensor.clone(), key)
-        _register(dtensor, "shard_dim_alltoall", shard_dim_alltoall, key)
-    return [functional, dtensor]
+def functionalized(function: Callable[..., T]) -> Callable[..., T]:
+    """A tensor subclass dispatches with functionalization off, and XLA needs it for views and writes."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> T:
+        with torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.Functionalize, False):
+            return function(*args, **kwargs)
+
+    return wrapper
 
 
-def _register(library: torch.library.Library, name: str, kernel: Any, key: str) -> None:
-    otherwise = torch.library.get_kernel(f"{library.ns}::{name}", key)
+def _register(library: torch.library.Library, name: str, kernel: Callable[..., Any]) -> None:
+    """Above functionalization, where the tensors are the ones that the rest of ddpx handles."""
+    otherwise = torch.library.get_kernel(f"{library.ns}::{name}", "Functionalize")
 
     def dispatch(keys: torch.DispatchKeySet, *args: Any) -> Any:
         return kernel(*args) if keys.has(torch.DispatchKey.XLA) else otherwise.call_boxed(keys, *args)
 
-    library.impl(name, dispatch, key, with_keyset=True)
+    library.impl(name, dispatch, "Functionalize", with_keyset=True)
+    library.impl(name, functionalized(kernel), "XLA", allow_override=True)
+
+
+@functools.cache
+def install() -> list[torch.library.Library]:
+    """Register the kernels. The cache keeps their libraries alive."""
+    functional, dtensor = (torch.library.Library(name, "IMPL") for name in ("_c10d_functional", "_dtensor"))
+    coalescable: list[Callable[..., Any]] = [all_reduce, all_gather_into_tensor, reduce_scatter_tensor]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns of every kernel that is overridden.
+        for kernel in coalescable:
+            _register(functional, kernel.__name__, kernel)
+            _register(functional, f"{kernel.__name__}_coalesced", _coalesced(kernel))
+        _register(functional, "broadcast", broadcast)
+        _register(functional, "all_to_all_single", all_to_all_single)
+        _register(functional, "wait_tensor", lambda tensor: tensor.clone())
+        _register(dtensor, "shard_dim_alltoall", shard_dim_alltoall)
+    # The graph orders a result before its uses, so it needs no wrapper that waits for it.
+    wrap = _functional_collectives._maybe_wrap_tensor
+    _functional_collectives._maybe_wrap_tensor = lambda self: self if xla.on_device(self) else wrap(self)
+    return [functional, dtensor]

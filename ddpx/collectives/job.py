@@ -125,7 +125,8 @@ class Job:
                 f"no sign of life from {rendezvous.name_ranks(silent)}" if silent else "a rank skipped one"
             )
             processes.exit_now(
-                f"The collectives in rank {self.placement.rank}'s step did not finish in {self.timeout:g} s: {cause}."
+                f"The collectives in rank {self.placement.rank}'s step did not finish "
+                f"in {self.timeout:g} s: {cause}."
             )
 
     def leave(self) -> None:

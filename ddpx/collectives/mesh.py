@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import distribute_module, distribute_tensor
+from torch.distributed.tensor import DTensor, distribute_module, distribute_tensor
 
 from ddpx.collectives import job
+from ddpx.collectives.functional import functionalized
 from ddpx.errors import DDPXError
 
 
@@ -15,11 +16,13 @@ from ddpx.errors import DDPXError
 def _treat_xla_as_any_device() -> None:
     """torch takes an XLA mesh for one of torch_xla's SPMD mode: it makes no groups, and turns that mode on.
 
-    Each of these functions has one test for "xla". Changing the constant reaches those who imported them earlier.
+    Each of these functions has one test for "xla". Changing its constant reaches earlier importers too.
     """
     for function in (DeviceMesh.__init__, distribute_tensor, distribute_module):
         code = function.__code__
         function.__code__ = code.replace(co_consts=tuple("spmd" if c == "xla" else c for c in code.co_consts))
+    dispatcher = DTensor._op_dispatcher
+    dispatcher.dispatch = functionalized(dispatcher.dispatch)  # type: ignore[method-assign]
 
 
 def device_mesh(ranks: Any, mesh_dim_names: tuple[str, ...] | None = None) -> DeviceMesh:

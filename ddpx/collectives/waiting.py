@@ -75,7 +75,7 @@ class Wait:
             if gone.is_failure:
                 return (self.monitor.first_failure() or gone).reason
             if not self._has_entered(rank):
-                return f"{gone.reason} without calling it. Did it run out of batches early, or skip a collective?"
+                return f"{gone.reason} without calling it. Did it run out of batches, or skip a call?"
         return None
 
     def _latecomers(self) -> str:

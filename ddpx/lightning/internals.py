@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
 from hydra.core.hydra_config import HydraConfig
 from lightning.fabric.strategies.launchers.subprocess_script import (
     _basic_subprocess_cmd,
     _hydra_subprocess_cmd,
 )
 from lightning.fabric.utilities import imports
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.strategies.launchers.launcher import _Launcher
@@ -80,7 +82,7 @@ def loader_states(checkpoint: dict[str, Any], remove: bool = False) -> list[dict
 
 
 def reopen_unfinished_epoch(checkpoint: dict[str, Any]) -> None:
-    """Lightning counts an epoch that `max_steps` cut short as done, and would resume in the next one's order."""
+    """Lightning counts an epoch that `max_steps` cut short as done, and resumes in the next one's order."""
     loop = checkpoint.get("loops", {}).get("fit_loop", {})
     batches = loop.get("epoch_loop.batch_progress")
     if batches and batches["current"]["ready"] and not batches["is_last_batch"]:
@@ -89,7 +91,7 @@ def reopen_unfinished_epoch(checkpoint: dict[str, Any]) -> None:
 
 
 def called_by_lightning() -> bool:
-    """Whether the caller's caller is Lightning itself, and not user code that asks through a LightningModule."""
+    """Whether the caller's caller is Lightning itself, not user code asking through a LightningModule."""
     frame = sys._getframe(2)
     if frame.f_globals["__name__"] == pl.LightningModule.__module__ and frame.f_back:
         frame = frame.f_back
@@ -140,7 +142,7 @@ class Loops:
     def around_optimization(
         self, wrapper: Callable[[Callable[[int], Any], dict[str, Any], int], Any]
     ) -> None:
-        """Each training batch goes to `wrapper(run, arguments, batch_idx)`, where `run(batch_idx)` trains on it."""
+        """Each batch goes to `wrapper(run, arguments, batch_idx)`, where `run(batch_idx)` trains on it."""
 
         def with_index(arguments: dict[str, Any], index: int) -> dict[str, Any]:
             return {name: index if name == "batch_idx" else value for name, value in arguments.items()}
@@ -212,7 +214,7 @@ class Loops:
             self.replace(loop, "_results", make(loop is self._epoch))
 
     def publish_training_metrics_lazily(self) -> None:
-        """Lightning reads the step's logged values after each batch. Its properties do so anyway when asked."""
+        """Lightning reads the logged values after each batch. Its properties do so anyway when asked."""
         logging, is_behind = self._logging, False
 
         def on_batch_end(original: Callable[[], None]) -> None:
@@ -287,10 +289,31 @@ class Loops:
         """Call `action` when an epoch's samplers are set and its first batch is next."""
         self._after(self._epoch, "on_run_start", action)
 
+    def _training_loaders(self) -> list[Any]:
+        return self._fit._combined_loader.flattened if self._fit._combined_loader is not None else []
+
+    def _training_samplers(self) -> list[Any]:
+        loaders = self._training_loaders()
+        owners = [*loaders, *(getattr(loader, "batch_sampler", None) for loader in loaders)]
+        return [getattr(owner, "sampler", None) for owner in owners]
+
     @property
-    def loaders_are_stateful(self) -> bool:
-        assert self._fit._combined_loader is not None
-        return all(isinstance(loader, _Stateful) for loader in self._fit._combined_loader.flattened)
+    def loaders_can_resume(self) -> bool:
+        """Lightning's wrapper around a sampler hides that sampler's state from a stateful loader."""
+        is_wrapped = any(
+            isinstance(sampler, DistributedSamplerWrapper) for sampler in self._training_samplers()
+        )
+        return not is_wrapped and all(isinstance(loader, _Stateful) for loader in self._training_loaders())
+
+    def loader_generators(self) -> list[torch.Generator]:
+        """The generators that the training loaders and their samplers have of their own."""
+        samplers = self._training_samplers()
+        wrappers: list[Any] = [
+            sampler for sampler in samplers if isinstance(sampler, DistributedSamplerWrapper)
+        ]
+        owners = [*self._training_loaders(), *samplers, *(wrapper.dataset._sampler for wrapper in wrappers)]
+        found = (getattr(owner, "generator", None) for owner in owners)
+        return [generator for generator in found if isinstance(generator, torch.Generator)]
 
     def restart_loader(self, states: list[dict[str, Any]], skip: int) -> None:
         """Make a new iterator from `states`, and pass over its first `skip` batches."""

@@ -80,7 +80,8 @@ class RankedStrategy(ParallelStrategy):
                 str(self.num_nodes),
             ):
                 raise DDPXError(
-                    f"WORLD_SIZE={size} contradicts devices={self.num_processes} and num_nodes={self.num_nodes}."
+                    f"WORLD_SIZE={size} contradicts devices={self.num_processes} "
+                    f"and num_nodes={self.num_nodes}."
                 )
             if self.num_nodes > 1 and (
                 lacking := [n for n in ("MASTER_ADDR", "MASTER_PORT") if n not in os.environ]
@@ -107,7 +108,7 @@ class RankedStrategy(ParallelStrategy):
         return self._group.broadcast_object(obj, src) if self._group else obj
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        """In place, as under DDP. Outside a step, a scalar is returned on the host, where using it compiles nothing."""
+        """In place, as in DDP. Outside a step a scalar returns on the host, where it compiles nothing."""
         if not isinstance(tensor, torch.Tensor) or (members := self._members(group)) is None:
             return tensor
         op = backend.op_name(reduce_op or "sum").replace("mean", "avg")

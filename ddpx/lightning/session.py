@@ -123,7 +123,11 @@ class Session:
         self.loops.catch_up_on_metrics()
         if self.reducer is None:
             return {}
-        state = self.resume_state({"loops": {"fit_loop": self.trainer.fit_loop.state_dict()}})
+        # After an error the loaders may be broken, and asking for their state would hide that error.
+        is_sound = not self.trainer.interrupted
+        state = (
+            self.resume_state({"loops": {"fit_loop": self.trainer.fit_loop.state_dict()}}) if is_sound else {}
+        )
         for optimizer in self.trainer.optimizers:
             if (update := optimizers.update_of(optimizer)) is not None:
                 update.release(optimizer)

@@ -10,7 +10,7 @@ from ddpx.parallel.zero import Sharding
 
 
 class Reducer:
-    """A traced collective depends only on its own bucket, so XLA may start it while the backward pass runs."""
+    """A collective needs only its own bucket and the one before, so XLA may start it during backward."""
 
     def __init__(
         self,

@@ -33,7 +33,7 @@ def check_same_model(module: nn.Module, group: Group, settings: dict[str, Any]) 
     for line_by_rank in itertools.zip_longest(*group.gather_objects(lines, label), fillvalue="nothing more"):
         if len(set(line_by_rank)) > 1:
             raise DDPXError(
-                "The ranks have different models, so their gradients cannot be all-reduced. The first difference:"
+                "The ranks have different models, so all_reduce cannot pair them. The first difference:"
                 + list_by_rank(group.ranks, line_by_rank)
             )
 

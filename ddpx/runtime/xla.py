@@ -33,7 +33,7 @@ def keep_scalars_out_of_graphs() -> None:
 
 
 def follow_matmul_precision() -> None:
-    """XLA's default multiplies float32 in bfloat16 on a TPU and in TF32 on a GPU, which torch does only if asked."""
+    """By default XLA multiplies float32 in bfloat16 (TPU) or TF32 (GPU). torch does so only if asked."""
     with warnings.catch_warnings(action="ignore"):  # Of a newer API, which has no word for XLA's devices.
         precision = torch.get_float32_matmul_precision()
     _xla._xla_set_mat_mul_precision("default" if precision == "medium" else precision)
@@ -171,7 +171,7 @@ def compile_graph(outputs: list[torch.Tensor], donated: Sequence[torch.Tensor]) 
 
 
 def run_graph(graph: bytes, inputs: list[torch.Tensor], donors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Launch a compiled graph. Sync first: this holds the GIL while an earlier launch, which may need it, ends."""
+    """Launch a compiled graph. Sync first: this waits, holding the GIL, for the launch before to end."""
     # Freeing a donated buffer waits for the graph that took it, so keep them until the next launch.
     _donated[:] = map(value_of, donors)
     return _xla._run_cached_graph(graph, inputs)

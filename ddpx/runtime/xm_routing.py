@@ -1,4 +1,4 @@
-"""Send `xm.all_reduce` and its kin through ddpx: XLA's own do nothing on a CPU, and order a TPU's ranks by chip.
+"""Send `xm`'s collectives through ddpx: XLA's own do nothing on a CPU, and order a TPU's ranks by chip.
 
 The bindings under `xm` are replaced, not `xm`'s functions, so names imported earlier are covered too.
 """

@@ -41,11 +41,14 @@ def describe_read(read: Read) -> str:
     inside = read.stack[: read.stack.index(frames[0])] if frames else []
     place = f"{frames[0].filename}:{frames[0].lineno}" if frames else "the step"
     if any("/torchmetrics/" in frame.filename for frame in inside):
-        return f"{place} calls torchmetrics, which reads from the device and cuts the graph. Pass validate_args=False."
+        return (
+            f"{place} calls torchmetrics, which reads from the device and cuts the graph. "
+            "Pass validate_args=False."
+        )
     if read.fallback_op:
         return (
-            f"{place} uses {read.fallback_op}, which XLA cannot run. It falls back to the CPU and cuts the graph. "
-            "Prefer ops with static shapes, such as torch.where to a boolean mask."
+            f"{place} uses {read.fallback_op}, which XLA cannot run. It falls back to the CPU "
+            "and cuts the graph. Prefer ops with static shapes, such as torch.where to a boolean mask."
         )
     return (
         f"{place} reads a value from the device, which cuts the graph. Keep it a tensor "

@@ -56,7 +56,7 @@ class Update:
         self.skips = {"count": xla.upload([torch.tensor(already_skipped, device="cpu")])[0]}
 
     def release(self, optimizer: Optimizer) -> None:
-        """Leave an ordinary optimizer with its whole state on the CPU. Under ZeRO, every rank must call this."""
+        """Leave an ordinary optimizer, with its whole state on the CPU. Every rank must call this."""
         saved = optimizer.state_dict()
         for hook in self._hooks:
             hook.remove()

@@ -61,7 +61,7 @@ class Recorder:
         return pytree.tree_unflatten(leaves, self._structure)
 
     def finish(self) -> tuple[Recording, Callable[[], Any]] | None:
-        """The recording and the call that launches it. None if only `torch_xla.sync` can launch this trace."""
+        """The recording and the call that launches it. None if only a sync can launch this trace."""
         step, state = self._step, self._state
         if step.was_cut:
             return None

@@ -208,7 +208,7 @@ def _launching_nothing_on_error() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _without_surprise_outputs() -> Iterator[None]:
-    """Every live tensor is an output of the graph, so garbage that is collected at odd times recompiles it."""
+    """Every live tensor is an output of the graph, so garbage collected at odd times recompiles it."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -50,7 +50,9 @@ def reduce_twice(rank, culprit, fault, timeout, is_compiled):
 def assert_errors(outcomes, ranks, pattern):
     for rank in ranks:
         assert outcomes[rank].exit_code == 1, show(outcomes)
-        assert re.search(f"(?s)ddpx.errors.DDPXError: .*{pattern}", outcomes[rank].error or ""), show(outcomes)
+        assert re.search(f"(?s)ddpx.errors.DDPXError: .*{pattern}", outcomes[rank].error or ""), show(
+            outcomes
+        )
 
 
 @pytest.mark.parametrize(
@@ -117,7 +119,9 @@ def join(rank, timeout):
     ddpx.init("cpu", timeout=timeout)
 
 
-@pytest.mark.parametrize(("present", "cause"), [((0, 1), "rank 2 did not join"), ((1,), "rank 0 did not listen")])
+@pytest.mark.parametrize(
+    ("present", "cause"), [((0, 1), "rank 2 did not join"), ((1,), "rank 0 did not listen")]
+)
 def test_a_rank_that_never_joins_is_named(present, cause):
     given = [environment for rank, environment in enumerate(environments(3)) if rank in present]
     assert_errors(run_processes(join, given, SHORT, deadline=90), range(len(present)), cause)
@@ -132,7 +136,8 @@ def test_a_taken_port_is_named():
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"), [({"WORLD_SIZE": "4"}, "rank 2 has WORLD_SIZE=4"), ({"RANK": "1"}, "two processes have RANK=1")]
+    ("change", "cause"),
+    [({"WORLD_SIZE": "4"}, "rank 2 has WORLD_SIZE=4"), ({"RANK": "1"}, "two processes have RANK=1")],
 )
 def test_ranks_that_contradict_one_another_are_named(change, cause):
     given = environments(3)
@@ -164,6 +169,8 @@ def test_slurms_variables_are_read(monkeypatch):
     slurm = {"PROCID": "4", "NTASKS": "5", "LOCALID": "0", "NODEID": "2", "JOB_ID": "70123"}
     slurm |= {"STEP_NODELIST": "gpu-[03-04,9],other", "STEP_TASKS_PER_NODE": "2(x2),1"}
     monkeypatch.setattr(os, "environ", {f"SLURM_{name}": value for name, value in slurm.items()})
-    assert placement.from_environment() == placement.Placement(rank=4, world_size=5, address="gpu-03", port=15123)
+    assert placement.from_environment() == placement.Placement(
+        rank=4, world_size=5, address="gpu-03", port=15123
+    )
     del os.environ["SLURM_STEP_NODELIST"]  # A batch script outside srun.
     assert placement.from_environment() == placement.Placement()

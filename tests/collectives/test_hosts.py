@@ -73,7 +73,11 @@ def reduce_then_lose_the_link(rank, hosts):
     if rank == 1:
         ip("link", "set", "wire", "down")
     else:
-        subprocess.run(f"until ip -n {hosts[1]} link show wire | grep -q DOWN; do sleep 0.1; done", shell=True, check=True)
+        subprocess.run(
+            f"until ip -n {hosts[1]} link show wire | grep -q DOWN; do sleep 0.1; done",
+            shell=True,
+            check=True,
+        )
     step(values).item()
 
 

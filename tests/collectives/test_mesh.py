@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+import torch_xla
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
@@ -43,14 +44,32 @@ def four_ranks(rank):
         on_cpu = DeviceMesh("cpu", ranks, backend_override=(("gloo", None),) * ours.ndim)
         pairs = list(itertools.product(itertools.product(PLACEMENTS, repeat=ours.ndim), repeat=2))
         expected = redistributions(on_cpu, [whole] * len(pairs), pairs)
-        ways = [(ddpx.compile(redistributions, strict=True), slice(None)), (redistributions, slice(6, None, 37))]
+        ways = [
+            (ddpx.compile(redistributions, strict=True), slice(None)),
+            (redistributions, slice(6, None, 37)),
+        ]
         for run, chosen in ways:
+            torch_xla.sync()
             counts, wholes = Counts(), [whole.to(device) for _ in pairs[chosen]]
             for part, wanted in zip(run(ours, wholes, pairs[chosen]), expected[chosen], strict=True):
-                assert part == wanted if isinstance(wanted, str) else torch.equal(part.cpu(), wanted)
+                if isinstance(part, str) or isinstance(wanted, str):
+                    assert str(part) == str(wanted)
+                else:
+                    assert_close(part, wanted, 0)
             assert run is redistributions or counts.executions <= 1
         if ours.ndim == 1 and rank % 2:
             assert list(job.current()._channels) == [(0, 1, 2, 3)]
+
+    def compute(weight):
+        """Ops that redistribute by themselves, views, a write in place, and a backward pass."""
+        rows = distribute_tensor(weight, mesh, [Shard(0)]).requires_grad_()
+        (rows.t() @ rows).mul_(2)[1:].softmax(0).square().sum().backward()
+        return rows.grad.full_tensor()
+
+    expected = (whole / 35).requires_grad_()
+    (expected.t() @ expected).mul_(2)[1:].softmax(0).square().sum().backward()
+    gradient = ddpx.compile(compute)((whole / 35).to(device))
+    assert_close(gradient, torch.empty(0) if rank % 2 else expected.grad)
 
     named = ddpx.device_mesh([[0, 1], [2, 3]], ("across", "along"))["along"]
     summed = DTensor.from_local(torch.tensor([float(rank)]).to(device), named, [Partial()]).full_tensor()

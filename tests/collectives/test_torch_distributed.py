@@ -61,14 +61,16 @@ def cases(seed):
     draw = random.Random(seed)
     pairs = [(call, draw.choice(OPS)) for call in CALLS] + [(all_reduce, op) for op in OPS]
     for (call, op), dtype in itertools.product(pairs, DTYPES):
-        shape = draw.choice([(), (0,), (2, 0), *([draw.randint(1, 4) for _ in range(n)] for n in (1, 2, 2, 3))])
+        shape = draw.choice(
+            [(), (0,), (2, 0), *([draw.randint(1, 4) for _ in range(n)] for n in (1, 2, 2, 3))]
+        )
         if op == dist.ReduceOp.AVG and not dtype.is_floating_point:
             op = dist.ReduceOp.SUM
         yield call, op, dtype, shape, draw.random() < 0.5
 
 
 def random_rows(count, shape, dtype):
-    """Values whose sums and products every dtype holds exactly, so that the order of a reduction cannot show."""
+    """Every dtype holds these values' sums and products exactly, so a reduction's order cannot show."""
     values = torch.randint(-6, 7, (count, *shape))
     return (values / 2 if dtype.is_floating_point else values.abs() // 2).to(dtype)
 
@@ -92,7 +94,9 @@ def against_gloo(rank, world_size, seed):
 
         # gloo itself takes only contiguous tensors.
         expected = run([values.clone() for values in inputs], gloo, dense=True)
-        expected = [value.view(torch.uint8) != 0 if value.dtype == torch.bool else value for value in expected]
+        expected = [
+            value.view(torch.uint8) != 0 if value.dtype == torch.bool else value for value in expected
+        ]
         assert_close(run([values.clone() for values in inputs], ours), expected, 0)
         on_device, counts = [values.to(device) for values in inputs], Counts()
         results = torch_xla.compile(run, full_graph=True)(on_device, ours)
@@ -127,7 +131,10 @@ def other_calls(rank):
 
     rows = [torch.arange(6.0).view(3, 2) + 10 * r for r in range(3)]
     start = [0, 0, 1][rank]
-    expected = [torch.cat([rows[r][:r] for r in range(3)]), torch.cat([each[start : start + rank] for each in rows])]
+    expected = [
+        torch.cat([rows[r][:r] for r in range(3)]),
+        torch.cat([each[start : start + rank] for each in rows]),
+    ]
     for run in (uneven, ddpx.compile(uneven, strict=True)):
         assert_close(run(rows[rank].to(device)), (*expected, sum(rows).sum() if rank == 0 else None), 0)
 

@@ -47,7 +47,10 @@ def three_ranks(rank):
     pair = dist.new_group([0, 2])
     if rank != 1:
         assert ddpx.all_gather_uneven(torch.ones(rank + 1).to(device), group=pair).shape == (4,)
-    for odd, listed in [(torch.ones(4, 5), r"float32 \(4, 5\)"), (torch.ones(4, 2).long(), r"int64 \(4, 2\)")]:
+    for odd, listed in [
+        (torch.ones(4, 5), r"float32 \(4, 5\)"),
+        (torch.ones(4, 2).long(), r"int64 \(4, 2\)"),
+    ]:
         every_shape = rf"(?s)rank 0: float32 \(1, 2\).*rank 1: {listed}.*rank 2: float32 \(3, 2\)"
         with pytest.raises(ddpx.DDPXError, match=every_shape):
             ddpx.all_gather_uneven((odd if rank == 1 else torch.ones(rank + 1, 2)).to(device))

@@ -118,7 +118,12 @@ def compare_with_ddp(make_module, make_loaders, variants, devices=2, oracle="ddp
         L.seed_everything(1, verbose=False)
         module, fitter = make_module(), trainer(strategy, devices, **options())
         fitter.fit(module, *make_loaders())
-        outcome = module.state_dict(), dict(fitter.callback_metrics), fitter.global_step, extra and extra(module)
+        outcome = (
+            module.state_dict(),
+            dict(fitter.callback_metrics),
+            fitter.global_step,
+            extra and extra(module),
+        )
         if fits:
             assert_close(outcome, expected)
         else:

@@ -143,7 +143,9 @@ def explains(rank):
     ]
     assert report["samples_per_second"] > 0 and all(seconds > 0 for seconds in report["seconds"].values())
     assert len(list(Path("hlo/rank0").glob("*.hlo"))) == 3 and list(Path("profile").rglob("*.xplane.pb"))
-    with pytest.raises(ddpx.DDPXError, match=r'step 1: batch\["ids"\] changed from \(3, 6, 8\) to \(3, 7, 8\)'):
+    with pytest.raises(
+        ddpx.DDPXError, match=r'step 1: batch\["ids"\] changed from \(3, 6, 8\) to \(3, 7, 8\)'
+    ):
         trainer({"strict": True}, 1).fit(Branching(), iter([{"ids": torch.ones(3, n, 8)} for n in (6, 7, 7)]))
 
 
@@ -173,7 +175,10 @@ def names_cuts(rank):
     fitter.fit(module := Cutting(), loader(24))
     assert_close(module.net.state_dict(), expected.net.state_dict())
     cuts, lines = "\n".join(fitter.strategy.report()["graph_cuts"]), Path(__file__).read_text().splitlines()
-    named = {lines[int(number) - 1].split("# ")[-1]: text for number, text in re.findall(r"ddp\.py:(\d+) (.*)", cuts)}
+    named = {
+        lines[int(number) - 1].split("# ")[-1]: text
+        for number, text in re.findall(r"ddp\.py:(\d+) (.*)", cuts)
+    }
     assert "validate_args=False" in named["The metric."] and "aten::nonzero" in named["The fallback."]
     assert ("reads a value" in named.get("The read.", "")) == (rank == 0)
     with pytest.raises(ddpx.DDPXError, match=r"test_beyond_ddp\.py:\d+ .*strict=True"):

@@ -14,7 +14,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ddpx
@@ -40,7 +40,10 @@ FORMAT_1 = Path(__file__).with_name("format_1.ckpt")
 def global_batches(rank, world_size, folder, runs):
     """Each run trains up to a step, one epoch of which is 4 global batches of 6, whatever the world size."""
     inputs, labels = dataset(24).tensors
-    batches = [(x[rank::world_size], y[rank::world_size]) for x, y in zip(inputs.split(6), labels.split(6), strict=True)]
+    batches = [
+        (x[rank::world_size], y[rank::world_size])
+        for x, y in zip(inputs.split(6), labels.split(6), strict=True)
+    ]
     weights = []
     for strategy, source, epochs, target in runs:
         module, fitter = Tied("AdamW", lr=0.02), trainer(strategy, world_size, max_epochs=epochs)
@@ -69,9 +72,15 @@ def train_on(world_size, folder, *runs):
 
 
 def test_one_layout_across_world_sizes_zero_and_lightnings_ddp(tmp_path):
-    expected, *_ = train_on(2, tmp_path, ("ddp", None, 3, None), ("ddp", None, 1, "ddp.ckpt"), (ZERO, None, 1, "zero.ckpt"))
-    on_one = train_on(1, tmp_path, ("ddp", "zero.ckpt", 3, None), (TRACED, "zero.ckpt", 3, None), (ZERO, FORMAT_1, 3, None))
-    on_three = train_on(3, tmp_path, (ZERO_REPLAYED, "zero.ckpt", 3, None), (ZERO_REPLAYED, "ddp.ckpt", 3, None))
+    expected, *_ = train_on(
+        2, tmp_path, ("ddp", None, 3, None), ("ddp", None, 1, "ddp.ckpt"), (ZERO, None, 1, "zero.ckpt")
+    )
+    on_one = train_on(
+        1, tmp_path, ("ddp", "zero.ckpt", 3, None), (TRACED, "zero.ckpt", 3, None), (ZERO, FORMAT_1, 3, None)
+    )
+    on_three = train_on(
+        3, tmp_path, (ZERO_REPLAYED, "zero.ckpt", 3, None), (ZERO_REPLAYED, "ddp.ckpt", 3, None)
+    )
     for weights in on_one + on_three:
         assert_close(weights, expected)
     ours, theirs = (torch.load(tmp_path / name, weights_only=True) for name in ("zero.ckpt", "ddp.ckpt"))
@@ -80,7 +89,9 @@ def test_one_layout_across_world_sizes_zero_and_lightnings_ddp(tmp_path):
     assert ours["state_dict"]["net.0.weight"] is ours["state_dict"]["net.2.weight"]
     without_xla = "import sys; sys.modules.update(torch_xla=None, ddpx=None); import torch; "
     load = "assert torch.load(sys.argv[1], weights_only=True)['global_step'] == 4"
-    subprocess.run([sys.executable, "-c", without_xla + load, tmp_path / "zero.ckpt"], check=True, timeout=120)
+    subprocess.run(
+        [sys.executable, "-c", without_xla + load, tmp_path / "zero.ckpt"], check=True, timeout=120
+    )
 
 
 class Augmented(Dataset):
@@ -108,7 +119,9 @@ def resumes_exactly(rank):
     class Scheduled(Dropping):
         def configure_optimizers(self):
             optimizer = torch.optim.AdamW(self.parameters())
-            schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, self.trainer.estimated_stepping_batches)
+            schedule = torch.optim.lr_scheduler.OneCycleLR(
+                optimizer, 0.05, self.trainer.estimated_stepping_batches
+            )
             return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
     def fit(make_loader, *callbacks, source=None):
@@ -125,7 +138,10 @@ def resumes_exactly(rank):
 
     for name, make_loader in {
         "workers": lambda: DataLoader(Augmented(True), 4, shuffle=True, num_workers=1),
-        "stateful": lambda: StatefulDataLoader(Augmented(False), 4, shuffle=True, num_workers=1),
+        "wrapped": lambda: StatefulDataLoader(Augmented(True), 4, shuffle=True, num_workers=1),
+        "stateful": lambda: StatefulDataLoader(
+            Augmented(False), 4, sampler=DistributedSampler(range(160), 2, rank), num_workers=1
+        ),
     }.items():
         savers = [
             ModelCheckpoint(name, "{step}", every_n_train_steps=7, save_top_k=-1),
@@ -158,7 +174,9 @@ def bad_files(rank, folder):
         torch.save(torch.load(good) | {"extra": Path("x")}, folder / "unsafe.ckpt")
         torch.save(Classifier().state_dict(), folder / "bare.ckpt")
     fitter.strategy.barrier()
-    (resumed := trainer(REPLAYED, max_epochs=2)).fit(Classifier(), loader(8), ckpt_path="memory://runs/good.ckpt")
+    (resumed := trainer(REPLAYED, max_epochs=2)).fit(
+        Classifier(), loader(8), ckpt_path="memory://runs/good.ckpt"
+    )
     assert resumed.global_step == 2
     for module, name, cause in [
         (Classifier(), "cut", "truncated"),

@@ -14,7 +14,12 @@ def test_every_hook_finds_its_place_in_lightning_and_is_undone():
     fitter = trainer("ddpx")
     epoch_loop = fitter.fit_loop.epoch_loop
     owners = [fitter.fit_loop, epoch_loop, epoch_loop.val_loop, epoch_loop.automatic_optimization]
-    owners += [fitter._logger_connector, fitter._signal_connector, fitter._checkpoint_connector, fitter._data_connector]
+    owners += [
+        fitter._logger_connector,
+        fitter._signal_connector,
+        fitter._checkpoint_connector,
+        fitter._data_connector,
+    ]
     before, loops = [dict(vars(owner)) for owner in owners], Loops(fitter)
     for hook in (
         loops.around_optimization,
@@ -42,6 +47,8 @@ def test_every_private_call_of_torch_xla_exists_and_is_made_in_the_runtime_packa
     for file in (ROOT / "ddpx").rglob("*.py"):
         source = file.read_text()
         assert "_XLAC" not in source or "runtime" in file.parts, file
-        names.update(re.findall(r"\b(?:_xla|_XLAC)\.(_[a-z]\w+)", source), re.findall(r'"(_xla_\w+)"', source))
+        names.update(
+            re.findall(r"\b(?:_xla|_XLAC)\.(_[a-z]\w+)", source), re.findall(r'"(_xla_\w+)"', source)
+        )
     assert len(names) > 30
     assert [name for name in names - {"_XLAC"} if not hasattr(torch_xla._XLAC, name)] == []

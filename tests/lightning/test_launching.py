@@ -84,7 +84,9 @@ def test_a_failed_or_interrupted_job_ends_everywhere(tmp_path, fault, victim, si
     (tmp_path / "train.py").write_text(SCRIPT)
     ready = [tmp_path / f"ready{rank}" for rank in range(2)]
     with started(tmp_path, "train.py", fault) as process:
-        wait_until(lambda: all(file.exists() and file.read_text() for file in ready), 200, "training did not start")
+        wait_until(
+            lambda: all(file.exists() and file.read_text() for file in ready), 200, "training did not start"
+        )
         if victim == "all":
             os.killpg(process.pid, signal_number)
         elif victim is not None:
@@ -165,6 +167,10 @@ tpu.version()
 
 
 def test_no_trainer_asks_the_metadata_server_once_ddpx_is_imported():
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(("TPU_", "PJRT_"))}
-    done = subprocess.run([sys.executable, "-c", NO_METADATA], env=environment, capture_output=True, text=True, timeout=200)
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith(("TPU_", "PJRT_"))
+    }
+    done = subprocess.run(
+        [sys.executable, "-c", NO_METADATA], env=environment, capture_output=True, text=True, timeout=200
+    )
     assert done.stdout == "reached the control\n" and "asked http://metadata" in done.stderr, done.stderr

@@ -57,7 +57,9 @@ def manual_optimization_with_two_optimizers(rank):
             self.log("loss", loss)
 
         def configure_optimizers(self):
-            return torch.optim.Adam(self.maker.parameters(), 0.01), torch.optim.SGD(self.critic.parameters(), 0.1)
+            return torch.optim.Adam(self.maker.parameters(), 0.01), torch.optim.SGD(
+                self.critic.parameters(), 0.1
+            )
 
     oracle = "ddp_find_unused_parameters_true"
     fits = compare_with_ddp(Adversarial, lambda: [loader(80)], [TRACED, ZERO_REPLAYED], oracle=oracle)
@@ -114,7 +116,10 @@ def layers_unfrozen_mid_run(rank):
 
     variants = [REPLAYED, ZERO]
     compare_with_ddp(
-        lambda: Thawing("Adam", lr=0.02), lambda: [loader(96)], variants, oracle="ddp_find_unused_parameters_true"
+        lambda: Thawing("Adam", lr=0.02),
+        lambda: [loader(96)],
+        variants,
+        oracle="ddp_find_unused_parameters_true",
     )
 
     # torch's DDP never reduces a layer that was frozen at the start. ddpx does.
@@ -181,7 +186,12 @@ def built_in_callbacks(rank):
             callbacks.LearningRateMonitor(),
             callbacks.ModelCheckpoint(monitor="val_loss"),
         ]
-        limits = {"max_epochs": 9, "max_time": {"hours": 1}, "enable_checkpointing": True, "log_every_n_steps": 2}
+        limits = {
+            "max_epochs": 9,
+            "max_time": {"hours": 1},
+            "enable_checkpointing": True,
+            "log_every_n_steps": 2,
+        }
         return {"callbacks": chosen, "logger": CSVLogger("."), "profiler": "simple", **limits}
 
     fits = compare_with_ddp(Plateauing, lambda: [loader(64), loader(16)], [REPLAYED], options=options)
@@ -199,7 +209,9 @@ def built_in_callbacks(rank):
 @case
 def every_kind_of_data(rank):
     inputs, labels = dataset(48).tensors
-    batches = [{"x": [inputs[i : i + 4]], "y": labels[i : i + 4], "id": f"n{i}"} for i in range(rank * 4, 48, 8)]
+    batches = [
+        {"x": [inputs[i : i + 4]], "y": labels[i : i + 4], "id": f"n{i}"} for i in range(rank * 4, 48, 8)
+    ]
 
     class Stream(IterableDataset):
         def __iter__(self):
@@ -214,7 +226,11 @@ def every_kind_of_data(rank):
             self.log("val_loss", self.loss(batch), sync_dist=True)
 
     def loaders():
-        several = {"list": DataLoader(batches, None), "generator": (batch for batch in batches), "stream": DataLoader(Stream(), None)}
+        several = {
+            "list": DataLoader(batches, None),
+            "generator": (batch for batch in batches),
+            "stream": DataLoader(Stream(), None),
+        }
         return several, [loader(8), loader(12, 2)]
 
     compare_with_ddp(Nested, loaders, [TRACED, REPLAYED])
@@ -282,7 +298,9 @@ def activation_checkpointing(rank):
         trainer(strategy | {"hlo_dir": f"hlo{reentrant}"}).fit(module, loader(64))
         weights[reentrant] = module.state_dict()
         graph = open(f"hlo{reentrant}/rank{rank}/training_step_1.hlo").read()  # noqa: SIM115
-        assert ("opt-barrier" in graph, graph.count(" tanh(")) == ((False, 1) if reentrant is None else (True, 2))
+        assert ("opt-barrier" in graph, graph.count(" tanh(")) == (
+            (False, 1) if reentrant is None else (True, 2)
+        )
     assert_close(weights[True], weights[None])
     assert_close(weights[False], weights[None])
 

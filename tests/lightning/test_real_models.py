@@ -34,7 +34,7 @@ class CausalLanguageModel(Classifier):
         return torch.randint(50, (4, 16))
 
     def loss(self, batch):
-        return self.net(batch, labels=batch).loss
+        return self.net(batch, attention_mask=(batch > 2) | (batch.cumsum(1) < 60), labels=batch).loss
 
 
 def against_eager(rank, kind):

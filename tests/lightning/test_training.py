@@ -55,7 +55,9 @@ def counts_for_each_optimizer(rank):
     for name, strategy in [("SGD", TRACED), ("Adam", TRACED), ("AdamW", REPLAYED)]:
         counter = PerBatch()
         module = Normalized(name, lr=0.01, **({"momentum": 0.9} if name == "SGD" else {}))
-        fitter = trainer(strategy, max_epochs=2, callbacks=[counter], enable_progress_bar=True, limit_val_batches=0)
+        fitter = trainer(
+            strategy, max_epochs=2, callbacks=[counter], enable_progress_bar=True, limit_val_batches=0
+        )
         fitter.fit(module, loader(64))
         assert counter.compiles == [1] * 16
         assert counter.executions == list(range(1, 17))
@@ -92,7 +94,10 @@ def test_accumulation_adds_fixed_graphs_and_reduces_once_an_update():
 
 def counts_with_evaluation(rank):
     for strategy in (TRACED, REPLAYED):
-        counts, fitter = Counts(), trainer(strategy | {"strict": True}, 1, max_epochs=2, num_sanity_val_steps=2)
+        counts, fitter = (
+            Counts(),
+            trainer(strategy | {"strict": True}, 1, max_epochs=2, num_sanity_val_steps=2),
+        )
         fitter.fit(module := Evaluated(), loader(22), loader(12))
         assert counts.compiles == 3
         reasons = [graph["reason"] for graph in fitter.strategy.report()["graphs"]]
@@ -159,12 +164,16 @@ def honours_precision(rank):
         ("bf16-true", TRACED, (bfloat16, bfloat16, bfloat16)),
     ]:
         module, counter = Typed(), PerBatch()
-        trainer(strategy, precision=precision, callbacks=[counter], limit_val_batches=0).fit(module, loader(160, 8))
+        trainer(strategy, precision=precision, callbacks=[counter], limit_val_batches=0).fit(
+            module, loader(160, 8)
+        )
         assert (module.types, counter.compiles[-1]) == (types, 1)
         losses[precision] = torch.tensor(counter.losses)
     for precision in ("bf16-mixed", "bf16-true"):
         assert not torch.equal(losses[precision], losses["32-true"])
-        assert_close(losses[precision], losses["32-true"], 0.04)  # bfloat16 has 8 bits, and the loss is near 1.5.
+        assert_close(
+            losses[precision], losses["32-true"], 0.04
+        )  # bfloat16 has 8 bits, and the loss is near 1.5.
 
 
 def test_bfloat16_is_honoured_with_batch_norm():

@@ -39,11 +39,15 @@ def stepper(model, optimizer):
 
 def resnet(rank):
     def make():
-        return torchvision.models.ResNet(torchvision.models.resnet.BasicBlock, [1, 1, 1, 1], num_classes=4).double()
+        return torchvision.models.ResNet(
+            torchvision.models.resnet.BasicBlock, [1, 1, 1, 1], num_classes=4
+        ).double()
 
     device = ddpx.init()
     model, reference = both(make, bucket_cap_mb=10)
-    step, expected = (stepper(each, torch.optim.SGD(each.parameters(), 0.01, 0.9)) for each in (model, reference))
+    step, expected = (
+        stepper(each, torch.optim.SGD(each.parameters(), 0.01, 0.9)) for each in (model, reference)
+    )
     counts = Counts()
     for compiled in [torch_xla.compile(step, full_graph=True)] * 3 + [ddpx.compile(step, strict=True)] * 2:
         inputs, labels = torch.randn(4, 3, 32, 32).double(), torch.randint(4, (4,))
@@ -104,7 +108,9 @@ def meanings(rank):
     expected = gradients(reference, inputs, range(4))
     recompute = lambda layer, inputs: checkpoint(layer, inputs, use_reentrant=True)  # noqa: E731
     assert_close(gradients(model, inputs.to(device), range(4), recompute), expected)
-    compressed = ddpx.DistributedDataParallel(copy.deepcopy(reference.module).to(device), compression=torch.bfloat16)
+    compressed = ddpx.DistributedDataParallel(
+        copy.deepcopy(reference.module).to(device), compression=torch.bfloat16
+    )
     for rounded, exact in zip(gradients(compressed, inputs.to(device), range(4)), expected, strict=True):
         assert rounded.dtype == torch.float32 and (rounded.cpu() - exact).norm() < exact.norm() * 2**-6
     assert not torch.equal(compressed.module.layers[0].weight.grad.cpu(), expected[0])

@@ -14,7 +14,9 @@ from tests.harness import Counts, assert_close, collective_calls, run_ranks
 def grouped_adamw(model):
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     matrices, others = ([p for p in trained if (p.dim() == 2) == wanted] for wanted in (True, False))
-    return torch.optim.AdamW([{"params": matrices}, {"params": others, "weight_decay": 0, "lr": 0.003}], 0.01, weight_decay=0.1)
+    return torch.optim.AdamW(
+        [{"params": matrices}, {"params": others, "weight_decay": 0, "lr": 0.003}], 0.01, weight_decay=0.1
+    )
 
 
 def train_both(reference, group_size=None, max_norm=None, passes=1, replay=False):

@@ -12,19 +12,39 @@ from tests.harness import Counts, assert_close, run_ranks
 
 SETTINGS = [
     (optim.SGD, {}, lambda o: schedule.StepLR(o, 3)),
-    (optim.SGD, {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1}, lambda o: schedule.CyclicLR(o, 0, 0.1, 3)),
-    (optim.SGD, {"momentum": 0.9, "nesterov": True, "maximize": True}, lambda o: schedule.MultiStepLR(o, [2])),
+    (
+        optim.SGD,
+        {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1},
+        lambda o: schedule.CyclicLR(o, 0, 0.1, 3),
+    ),
+    (
+        optim.SGD,
+        {"momentum": 0.9, "nesterov": True, "maximize": True},
+        lambda o: schedule.MultiStepLR(o, [2]),
+    ),
     (optim.Adam, {"weight_decay": 0.1, "amsgrad": True}, lambda o: schedule.OneCycleLR(o, 0.05, 20)),
-    (optim.AdamW, {"betas": (0.0, 0.9)}, lambda o: schedule.LambdaLR(o, lambda step: [0, 1, 100, 1][step % 4] / 9)),
+    (
+        optim.AdamW,
+        {"betas": (0.0, 0.9)},
+        lambda o: schedule.LambdaLR(o, lambda step: [0, 1, 100, 1][step % 4] / 9),
+    ),
     (optim.Adamax, {"weight_decay": 0.1}, lambda o: schedule.CosineAnnealingLR(o, 5)),
     (optim.NAdam, {"weight_decay": 0.1, "decoupled_weight_decay": True}, lambda o: schedule.LinearLR(o)),
     (optim.RAdam, {"weight_decay": 0.1}, lambda o: schedule.ExponentialLR(o, 0.9)),
     (optim.RAdam, {"betas": (0.9, 0.9)}, lambda o: schedule.PolynomialLR(o, 20)),
     (optim.Adagrad, {"lr_decay": 0.1, "initial_accumulator_value": 0.5}, lambda o: schedule.ConstantLR(o)),
     (optim.Adadelta, {"weight_decay": 0.1}, lambda o: schedule.CosineAnnealingWarmRestarts(o, 4)),
-    (optim.RMSprop, {"momentum": 0.5, "centered": True}, lambda o: schedule.MultiplicativeLR(o, lambda _: 0.9)),
+    (
+        optim.RMSprop,
+        {"momentum": 0.5, "centered": True},
+        lambda o: schedule.MultiplicativeLR(o, lambda _: 0.9),
+    ),
     (optim.Rprop, {}, lambda o: schedule.ChainedScheduler([schedule.StepLR(o, 2), schedule.LinearLR(o)])),
-    (optim.ASGD, {"t0": 3, "lambd": 0.1}, lambda o: schedule.SequentialLR(o, [schedule.LinearLR(o)] * 2, [4])),
+    (
+        optim.ASGD,
+        {"t0": 3, "lambd": 0.1},
+        lambda o: schedule.SequentialLR(o, [schedule.LinearLR(o)] * 2, [4]),
+    ),
     (optim.Adafactor, {"weight_decay": 0.1}, lambda o: schedule.StepLR(o, 5)),
     (optim.Muon, {}, lambda o: schedule.StepLR(o, 5)),
 ]
@@ -87,5 +107,7 @@ def test_no_optimizer_or_schedule_compiles_twice_or_strays_from_torch():
 
 
 def test_every_optimizer_of_torch_is_covered():
-    kinds = {kind for _, kind in inspect.getmembers(optim, inspect.isclass) if issubclass(kind, optim.Optimizer)}
+    kinds = {
+        kind for _, kind in inspect.getmembers(optim, inspect.isclass) if issubclass(kind, optim.Optimizer)
+    }
     assert kinds - {kind for kind, _, _ in SETTINGS} == {optim.Optimizer, optim.LBFGS, optim.SparseAdam}

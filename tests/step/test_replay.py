@@ -76,7 +76,13 @@ def keeping_a_tensor(loop, index):
 CASES = {
     "nothing changes": (5, {}),
     "copies are made between steps": (8, {"between": keep_copies}),
-    "an attribute": (8, {"weight": lambda loop, _: loop.weight, "between": lambda loop, i: setattr(loop, "weight", 1 + i // 7)}),
+    "an attribute": (
+        8,
+        {
+            "weight": lambda loop, _: loop.weight,
+            "between": lambda loop, i: setattr(loop, "weight", 1 + i // 7),
+        },
+    ),
     "a global": (8, {"weight": lambda *_: SCALE, "between": set_global}),
     "evaluation mode": (8, {"between": lambda loop, index: loop.model[2].train(index < 7)}),
     "a parameter is unfrozen": (8, {"between": lambda loop, index: loop.model[0].requires_grad_(index >= 7)}),
@@ -123,7 +129,9 @@ def lightning_cases(rank):
 
         def configure_optimizers(self):
             optimizer = torch.optim.SGD(self.parameters(), 0.1)
-            return [optimizer], [{"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 8), "interval": "step"}]
+            return [optimizer], [
+                {"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 8), "interval": "step"}
+            ]
 
     class Counting(L.Callback):
         calls = 0

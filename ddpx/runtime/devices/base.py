@@ -41,7 +41,7 @@ class Device(ABC):
         """Switch the kernels that replace XLA's slow ones, on a device that has such."""
 
     def use_compile_cache(self, folder: str | os.PathLike[str] | None, placement: Placement) -> None:
-        """Keep compiled graphs on disk, by default in the user's cache folder. Call before the first compile."""
+        """Keep compiled graphs on disk, by default in the user's cache. Call before the first compile."""
         if folder is not None and not self.loads_compile_cache:
             raise DDPXError(
                 f"cache_dir is set, but XLA cannot load cached graphs on {self.kind}. Leave it unset."
