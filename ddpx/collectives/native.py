@@ -67,7 +67,12 @@ class NativeTransport(Transport):
 
     def all_gather(self, label: str, members: Members, tensor: torch.Tensor) -> torch.Tensor:
         groups, shape = self._groups(members), (len(members.ranks), *tensor.shape)
-        return self._run(lambda flat: native_ops.all_gather(flat, groups), tensor, shape)
+
+        def gather(flat: torch.Tensor) -> torch.Tensor:
+            parts = native_ops.all_gather(_tiled(flat[None]), groups).view(len(members.ranks), -1)
+            return parts[:, : len(flat)].reshape(-1)
+
+        return self._run(gather, tensor, shape)
 
     def reduce_scatter(self, label: str, members: Members, tensor: torch.Tensor, op: str) -> torch.Tensor:
         groups = self._groups(members)
@@ -76,10 +81,8 @@ class NativeTransport(Transport):
             return functools.reduce(_COMBINE[op], rows.unbind())
 
         def scatter(flat: torch.Tensor) -> torch.Tensor:
-            # Unless each part is a whole number of tiles, the TPU compiler all-reduces, at twice the traffic.
             parts = flat.view(len(members.ranks), -1)
-            tiles = torch.nn.functional.pad(parts, (0, -parts.shape[1] % _TILE)).view(-1, _TILE_WIDTH)
-            return native_ops.reduce_scatter(tiles, op, groups).view(-1)[: parts.shape[1]]
+            return native_ops.reduce_scatter(_tiled(parts), op, groups).view(-1)[: parts.shape[1]]
 
         return self._run(scatter, tensor, tensor.shape[1:])
 
@@ -109,6 +112,11 @@ class NativeTransport(Transport):
         self.state["token"] = token | (result[:1] == 0)
         result = torch.view_copy(result, tuple(shape))
         return result != 0 if tensor.dtype == torch.bool else result.to(tensor.dtype)
+
+
+def _tiled(parts: torch.Tensor) -> torch.Tensor:
+    """Parts that are not whole tiles make the TPU compiler all-reduce instead, at twice the traffic."""
+    return torch.nn.functional.pad(parts, (0, -parts.shape[1] % _TILE)).view(-1, _TILE_WIDTH)
 
 
 def _xla_reduces(tensor: torch.Tensor, op: str) -> bool:

@@ -54,7 +54,10 @@ def collectives(texts: list[tuple[str, int]], replicas: int) -> list[Collective]
             group_size = _group_size(match["rest"], replicas)
             size = _bytes(results.get(match["name"], match["shape"]))
             size *= group_size if match["kind"] == "reduce-scatter" else 1
-            sizes.setdefault((match["kind"], group_size), []).extend([size] * repeats)
+            # The TPU compiler writes a large reduce-scatter as an all-reduce in a computation of this name.
+            is_scatter = text.startswith("%all-reduce-scatter", text.rfind("\n%", 0, match.end()) + 1)
+            kind = "reduce-scatter" if is_scatter else match["kind"]
+            sizes.setdefault((kind, group_size), []).extend([size] * repeats)
     return [
         Collective(kind=kind, group_size=group_size, count=len(each), bytes=sum(each))
         for (kind, group_size), each in sorted(sizes.items())

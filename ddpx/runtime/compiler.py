@@ -76,7 +76,7 @@ def environment(platform: str, generation: str) -> dict[str, str]:
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
         "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
         "TPU_LOG_DIR": "disabled",
-        "TF_CPP_MIN_LOG_LEVEL": "2",
+        "TF_CPP_MIN_LOG_LEVEL": "3",
     }
     if platform == "tpu":
         # The last of two flags wins, so the user's go last.

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -99,10 +99,12 @@ def launch_together():
         torch_xla.sync()
 
     with ThreadPoolExecutor(2) as threads:
-        hits = xla.counter("CachedCompile")
+        hits, seconds = xla.counter("CachedCompile"), xla.compile_seconds()
         first = threads.submit(launch, "xla:0")
-        while not first.done() and xla.counter("CachedCompile") == hits:
+        while not first.done() and (xla.counter("CachedCompile"), xla.compile_seconds()) == (hits, seconds):
             time.sleep(0.01)
+        if xla.compile_seconds() != seconds:
+            wait([first], timeout=2)  # An executable enters the cache just after its compile is timed.
         threads.submit(launch, "xla:1").result()
         first.result()
 
