@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any
 
 import lightning.pytorch as pl
@@ -22,6 +22,7 @@ from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.strategies.launchers.launcher import _Launcher
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
+from torch.utils.data import BatchSampler
 
 Launcher = _Launcher
 ResultCollection = _ResultCollection
@@ -291,6 +292,18 @@ class Loops:
 
     def _training_loaders(self) -> list[Any]:
         return self._fit._combined_loader.flattened if self._fit._combined_loader is not None else []
+
+    @property
+    def next_batch_is_short_and_last(self) -> bool:
+        if self._epoch.batch_idx + 2 != self.trainer.num_training_batches:
+            return False
+        batchers = [getattr(loader, "batch_sampler", None) for loader in self._training_loaders()]
+        return any(
+            isinstance(each, BatchSampler)
+            and isinstance(each.sampler, Sized)
+            and len(each.sampler) < len(each) * each.batch_size
+            for each in batchers
+        )
 
     def _training_samplers(self) -> list[Any]:
         loaders = self._training_loaders()

@@ -73,16 +73,20 @@ class Launcher(internals.Launcher):
                 "In a notebook, a Trainer with several replicas can fit once. "
                 "Make a new Trainer, and pass ckpt_path= to go on from where this one stopped."
             )
-        work = functools.partial(_work, call, trainer, torch.get_rng_state())
+        if trainer.state.fn == "predict":  # So that every prediction comes back, and in order.
+            environments = [Placement().as_environment()]
+        work = functools.partial(_work, call, trainer, torch.get_rng_state(), len(environments))
         (collected, report), *_ = spawn(work, environments)
         self._has_fitted |= trainer.state.fn == "fit"
         self._strategy.last_report = report
         return internals.recover_results(trainer, collected)
 
 
-def _work(call: Callable[[], Any], trainer: pl.Trainer, random_state: torch.Tensor) -> Any:
+def _work(call: Callable[[], Any], trainer: pl.Trainer, random_state: torch.Tensor, replicas: int) -> Any:
+    strategy: Any = trainer.strategy
+    strategy.parallel_devices = strategy.parallel_devices[:replicas]
     torch.set_rng_state(random_state)
-    return internals.collect_results(trainer, call()), trainer.strategy.report()  # type: ignore[attr-defined]
+    return internals.collect_results(trainer, call()), strategy.report()
 
 
 def _rerun_script(places: list[Placement], environments: list[dict[str, str]]) -> None:

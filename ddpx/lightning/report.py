@@ -68,7 +68,7 @@ class RunClock:
 def show(report: dict[str, Any]) -> None:
     seconds, graphs, buckets = report["seconds"], report["graphs"], report["buckets"]
     lines = [
-        f"{report['samples_per_second']:,.0f} samples/s. Of {seconds['total']:.1f} s: "
+        f"{report['samples_per_second']:,.1f} samples/s. Of {seconds['total']:.1f} s: "
         f"compile {seconds['compile']:.1f}, training steps {seconds['step']:.1f}, "
         f"data wait {seconds['data_wait']:.1f}. Tracing took {seconds['trace']:.1f} s.",
         f"{report['traced_calls']} calls traced, {report['replayed_calls']} replayed. "

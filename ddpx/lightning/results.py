@@ -108,13 +108,14 @@ class DeferredResults(ResultCollection):
 
     def _flush(self) -> None:
         queue, self._queue, self._has_step_values = self._queue, [], False
-        latest = {(call.fx, call.name, call.dataloader_idx): i for i, (call, *_) in enumerate(queue)}
-        # Of the values that are not accumulated, only the last can still be seen.
+        keys = [((call.fx, call.name, call.dataloader_idx), i) for i, (call, *_) in enumerate(queue)]
+        # Of the values that are not accumulated, only the last can still be seen. The first keeps the names
+        # in the order of logging, in which all ranks must sync them, whenever each rank flushes.
+        ends = {*dict(keys).values(), *dict(reversed(keys)).values()}
         needed = [
             entry
             for i, entry in enumerate(queue)
-            if (entry.call.options["on_epoch"] and entry.call.metric is None)
-            or latest[entry.call.fx, entry.call.name, entry.call.dataloader_idx] == i
+            if i in ends or (entry.call.options["on_epoch"] and entry.call.metric is None)
         ]
         tensors = [value for entry in needed for value in entry[1:] if isinstance(value, torch.Tensor)]
         read = dict(zip(map(id, tensors), xla.download(tensors), strict=True))

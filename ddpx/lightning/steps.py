@@ -1,6 +1,8 @@
 """Hand each of a Trainer's batches to the compiled step."""
 
 import functools
+import inspect
+import os
 import time
 import warnings
 from collections.abc import Callable
@@ -50,7 +52,10 @@ class CompiledSteps:
     ) -> None:
         self._loops, self._trainer, self._group, self._journal = loops, loops.trainer, group, journal
         self._module = loops.trainer.lightning_module
-        self.seed = torch.initial_seed()
+        # Like eager dropout, each call of `predict` or `test` draws anew unless it is seeded anew.
+        is_seeded = self._trainer.state.fn == "fit" or "PL_GLOBAL_SEED" in os.environ
+        self.seed = torch.initial_seed() if is_seeded else int(torch.randint(2**62, (), device="cpu"))
+        self._seed_at()
         self._buffers_may_differ = False
         self._shared_batches: list[float] = []
         self._callback_hook = hook_inside_the_step(self._trainer)
@@ -99,6 +104,10 @@ class CompiledSteps:
             (False, False): "ends an accumulation",
         }[is_first, is_accumulating]
         is_last = trainer.is_last_batch
+        # A short batch has a recording of its own, so the one before it is the last chance for a check.
+        is_at_an_end = (
+            is_last or loops.next_batch_is_short_and_last or trainer.global_step + 1 == trainer.max_steps
+        )
         inputs = {name: value for name, value in arguments.items() if name != "batch_idx"}
         self._journal.calls["samples"] += _samples(inputs) * self._group.size
         call = Call(
@@ -107,7 +116,7 @@ class CompiledSteps:
             number=trainer.global_step,
             phase=phase,
             shape_excuse="a short last batch" if is_last else None,
-            must_trace=batch_idx == 0 or is_last or trainer.global_step + 1 == trainer.max_steps,
+            must_trace=batch_idx == 0 or is_at_an_end,
         )
         started = time.perf_counter() - self._journal.seconds["compile"]
         output = self._run("training step", call, loops.batches_trained)
@@ -126,7 +135,7 @@ class CompiledSteps:
         batch, *indexes = args
         loader = indexes[1] if len(indexes) > 1 else 0
         batch_idx = indexes[0] if indexes else self._loops.evaluation_batch_idx
-        is_last = batch_idx + 1 >= self._loops.evaluation_batch_counts()[loader]
+        remaining = self._loops.evaluation_batch_counts()[loader] - batch_idx - 1
         is_shared = name == "predict step" or batch_idx < self._shared_batches[loader]
         if isinstance(results := self._loops.active_results, DeferredResults):
             results.can_sync_step = is_shared
@@ -135,8 +144,8 @@ class CompiledSteps:
             arguments={"batch": batch, "is_shared": is_shared},
             number=self._trainer.global_step,
             phase=f"loader {loader}" if loader else "",
-            shape_excuse="a short last batch" if is_last or not is_shared else None,
-            must_trace=batch_idx == 0 or is_last,
+            shape_excuse="a short last batch" if remaining == 0 or not is_shared else None,
+            must_trace=batch_idx == 0 or remaining <= 1,
         )
         return self._run(name, call, self._trainer.global_step, loader, batch_idx)
 
@@ -149,13 +158,22 @@ class CompiledSteps:
             with results.capturing() as entries:
                 return step(), entries
 
-        # From the position alone, so that a resumed run draws what the unbroken one did.
-        xla.set_seed(hash((self.seed, self._group.rank, _STEP_NAMES.index(name), *position)))
+        self._seed_at(_STEP_NAMES.index(name), *position)
         call.function = step_with_logs
         output, entries = self._runners[name].run(call)
         if entries:
             results.extend(entries)
         return output
+
+    def seed_batch_hooks(self) -> None:
+        """For random ops before the step, such as augmentation in `on_after_batch_transfer`."""
+        loops = self._loops
+        position = () if self._trainer.training else (loops.evaluation_batch_idx,)
+        self._seed_at(len(_STEP_NAMES), loops.batches_trained + 1, *(index + 1 for index in position))
+
+    def _seed_at(self, *position: int) -> None:
+        """From the position alone, so that a resumed run draws what the unbroken one did."""
+        xla.set_seed(hash((self.seed, self._group.rank, *position)))
 
     def _without_repeats(
         self, choose: Callable[..., Any], loader: Any, shuffle: bool, mode: Any = None
@@ -166,7 +184,14 @@ class CompiledSteps:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Using `DistributedSampler`")
             sampler = choose(loader, shuffle, mode)
-        if sampler is not loader.sampler and isinstance(sampler, DistributedSampler):
+        if sampler is loader.sampler or not isinstance(sampler, DistributedSampler):
+            return sampler
+        if sampler.total_size > len(sampler.dataset) and _gathers_by_itself(self._module):  # type: ignore[arg-type]
+            self._journal.say_once(
+                "As under DDP, evaluation repeats a few samples, because self.all_gather needs equal shares. "
+                "With ddpx.all_gather_uneven in its place, each sample counts once."
+            )
+        else:
             sampler.total_size = len(sampler.dataset)  # type: ignore[arg-type]
             sampler.num_samples = len(range(sampler.rank, sampler.total_size, sampler.num_replicas))
         return sampler
@@ -180,6 +205,18 @@ class CompiledSteps:
             metrics = get_metrics(*args, **kwargs)
             self._bar_metrics = time.monotonic(), metrics
         return dict(metrics)
+
+
+def _gathers_by_itself(module: pl.LightningModule) -> bool:
+    """Whether a method of the user's, other than `training_step`, calls `all_gather`."""
+    methods = inspect.getmembers_static(type(module), inspect.isfunction)
+    codes = [
+        inspect.unwrap(method).__code__
+        for name, method in methods
+        if name not in ("training_step", "all_gather")
+    ]
+    nested = [constant for code in codes for constant in code.co_consts if inspect.iscode(constant)]
+    return any("all_gather" in code.co_names for code in (*codes, *nested))
 
 
 def _advance(steps: list[tuple[Any, str, int]]) -> None:

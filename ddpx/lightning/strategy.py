@@ -149,6 +149,11 @@ class DDPXStrategy(RankedStrategy):
 
     # Stepping
 
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        if self._session is not None and self._session.trainer.state.stage is not None:
+            self._session.steps.seed_batch_hooks()
+        return super().batch_to_device(batch, device, dataloader_idx)
+
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._own_io.raise_if_failed()
         trainer = self._running.trainer

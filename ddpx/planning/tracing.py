@@ -78,10 +78,11 @@ def trace_step(
     accumulated = trainer.get("accumulate_grad_batches", 1)
     watcher = _Watcher(dry_run, accumulated)
     # Replay launches the graph that tracing does, and a plan writes no files.
-    unused = {"replay": False, "hlo_dir": None, "profile_dir": None, "cache_dir": None}
+    unused: dict[str, Any] = {"replay": False, "hlo_dir": None, "profile_dir": None, "cache_dir": None}
+    shortened: dict[str, Any] = {"accumulate_grad_batches": min(accumulated, _PHASES)}
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(_Done):
         pl.Trainer(
-            **trainer | {"accumulate_grad_batches": min(accumulated, _PHASES)},
+            **trainer | shortened,
             strategy=DDPXStrategy(**strategy | unused),
             accelerator="cpu",
             devices=1,

@@ -123,7 +123,7 @@ def compile_for(devices: Any, graph: Graph) -> Compiled:
     traced = xla_client.XlaComputation(graph.hlo)
     with mlir.make_ir_context():
         module = ir.Module.parse(_jax.mlir.xla_computation_to_mlir_module(traced))
-        main = ir.SymbolTable(module.operation)["main"]
+        main: Any = ir.SymbolTable(module.operation)["main"]
         donor, donated = {"jax.buffer_donor": ir.BoolAttr.get(True)}, set(graph.donated)
         main.arg_attrs = [ir.DictAttr.get(donor if i in donated else {}) for i in range(len(main.arguments))]
         program = mlir.module_to_bytecode(module)

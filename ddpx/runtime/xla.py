@@ -1,5 +1,6 @@
 """torch_xla's private calls, under names that say what they do."""
 
+import collections
 import operator
 import warnings
 from collections.abc import Callable, Sequence
@@ -170,11 +171,22 @@ def compile_graph(outputs: list[torch.Tensor], donated: Sequence[torch.Tensor]) 
     return graph
 
 
-def run_graph(graph: bytes, inputs: list[torch.Tensor], donors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Launch a compiled graph. Sync first: this waits, holding the GIL, for the launch before to end."""
+def run_graph(
+    graph: bytes, inputs: list[torch.Tensor], targets: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    """Launch a compiled graph, and assign its first outputs to `targets`.
+
+    Sync first: this waits, holding the GIL, for the launch before to end.
+    """
+    outputs = _xla._run_cached_graph(graph, inputs)
     # Freeing a donated buffer waits for the graph that took it, so keep them until the next launch.
-    _donated[:] = map(value_of, donors)
-    return _xla._run_cached_graph(graph, inputs)
+    _donated[:] = map(torch._from_functional_tensor, targets)
+    # `assign`, in loops that run in C: a replay spends much of its host time here.
+    results = map(torch._from_functional_tensor, outputs)
+    collections.deque(map(torch._functionalize_replace, targets, results), maxlen=0)
+    collections.deque(map(torch._functionalize_commit_update, targets), maxlen=0)
+    collections.deque(map(torch._functionalize_sync, targets), maxlen=0)  # type: ignore[attr-defined]
+    return outputs
 
 
 def counter(name: str) -> int:

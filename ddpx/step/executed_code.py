@@ -31,7 +31,7 @@ class ExecutedCode:
     def recording(self) -> Iterator[None]:
         codes, debugger = self._codes, sys.gettrace()
 
-        def on_call(frame: types.FrameType, event: str, argument: Any) -> Any:
+        def on_call(frame: types.FrameType, event: Any, argument: Any) -> Any:
             code = frame.f_code
             if id(code) not in codes:
                 codes[id(code)] = code

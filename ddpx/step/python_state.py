@@ -79,7 +79,7 @@ class PythonState:
         self._watches: list[_Watch] = []
         self._reads: list[Callable[[], Any]] = []
         self._values: list[Any] = []
-        self._seen: dict[int, Any] = {}
+        self._seen: dict[Any, Any] = {}
         self._opaque = (*_OPAQUE, *opaque)
         for name, root in roots.items():
             self.add(name, root)
@@ -136,11 +136,15 @@ class PythonState:
             )
 
     def _visit(self, name: str, value: Any, route: frozenset[str], depth: int) -> None:
-        if isinstance(value, (*PLAIN, *self._opaque)) or id(value) in self._seen:
+        if isinstance(value, (*PLAIN, *self._opaque)):
+            return
+        # An object with two names is watched under both, since the step may know only one. Depth ends cycles.
+        visit = id(value), None if isinstance(value, nn.Module) else route
+        if visit in self._seen:
             return
         if depth > _MAX_DEPTH and not isinstance(value, nn.Module):
             return
-        self._seen[id(value)] = value
+        self._seen[visit] = value
         if isinstance(value, nn.Module):
             self._visit_module(name, value)
         elif isinstance(value, torch.Tensor):

@@ -1,6 +1,7 @@
 """A compiled graph with all that is needed to run it again without the Python that traced it."""
 
 import functools
+import operator
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -59,18 +60,21 @@ class Recording:
 
     def prepare(self) -> Callable[[], Any]:
         """Gather the inputs for a replay, and return the call that launches it."""
-        inputs = [source.get() for source in self.inputs]
+        get_inputs, get_targets = self._getters
+        inputs = list(map(operator.call, get_inputs))
         if any(xla.pending(inputs)):  # A view whose base has changed.
             xla.launch_pending()
             xla.wait_for_device()
         for effect in self.effects:
             effect()
-        return functools.partial(self.launch, inputs, [source.get() for source in self.changed_in_place])
+        return functools.partial(self.launch, inputs, list(map(operator.call, get_targets)))
+
+    @functools.cached_property
+    def _getters(self) -> tuple[list[Callable[[], Any]], list[Callable[[], Any]]]:
+        return [source.get for source in self.inputs], [source.get for source in self.changed_in_place]
 
     def launch(self, inputs: list[torch.Tensor], targets: list[torch.Tensor]) -> Any:
-        outputs = xla.run_graph(self.graph, inputs, donors=targets) if self.graph else []
-        for target, output in zip(targets, outputs, strict=False):
-            xla.assign(target, torch._from_functional_tensor(output))
+        outputs = xla.run_graph(self.graph, inputs, targets) if self.graph else []
         for source, place in self.replaced:
             assert source.set is not None
             source.set(outputs[place.index] if place else None)

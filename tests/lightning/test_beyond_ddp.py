@@ -1,5 +1,6 @@
 """What ddpx does that DDP does not, and a Trainer's life from one call to the next."""
 
+import os
 import re
 from pathlib import Path
 
@@ -33,9 +34,9 @@ def counts_each_sample_once(rank, world_size):
 
         def test_step(self, batch, batch_idx):
             self.error.update(self(batch[0])[:, 0], batch[0][:, 0])
+            self.log("error", self.error)
             self.log("loss", self.loss(batch), on_step=True, on_epoch=True, sync_dist=True)
             self.log("samples", torch.ones_like(batch[0][:, 0]).sum(), reduce_fx="sum", sync_dist=True)
-            self.log("error", self.error)
 
     module, (inputs, labels) = Counting(), dataset(7).tensors
     expected = {"loss_epoch": module.loss((inputs, labels)).item(), "samples": 7.0}
@@ -43,6 +44,13 @@ def counts_each_sample_once(rank, world_size):
     for batch_size in (1, 3):  # With 1, the ranks get different numbers of batches.
         (metrics,) = trainer(REPLAYED, world_size).test(module, loader(7, batch_size), verbose=False)
         assert metrics == pytest.approx(expected, abs=1e-6)
+
+    class Gathering(Evaluated):
+        def test_step(self, batch, batch_idx):
+            self.log("rows", float(self.all_gather(batch[1]).numel()))
+
+    (metrics,) = trainer(TRACED, world_size).test(Gathering(), loader(7, 7), verbose=False)
+    assert metrics == {"rows": 6 + world_size}  # Padded, as under DDP.
 
 
 @pytest.mark.parametrize("world_size", [2, 3])
@@ -83,6 +91,12 @@ def seeds(rank):
             masks.append(tuple(outputs["mask"].tolist()))
             order.append(batch[0][0, 0].item())
 
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return [batch[0] + torch.randn_like(batch[0]), batch[1]]
+
+        def predict_step(self, batch):
+            return torch.rand_like(batch[0])
+
     runs = []
     for seed, strategy in [(1, TRACED), (1, REPLAYED), (2, REPLAYED)]:
         masks, order, module = [], [], Masks()
@@ -92,6 +106,8 @@ def seeds(rank):
     assert runs[0] == runs[1]
     assert all(first != second for first, second in zip(runs[1], runs[2], strict=True))
     assert runs[0][1][:8] != runs[0][1][8:]
+    del os.environ["PL_GLOBAL_SEED"]
+    assert not torch.equal(*(trainer(TRACED).predict(module, loader(8))[0] for _ in range(2)))
     return runs[0][0]
 
 

@@ -43,7 +43,6 @@ def started(folder, *arguments):
             stdout=output,
             stderr=output,
             start_new_session=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background shell ignores it.
         )
     try:
         yield process
@@ -111,6 +110,7 @@ def test_launch_reports_the_traceback_of_the_rank_that_raised(tmp_path):
 
 NOTEBOOK = """
 import ddpx, torch
+from torch.utils.data import DataLoader
 from tests.lightning.modules import Classifier, loader, trainer
 
 class DefinedHere(Classifier):
@@ -126,6 +126,9 @@ module, expected = DefinedHere(), DefinedHere()
 inputs, labels = loader(64).dataset.tensors
 (fitter := trainer("ddpx", 2)).fit(module, loader(64, 32))
 assert fitter.callback_metrics["ranks"] == 2 and len(fitter.strategy.report()["graphs"]) == 1
+
+predictions = trainer("ddpx", 2).predict(module, DataLoader(inputs, 32))
+torch.testing.assert_close(torch.cat(predictions), module(inputs))
 
 # One replica runs in the kernel itself, where a backward pass on the CPU has already run.
 trainer("ddpx", 1).fit(expected, loader(64, 64))

@@ -142,10 +142,10 @@ def logged_values_and_metrics(rank):
         def training_step(self, batch, batch_idx):
             logits = self(batch[0])
             loss = F.cross_entropy(logits, batch[1])
-            for reduction in ("mean", "sum", "min", "max"):
-                self.log(reduction, loss, on_epoch=True, sync_dist=True, reduce_fx=reduction)
             self.accuracy(logits, batch[1])
             self.log_dict({"accuracy": self.accuracy, "constant": 2.0}, on_epoch=True)
+            for reduction in ("mean", "sum", "min", "max"):
+                self.log(reduction, loss, prog_bar=True, on_epoch=True, sync_dist=True, reduce_fx=reduction)
             gathered = self.all_gather(logits, sync_grads=True)
             assert gathered.shape == (2, 4, 4)
             return loss + gathered.roll(1, 0)[rank].square().mean()
@@ -162,7 +162,7 @@ def logged_values_and_metrics(rank):
         Logging,
         lambda: [loader(64), loader(16)],
         [TRACED, REPLAYED],
-        options=lambda: {"max_epochs": 2},
+        options=lambda: {"max_epochs": 2, "enable_progress_bar": True},
         extra=lambda module: module.all_values,
     )
     assert len(fits[-1][0].all_values) == 6

@@ -28,6 +28,7 @@ def plain_loop(replay, steps, weight=lambda loop, index: 1.0, between=lambda loo
     loop = types.SimpleNamespace(model=model, weight=1.0, kept=[], total=torch.zeros(()).to(device))
     loop.scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     loop.metric = torchmetrics.SumMetric(nan_strategy="disable").to(device)
+    loop.unread_name = loop.settings = {"weight": 1.0}
     loop.aliases, traces = model.state_dict(), []
     note_trace, now = traces.append, [0]
     read_now = now.__getitem__  # A method of a builtin hides its object from replay.
@@ -81,6 +82,13 @@ CASES = {
         {
             "weight": lambda loop, _: loop.weight,
             "between": lambda loop, i: setattr(loop, "weight", 1 + i // 7),
+        },
+    ),
+    "an object with two names": (
+        8,
+        {
+            "weight": lambda loop, _: loop.settings["weight"],
+            "between": lambda loop, i: loop.settings.update(weight=1 + i // 7),
         },
     ),
     "a global": (8, {"weight": lambda *_: SCALE, "between": set_global}),
