@@ -32,10 +32,10 @@ def test_a_sweep_outlives_its_failed_jobs_and_ranks_the_rest(own_folder):
     for row in table[:2]:
         folder = own_folder / "sweep" / row["job"]
         assert summary(folder)["world_size"] == int(row["trainer.devices"])
-        assert summary(folder)["metrics"]["val/loss"] == float(row["val/loss"])
+        assert summary(folder)["metrics"]["train/loss"] == float(row["train/loss"])
         assert list(folder.glob("tensorboard/events.*")) and rows(folder / "metrics.csv")
     assert all(row["status"].startswith("failed: seed='=1+1'") for row in table[2:])
-    assert re.search(r"^job +trainer.devices +seed +val/loss +status\n3 +1 +0 ", printed, re.MULTILINE)
+    assert re.search(r"^job +trainer.devices +seed +train/loss +status\n3 +1 +0 ", printed, re.MULTILINE)
 
 
 def test_an_optuna_study_through_submitit_follows_the_metrics_mode(own_folder):
@@ -44,7 +44,7 @@ def test_an_optuna_study_through_submitit_follows_the_metrics_mode(own_folder):
     run(*TRAIN, *study, *job, "metric.mode=max", "hydra.sweep.dir=study", cwd=own_folder)
 
     best, other = rows(own_folder / "study/results.csv")
-    assert float(best["val/loss"]) > float(other["val/loss"])
+    assert float(best["train/loss"]) > float(other["train/loss"])
     found = yaml.safe_load((own_folder / "study/optimization_results.yaml").read_text())
-    assert found["best_value"] == float(best["val/loss"])
+    assert found["best_value"] == float(best["train/loss"])
     assert found["best_params"] == {"task.lr": float(best["task.lr"])}

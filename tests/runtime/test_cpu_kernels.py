@@ -20,12 +20,14 @@ from tests.runtime.against_eager import Case, case, check, kernels_in
 
 @pytest.fixture(autouse=True)
 def kernels() -> Iterator[None]:
-    torch_xla.sync(wait=True)  # Starts the runtime, which must come before any backward pass on the CPU.
+    torch_xla.sync(wait=True)
     corrections.install()
     was_enabled = cpu_kernels.is_enabled()
     cpu_kernels.enable()
     torch.manual_seed(0)
-    yield
+    # As ddpx does: after an earlier test's backward pass on the CPU, autograd has no thread for XLA.
+    with torch.autograd.set_multithreading_enabled(False):
+        yield
     (cpu_kernels.enable if was_enabled else cpu_kernels.disable)()
 
 
