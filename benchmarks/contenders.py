@@ -88,7 +88,7 @@ class _XLAOnCPU(XLAAccelerator):
 def _fit(job: Job, strategy: Any, accelerator: Any = "cpu", *, compiled: bool = False) -> None:
     task = _Task(job)
     if compiled:
-        task.model.compile()
+        task.model = torch.compile(task.model)  # type: ignore[assignment]
     trainer = lightning.Trainer(
         strategy=strategy,
         accelerator=accelerator,
