@@ -1,5 +1,7 @@
 """Average gradients across ranks, bucket by bucket, inside the graph."""
 
+from collections.abc import Container
+
 import torch
 from torch import nn
 
@@ -7,6 +9,7 @@ from ddpx.collectives.group import Group
 from ddpx.errors import DDPXError
 from ddpx.parallel.buckets import pack, plan_buckets, unpack
 from ddpx.parallel.zero import Sharding
+from ddpx.runtime import xla
 
 
 class Reducer:
@@ -41,7 +44,10 @@ class Reducer:
         if self.group.size == 1:
             return
         self._account_for_unused()
-        sharded = self.sharding.parameters if self.sharding and not whole_gradients else ()
+        with xla.fixed_scalars():
+            self._reduce_buckets(self.sharding.parameters if self.sharding and not whole_gradients else ())
+
+    def _reduce_buckets(self, sharded: Container[nn.Parameter]) -> None:
         for bucket in self.buckets:
             members = [
                 parameter for parameter in bucket if parameter.requires_grad and parameter.grad is not None

@@ -7,7 +7,7 @@ import torch
 
 from ddpx.errors import DDPXError
 
-# Without it XLA copies most parameters and optimizer state before it updates them in place.
+# Without it a traced step copies most parameters and optimizer state before it updates them.
 _XLA_FLAGS = {"xla_cpu_copy_insertion_use_region_analysis": "true"}
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8

@@ -63,6 +63,11 @@ def _read(tensors: Sequence[torch.Tensor], call: Callable[..., Any], *args: Any,
     return _guarded(call, *args, **kwargs)
 
 
+def wait_for_last_launch(idle: torch.Tensor) -> None:
+    """Wait as a sync does: until the last graph is queued, not until it ends. `idle` must not be pending."""
+    _guarded(_launch_only, [idle], [], False, False)
+
+
 def _tensors_read_by_to_copy(tensor: torch.Tensor, **options: Any) -> list[torch.Tensor]:
     target = options.get("device")
     return [tensor] if target is not None and target.type != "xla" and xla.on_device(tensor) else []
@@ -85,16 +90,24 @@ def _in_own_buffer(source: torch.Tensor) -> torch.Tensor:
     )
 
 
+def _is_plain_upload(source: torch.Tensor, target: torch.device | None) -> bool:
+    is_dense = (
+        source.is_cpu and source.layout == torch.strided and not source.is_conj() and not source.is_neg()
+    )
+    return is_dense and target is not None and target.index in (None, xla.device().index)
+
+
 def _watch_op(library: torch.library.Library, name: str) -> None:
     original, tensors_read = torch.library.get_kernel(f"aten::{name}", "XLA"), _READING_OPS[name]
 
     def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         if tensors := tensors_read(*args, **kwargs):
             return _read(tensors, original.call_boxed, keys, *args, **kwargs)
-        if name == "_to_copy" and args[0].dim() == 0 and not xla.on_device(args[0]):
+        if name == "_to_copy" and _is_plain_upload(args[0], kwargs.get("device")):
             # torch_xla marks a scalar that it uploads as read-only. A step that updates it, as batch
             # norm does its count, could then donate it only from the second time on: a second graph.
-            return xla.upload([args[0].to(kwargs.get("dtype") or args[0].dtype, copy=True)])[0]
+            # Its way also traces an op for every upload, which would cost each replay a full sync.
+            return xla.upload([args[0].to(kwargs.get("dtype") or args[0].dtype)])[0]
         if name == "copy":
             args = (args[0], _in_own_buffer(args[1]), *args[2:])
         return original.call_boxed(keys, *args, **kwargs)

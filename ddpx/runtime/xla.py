@@ -1,15 +1,15 @@
 """torch_xla's private calls, under names that say what they do."""
 
-import collections
+import contextlib
 import operator
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch_xla
 
 _xla = torch_xla._XLAC
-_donated: list[torch.Tensor] = []
+_untraced_tensors = 0
 # torch's type stubs lack the attribute.
 on_device: Callable[[torch.Tensor], bool] = operator.attrgetter("is_xla")
 
@@ -33,6 +33,17 @@ def keep_scalars_out_of_graphs() -> None:
     _xla._set_xla_enable_device_data_cache(False)
 
 
+@contextlib.contextmanager
+def fixed_scalars() -> Iterator[None]:
+    """For code whose Python scalars never change. Each would be uploaded as an input of its own."""
+    _xla._set_xla_handle_special_scalars(True)
+    _xla._set_xla_enable_device_data_cache(True)
+    try:
+        yield
+    finally:
+        keep_scalars_out_of_graphs()
+
+
 def follow_matmul_precision() -> None:
     """By default XLA multiplies float32 in bfloat16 (TPU) or TF32 (GPU). torch does so only if asked."""
     with warnings.catch_warnings(action="ignore"):  # Of a newer API, which has no word for XLA's devices.
@@ -43,7 +54,20 @@ def follow_matmul_precision() -> None:
 def upload(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Copy CPU tensors to the device now. Each gets a buffer of its own, and no graph runs."""
     plain = [tensor.detach().contiguous() for tensor in tensors]
-    return _xla._xla_tensors_from_aten(plain, [_xla._xla_get_default_device()] * len(plain)) if plain else []
+    devices = [_xla._xla_get_default_device()] * len(plain)
+    return count_as_untraced(_xla._xla_tensors_from_aten(plain, devices)) if plain else []
+
+
+def count_as_untraced(made: list[torch.Tensor]) -> list[torch.Tensor]:
+    """For new tensors that came with their buffers."""
+    global _untraced_tensors
+    _untraced_tensors += len(made)
+    return made
+
+
+def traced_tensors() -> int:
+    """A count that moves whenever an op is traced, since each makes a tensor."""
+    return counter("CreateXlaTensor") - _untraced_tensors
 
 
 def download(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -139,7 +163,7 @@ def set_seed(value: int) -> None:
 
 def seed_tensor() -> torch.Tensor:
     """The input from which the graph being traced draws its random numbers."""
-    return _xla._get_base_seed_as_tensor(str(device()))
+    return count_as_untraced([_xla._get_base_seed_as_tensor(str(device()))])[0]
 
 
 def graph_inputs(outputs: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -153,40 +177,6 @@ def graph_hash(outputs: list[torch.Tensor]) -> bytes:
 
 def graph_text(outputs: list[torch.Tensor]) -> str:
     return _xla._get_xla_tensors_hlo(outputs)
-
-
-def compile_graph(outputs: list[torch.Tensor], donated: Sequence[torch.Tensor]) -> bytes:
-    """Compile the graph of `outputs` unless it is cached, without running it, and return its hash."""
-    _xla._xla_set_enable_alias_with_buffer_donor_config(True)
-    for tensor in donated:
-        _xla._set_buffer_donation(tensor, True)
-    try:
-        graph = graph_hash(outputs)
-        _xla._xla_warm_up_cache(outputs, [])
-    finally:
-        # A buffer left marked would be donated to the next graph that reads it.
-        for tensor in donated:
-            _xla._set_buffer_donation(tensor, False)
-        _xla._xla_set_enable_alias_with_buffer_donor_config(False)
-    return graph
-
-
-def run_graph(
-    graph: bytes, inputs: list[torch.Tensor], targets: Sequence[torch.Tensor]
-) -> list[torch.Tensor]:
-    """Launch a compiled graph, and assign its first outputs to `targets`.
-
-    Sync first: this waits, holding the GIL, for the launch before to end.
-    """
-    outputs = _xla._run_cached_graph(graph, inputs)
-    # Freeing a donated buffer waits for the graph that took it, so keep them until the next launch.
-    _donated[:] = map(torch._from_functional_tensor, targets)
-    # `assign`, in loops that run in C: a replay spends much of its host time here.
-    results = map(torch._from_functional_tensor, outputs)
-    collections.deque(map(torch._functionalize_replace, targets, results), maxlen=0)
-    collections.deque(map(torch._functionalize_commit_update, targets), maxlen=0)
-    collections.deque(map(torch._functionalize_sync, targets), maxlen=0)  # type: ignore[attr-defined]
-    return outputs
 
 
 def counter(name: str) -> int:

@@ -69,7 +69,7 @@ class Update:
     def in_place_of_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Any:
         """Runs as the closure of torch's `step`, which then finds no groups to update."""
         loss = closure() if closure else None
-        with torch.no_grad(), torch.autocast("xla", enabled=False):
+        with torch.no_grad(), torch.autocast("xla", enabled=False), xla.fixed_scalars():
             self._apply(optimizer)
         self._hidden_groups, optimizer.param_groups = optimizer.param_groups, []
         return loss

@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from ddpx.runtime import trace, xla
+from ddpx.runtime import cached_graph, trace, xla
 from ddpx.runtime.trace import Trace
 from ddpx.step.executed_code import ExecutedCode
-from ddpx.step.inventory import Inventory
+from ddpx.step.inventory import Inventory, Item
 from ddpx.step.python_state import PythonState, is_device_tensor
 from ddpx.step.recording import Output, Recording, Source
 
+_MOST_ROUNDS = 4
 _SEED = Source("seed", "the random seed", xla.seed_tensor)
 
 
@@ -75,13 +76,13 @@ class Recorder:
         if self._inventory.misses_a_result(self._outputs, written):
             step.obstacles.append("keeps a tensor that it computed, for instance in a list")
             return None
-        buffers = xla.graph_inputs(self._outputs)
+        written, targets, buffers = self._in_donation_order(written, targets)
         binding = self._inventory.bind(
             buffers, self._made_inputs(), written, [source for source, _ in replaced]
         )
         state.keep_only(self._code.names())
         recording = Recording(
-            graph=xla.compile_graph(self._outputs, binding.donated) if self._outputs else b"",
+            graph=cached_graph.compile(self._outputs, binding.donated) if self._outputs else b"",
             inputs=binding.inputs,
             constants=binding.constants,
             changed_in_place=[item.source for item in written],
@@ -99,6 +100,27 @@ class Recorder:
             return recording.launch(buffers, targets)
 
         return recording, launch
+
+    def _in_donation_order(
+        self, written: list[Item], targets: list[torch.Tensor]
+    ) -> tuple[list[Item], list[torch.Tensor], list[torch.Tensor]]:
+        """Sort the written tensors as the graph's inputs are, and return those inputs too.
+
+        XLA gives the nth donated buffer of a size to the nth output of that size. If that is another
+        tensor's buffer, the update cannot be in place, and costs a copy. The order of the inputs follows
+        from that of the outputs, hence the rounds. From the last layer first, two or three suffice.
+        """
+        buffers = xla.graph_inputs(self._outputs)
+        for _ in range(_MOST_ROUNDS):
+            position: dict[Any, int] = {handle: i for i, handle in enumerate(xla.buffer_handles(buffers))}
+            places = [position.get(item.handle, len(buffers)) for item in written]
+            if places == sorted(places):
+                break
+            order = sorted(range(len(places)), key=places.__getitem__)
+            written, targets = [written[i] for i in order], [targets[i] for i in order]
+            self._outputs[: len(order)] = [self._outputs[i] for i in order]
+            buffers = xla.graph_inputs(self._outputs)
+        return written, targets, buffers
 
     def _made_inputs(self) -> dict[int, Source]:
         tensors, sources = [self._seed], [_SEED]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from ddpx.runtime import xla
+from ddpx.runtime import cached_graph, xla
 from ddpx.runtime.trace import Guard
 from ddpx.step.python_state import PythonState
 
@@ -74,7 +74,7 @@ class Recording:
         return [source.get for source in self.inputs], [source.get for source in self.changed_in_place]
 
     def launch(self, inputs: list[torch.Tensor], targets: list[torch.Tensor]) -> Any:
-        outputs = xla.run_graph(self.graph, inputs, targets) if self.graph else []
+        outputs = [*targets, *cached_graph.run(self.graph, inputs, targets)] if self.graph else []
         for source, place in self.replaced:
             assert source.set is not None
             source.set(outputs[place.index] if place else None)

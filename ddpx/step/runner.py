@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch_xla
 
-from ddpx.runtime import reads, trace, xla
+from ddpx.runtime import cached_graph, reads, trace, xla
 from ddpx.runtime.devices.base import Device
 from ddpx.runtime.live_tensors import live_tensors
 from ddpx.step import arguments as argument_tools
@@ -73,7 +73,7 @@ class StepRunner:
             )
             if self.replay:
                 with self._timed("device_wait"):
-                    torch_xla.sync()
+                    cached_graph.sync()
                 variant = self._recordings.find(key)
             if variant is not None and variant.may_replay and not call.must_trace:
                 return self._replay(variant, seed)

@@ -7,10 +7,12 @@ import lightning as L
 import pytest
 import torch
 import torch_xla
+import torch_xla.core.xla_model as xm
 import torchmetrics
 from torch import nn
 
 import ddpx
+from ddpx.runtime import cached_graph, xla
 from tests.harness import Counts, assert_close, run_ranks
 from tests.lightning.modules import REPLAYED, TRACED, Classifier, PerBatch, loader, trainer
 
@@ -63,6 +65,12 @@ def keep_copies(loop, index):
         loop.kept[1].copy_(loop.model[0].bias.detach())
 
 
+def average_lazily(loop, index):
+    """Reads a buffer that the next replay donates, in an op that nothing launches."""
+    if index > 4:
+        loop.kept[:] = [loop.model[0].bias.detach() + sum(loop.kept)]
+
+
 def stepping_a_scheduler(loop, index):
     loop.scheduler.step()
     return 1.0
@@ -77,6 +85,7 @@ def keeping_a_tensor(loop, index):
 CASES = {
     "nothing changes": (5, {}),
     "copies are made between steps": (8, {"between": keep_copies}),
+    "a weight is read between steps": (5, {"between": average_lazily}),
     "an attribute": (
         8,
         {
@@ -118,6 +127,41 @@ def plain_cases(rank):
 
 def test_a_plain_loop_gets_tracings_numbers_or_an_error():
     run_ranks(plain_cases, 1, deadline=400)
+
+
+def replay_costs(rank):
+    device = ddpx.init()
+    model = nn.Sequential(*(nn.Linear(5, 5) for _ in range(4))).to(device)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step(inputs):
+        optimizer.zero_grad()
+        model(inputs).square().mean().backward()
+        optimizer.step()
+
+    launches, run = [], cached_graph.run
+
+    def noting_the_launch(graph, inputs, targets):
+        launches.append((xla.buffer_handles(inputs), xla.buffer_handles(targets), xla.counter("MarkStep")))
+        return run(graph, inputs, targets)
+
+    compiled, closures = ddpx.compile(step, replay=True), []
+    for index in range(9):
+        if index == 6:
+            cached_graph.run = noting_the_launch
+        xm.add_step_closure(closures.append, [index])
+        compiled(torch.randn(8, 5).to(device))
+    assert closures == list(range(9))
+    assert len({syncs for *_, syncs in launches}) == 1
+    inputs, targets, _ = launches[-1]
+    # In any other order XLA would give one tensor's buffer to another, and copy.
+    assert [handle for handle in inputs if handle in targets] == targets
+    # The weights, their two moments and a count of steps; then the batch, and a few scalars.
+    assert len(targets) == 3 * 8 + 1 and len(inputs) < len(targets) + 8
+
+
+def test_a_replay_updates_in_place_with_few_inputs_and_no_sync():
+    run_ranks(replay_costs, 1)
 
 
 def lightning_cases(rank):
