@@ -127,8 +127,8 @@ class Inventory:
                 partial.add(storage_of(tensor))
         if not partial <= whole.keys():
             return None
-        # The last write first, an order that does not depend on how each tensor was found.
-        return sorted(whole.values(), key=lambda item: -xla.creation_order(item.tensor()))  # type: ignore[arg-type]
+        # In the order of the writes, which does not depend on how each tensor was found.
+        return sorted(whole.values(), key=lambda item: xla.creation_order(item.tensor()))  # type: ignore[arg-type]
 
     def misses_a_result(self, outputs: list[torch.Tensor], written: list[Item]) -> bool:
         """Whether a tensor outside `outputs` still needs the graph, or a buffer that the graph will take."""

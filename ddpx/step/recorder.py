@@ -76,7 +76,7 @@ class Recorder:
         if self._inventory.misses_a_result(self._outputs, written):
             step.obstacles.append("keeps a tensor that it computed, for instance in a list")
             return None
-        written, targets, buffers = self._in_donation_order(written, targets)
+        buffers = self._sort_for_donation(written, targets)
         binding = self._inventory.bind(
             buffers, self._made_inputs(), written, [source for source, _ in replaced]
         )
@@ -101,26 +101,29 @@ class Recorder:
 
         return recording, launch
 
-    def _in_donation_order(
-        self, written: list[Item], targets: list[torch.Tensor]
-    ) -> tuple[list[Item], list[torch.Tensor], list[torch.Tensor]]:
-        """Sort the written tensors as the graph's inputs are, and return those inputs too.
+    def _sort_for_donation(self, written: list[Item], targets: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Put the written tensors, and their outputs, in the order of the graph's inputs, and return those.
 
         XLA gives the nth donated buffer of a size to the nth output of that size. If that is another
         tensor's buffer, the update cannot be in place, and costs a copy. The order of the inputs follows
         from that of the outputs, hence the rounds. From the last layer first, two or three suffice.
         """
-        buffers = xla.graph_inputs(self._outputs)
+        # `copy_` leaves a tensor the rank that the last launch gave it. Those stay in their order, or the
+        # next trace would start from another one, and be a new graph.
+        start = xla.creation_order(self._seed)
+        older = [i for i, target in enumerate(targets) if xla.creation_order(target) < start]
+        newer = list(reversed(range(len(older), len(targets))))
+        rest = self._outputs[len(targets) :]
         for _ in range(_MOST_ROUNDS):
+            order = [*newer, *older]
+            buffers = xla.graph_inputs([self._outputs[i] for i in order] + rest)
             position: dict[Any, int] = {handle: i for i, handle in enumerate(xla.buffer_handles(buffers))}
-            places = [position.get(item.handle, len(buffers)) for item in written]
-            if places == sorted(places):
+            newer.sort(key=lambda i: position.get(written[i].handle, len(position)))
+            if order == [*newer, *older]:
                 break
-            order = sorted(range(len(places)), key=places.__getitem__)
-            written, targets = [written[i] for i in order], [targets[i] for i in order]
-            self._outputs[: len(order)] = [self._outputs[i] for i in order]
-            buffers = xla.graph_inputs(self._outputs)
-        return written, targets, buffers
+        for items in (written, targets, self._outputs):
+            items[: len(order)] = [items[i] for i in order]  # type: ignore[misc]
+        return buffers
 
     def _made_inputs(self) -> dict[int, Source]:
         tensors, sources = [self._seed], [_SEED]
