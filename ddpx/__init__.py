@@ -8,6 +8,7 @@ import typing as _typing
 
 from ddpx.errors import DDPXError
 from ddpx.runtime import hardware as _hardware
+from ddpx.runtime import stock_torch as _stock_torch
 from ddpx.runtime.imports import when_imported as _when_imported
 
 if _typing.TYPE_CHECKING:
@@ -60,4 +61,5 @@ def _register_with_lightning() -> None:
 
 _hardware.prevent_metadata_query()
 _hardware.load_libpython()
+_when_imported("torch_xla", _stock_torch.restore)
 _when_imported("lightning.pytorch", _register_with_lightning)

@@ -7,8 +7,12 @@ import torch
 
 from ddpx.errors import DDPXError
 
-# Without it a traced step copies most parameters and optimizer state before it updates them.
-_XLA_FLAGS = {"xla_cpu_copy_insertion_use_region_analysis": "true"}
+_XLA_FLAGS = {
+    # Without it a traced step copies most parameters and optimizer state before it updates them.
+    "xla_cpu_copy_insertion_use_region_analysis": "true",
+    # With it, ReLU, clamp and max turn a NaN into a number.
+    "xla_cpu_enable_fast_min_max": "false",
+}
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 

@@ -62,6 +62,10 @@ def _in_words(value: Any) -> str:
     return repr(value)[:40] if isinstance(value, PLAIN) else f"a {type(value).__name__}"
 
 
+def _difference(old: Any, new: Any) -> str:
+    return "" if _in_words(old) == _in_words(new) else f" from {_in_words(old)} to {_in_words(new)}"
+
+
 def _outcome(read: Callable[[], Any]) -> Any:
     try:
         return read()
@@ -113,7 +117,7 @@ class PythonState:
         except (LookupError, ValueError):
             pass
         return [
-            f"{watch.name} changed from {_in_words(watch.value)} to {_in_words(now)}"
+            f"{watch.name} changed{_difference(watch.value, now)}"
             for watch in self._watches
             if (now := _outcome(watch.read)) is not watch.value and _contents(now) != watch.contents
         ]

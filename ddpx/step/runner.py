@@ -16,6 +16,7 @@ from ddpx.runtime import cached_graph, reads, trace, xla
 from ddpx.runtime.devices.base import Device
 from ddpx.runtime.live_tensors import live_tensors
 from ddpx.step import arguments as argument_tools
+from ddpx.step import libraries
 from ddpx.step.arguments import PLAIN, Signature
 from ddpx.step.explain import Journal, compile_clock
 from ddpx.step.python_state import PythonState, is_device_tensor
@@ -118,7 +119,7 @@ class StepRunner:
         return result
 
     def _run_python(self, call: Call, step: trace.Trace, run: Callable[..., Any] | None = None) -> Any:
-        with self._timed("trace"), trace.tracing(step):
+        with self._timed("trace"), trace.tracing(step), libraries.without_torchs_shortcuts():
             result = run(call.function) if run else call.function()
         self.journal.note_reads(self.name, step.reads)
         if self.hlo_dir is not None:

@@ -37,6 +37,26 @@ class CausalLanguageModel(Classifier):
         return self.net(batch, attention_mask=(batch > 2) | (batch.cumsum(1) < 60), labels=batch).loss
 
 
+class MaskedTransformer(Classifier):
+    def layers(self):
+        return torch.nn.Transformer(8, 2, 1, 1, 16, dropout=0.0, batch_first=True)
+
+    def batch(self):
+        return torch.randn(4, 5, 8)
+
+    def loss(self, batch):
+        mask = torch.ones(5, 5, dtype=torch.bool, device=batch.device).triu(1)
+        return (self.net(batch, batch, tgt_mask=mask) - batch).square().mean()
+
+
+class Lstm(MaskedTransformer):
+    def layers(self):
+        return torch.nn.LSTM(8, 8, 2, batch_first=True)
+
+    def loss(self, batch):
+        return (self.net(batch)[0] - batch).square().mean()
+
+
 def against_eager(rank, kind):
     expected, module, counter = kind(lr=0.02, momentum=0.9), kind(lr=0.02, momentum=0.9), PerBatch()
     batches = [module.batch() for _ in range(8)]
@@ -48,6 +68,6 @@ def against_eager(rank, kind):
     assert fitter.strategy.report()["replayed_calls"] > 0
 
 
-@pytest.mark.parametrize("kind", [MobileNet, VisionTransformer, CausalLanguageModel])
+@pytest.mark.parametrize("kind", [MobileNet, VisionTransformer, CausalLanguageModel, MaskedTransformer, Lstm])
 def test_trains_as_one_replayed_graph(kind):
     run_ranks(against_eager, 1, kind, join=False)

@@ -7,13 +7,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
 
-import ddpx  # noqa: F401  Loads libpython for torch_xla.
+import ddpx
 
 # isort: split
 import torch_xla
 
 from ddpx.runtime import corrections, cpu_kernels
+from tests.harness import assert_close, run_ranks
 from tests.runtime.against_eager import case, check
 
 
@@ -104,6 +106,47 @@ def test_miscellany() -> None:
             case(None, F.huber_loss, (3, 4), (3, 4), delta=0.5),
         ]
     )
+
+
+def test_a_gru_takes_packed_sequences_on_the_cpu_and_on_xla() -> None:
+    layer = torch.nn.GRU(3, 4, batch_first=True)
+
+    def run(x, *weights):
+        packed = pack_padded_sequence(x, torch.tensor([3, 4, 1]), batch_first=True, enforce_sorted=False)
+        named = dict(zip(dict(layer.named_parameters()), weights, strict=True))
+        output, last = torch.func.functional_call(layer, named, (packed,))
+        return torch.cat([output.data, last[0]])
+
+    check([case(None, run, (3, 4, 3), *(tuple(weight.shape) for weight in layer.parameters()))])
+
+
+def clipped(x, order):
+    weights = [torch.zeros_like(row, requires_grad=True) for row in x]
+    for weight, row in zip(weights, x, strict=True):
+        weight.grad = row.clone()
+    torch.nn.utils.clip_grad_norm_(weights, 1.0, order)
+    return weights[0].grad
+
+
+def nans_as_in_eager(rank):
+    def results(x):
+        images = x[None, None]
+        functions = [F.relu, F.relu6, F.leaky_relu, F.hardtanh, F.hardswish, F.hardsigmoid, F.elu, F.softplus]
+        functions += [torch.max, torch.min, torch.argmax, torch.argmin, F.normalize, torch.Tensor.sign]
+        return {function.__name__: function(x) for function in functions} | {
+            "clamp": [x.clamp(max=1), x.clamp(min=1), x.clamp(0, 1)],
+            "extremes": [x.amax(1), x.amin(0), *x.max(1), x.maximum(-x), x.minimum(x.T), x.logsumexp(1)],
+            "pools": [F.max_pool2d(images, 2), F.adaptive_max_pool2d(images, 1)],
+            "clipped": [clipped(x, 2), clipped(x, torch.inf)],
+        }
+
+    x = torch.tensor([[3.0, -4.0], [0.5, torch.nan]])
+    actual = ddpx.compile(results, strict=True)(x.to(ddpx.init()))
+    assert_close(actual, results(x))
+
+
+def test_a_nan_stays_a_nan() -> None:
+    run_ranks(nans_as_in_eager, 1)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

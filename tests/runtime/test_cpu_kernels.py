@@ -179,7 +179,42 @@ def test_softmax_losses_and_selection() -> None:
     check([*LOSSES, case(None, lambda x: x[1] * x[-1, :, 2:3] + x[0][..., -2, None], (3, 4, 5))])
 
 
+def recurrent(kind, x, *states, **options):
+    """Its inputs are the sequence, the first states and the weights. Its result joins all outputs."""
+    layer = kind(3, 4, **options)
+    shapes = {name: tuple(weight.shape) for name, weight in layer.named_parameters()}
+
+    def run(x, *rest):
+        first = rest[: len(states)]
+        hidden = (first if kind is nn.LSTM else first[0],) if states else ()
+        weights = dict(zip(shapes, rest[len(states) :], strict=True))
+        outputs = torch.func.functional_call(layer, weights, (x, *hidden))
+        return torch.cat([output.flatten() for output in torch.utils._pytree.tree_leaves(outputs)])
+
+    return case("recurrent._run_backward", run, x, *states, *shapes.values())
+
+
+RECURRENT = [
+    recurrent(nn.LSTM, (3, 2, 3), (1, 2, 4), (1, 2, 4)),
+    recurrent(nn.LSTM, torch.randn(2, 5, 3), num_layers=2, bidirectional=True, batch_first=True),
+    recurrent(nn.LSTM, (5, 2, 3), (2, 2, 2), torch.randn(2, 2, 4), num_layers=2, proj_size=2, bias=False),
+    recurrent(nn.GRU, (5, 2, 3), (4, 2, 4), num_layers=2, bidirectional=True),
+    recurrent(nn.RNN, (5, 3), nonlinearity="relu"),
+    recurrent(nn.RNN, (2, 3, 3), batch_first=True),
+]
+
+
+def test_recurrent_layers() -> None:
+    check(RECURRENT)
+    x, layer = torch.randn(5, 2, 3).to("xla"), nn.GRU(3, 4, 2, dropout=0.5).to("xla")
+    assert not torch.equal(layer(x)[0].cpu(), layer(x)[0].cpu())
+    assert torch.equal(layer.eval()(x)[0].cpu(), layer(x)[0].cpu())
+    with torch.autocast("xla", torch.bfloat16):
+        assert layer(x)[0].dtype == torch.bfloat16
+
+
 ONE_OF_EACH = [*CONVOLUTIONS[:2], *POOLS[:2], *PRODUCTS[:2], SHORT[0], FLASH[0], *NORMS[:3], LOSSES[0]]
+ONE_OF_EACH += RECURRENT[:1]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
@@ -192,7 +227,7 @@ def test_second_derivatives() -> None:
         return Case(item.kernel, lambda *inputs: item.function(*inputs).square(), item.inputs)
 
     cases = [*CONVOLUTIONS[:2], *POOLS[:2], PRODUCTS[0], PRODUCTS[2], SHORT[4], *NORMS[:3], LOSSES[1]]
-    check([squared(item) for item in cases], order=2)
+    check([squared(item) for item in (*cases, RECURRENT[0])], order=2)
 
 
 def test_an_unchanged_transformer_layer_uses_the_kernels_under_checkpointing() -> None:

@@ -57,6 +57,13 @@ def _huber_loss(x: Tensor, target: Tensor, reduction: int = 1, delta: float = 1.
     return aten.smooth_l1_loss(x, target, reduction, delta) * delta if delta > 0 else NotImplemented
 
 
+def _pack_padded_sequence(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    """torch_xla puts the batch sizes on the device, where recurrent layers cannot read them."""
+    rows = torch.arange(x.shape[0] * x.shape[1], device="cpu").view(x.shape[:2])
+    kept, batch_sizes = aten._pack_padded_sequence(rows, lengths, batch_first)
+    return x.flatten(0, 1).index_select(0, kept.to(x.device)), batch_sizes
+
+
 # torch_xla gives these a kernel but no derivative, and autograd warns at every backward pass.
 _COMPOSITE = (
     aten.selu.default,
@@ -83,5 +90,6 @@ OVERRIDES = (
     ),
     Override(aten.baddbmm.default, "XLA", _baddbmm),
     Override(aten.native_dropout.default, "XLA", _native_dropout),
+    Override(aten._pack_padded_sequence.default, "AutogradXLA", _pack_padded_sequence),
     Override(aten.huber_loss.default, "AutogradXLA", _huber_loss),
 )

@@ -68,7 +68,7 @@ def supported(first: Tensor, *others: Tensor | None) -> bool:
 
 
 def differentiable_gradients(
-    function: Callable[..., Tensor], inputs: Sequence[Tensor | None], grad: Tensor
+    function: Callable[..., Any], inputs: Sequence[Tensor | None], grad: Tensor | Sequence[Tensor]
 ) -> list[Tensor | None]:
     """The gradients of `function`, built from XLA's own operators so that they have derivatives too."""
     # Aliases keep apart the gradients of arguments that are one tensor, or are computed from one another.
