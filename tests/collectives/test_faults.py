@@ -11,7 +11,9 @@ import torch
 import torch.distributed as dist
 
 import ddpx
+from ddpx.collectives import job
 from ddpx.runtime import placement, xla
+from ddpx.runtime.host_call import host_call
 from tests.harness import environments, run_processes, show
 
 SHORT, LONG = 4, 600  # With the long timeout, only an error that comes at once beats the deadline.
@@ -113,6 +115,36 @@ def test_a_slow_compile_on_one_rank_is_no_fault():
     assert [outcome.exit_code for outcome in outcomes] == [0, 0], show(outcomes)
     (total, quick), (_, slow) = (outcome.result for outcome in outcomes)
     assert total == 2 and slow > quick + 1.5, "the compile must outlast the timeout for this to test anything"
+
+
+def stuck_in_the_device(rank, event):
+    """A graph that never ends stands for XLA's own collectives and its compiler: neither can be left."""
+    device, job._STUCK_SECONDS = ddpx.init("cpu", timeout=60), 1
+    if rank == 1:
+        return misbehave(event, None)
+    job.current().device.has_collectives = True
+    ddpx.init("cpu", timeout=2 if event == "sleeps" else LONG)
+
+    def never_end(inputs, outputs):
+        if event == "Ctrl-C":
+            time.sleep(0.5)  # For the main thread to start waiting.
+            os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(LONG)
+
+    host_call("never_end", never_end, [torch.ones(1).to(device)], [((1,), torch.float32)])[0].item()
+
+
+@pytest.mark.parametrize(
+    ("event", "world_size", "message"),
+    [
+        ("SIGKILL", 2, "Rank 0 gave up waiting for its device: .*rank 1"),
+        ("sleeps", 2, "collectives in rank 0's step did not finish in 2 s"),
+        ("Ctrl-C", 1, "interrupted while compiling or waiting for the device"),
+    ],
+)
+def test_a_rank_that_is_stuck_inside_xla_ends(event, world_size, message):
+    outcomes = run_processes(stuck_in_the_device, environments(world_size), event, wait_for=[0], deadline=60)
+    assert outcomes[0].exit_code == 1 and re.search(message, outcomes[0].output), show(outcomes)
 
 
 def join(rank, timeout):
