@@ -24,8 +24,12 @@ class Override:
     operator: Any
     key: str
     kernel: Callable[..., Any]
+    # If set, `kernel` gets the kernel before it as its first argument.
+    takes_stock_kernel: bool = False
 
     def dispatch(self, previous: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.takes_stock_kernel:
+            return self.kernel(partial(previous.call_boxed, keys), *args, **kwargs)
         if self.key == "XLA" or not _intercepted(args):
             result = self.kernel(*args, **kwargs)
             if result is not NotImplemented:

@@ -6,6 +6,7 @@ reports a failed collective as its own error, and can crash on what the failed g
 """
 
 import functools
+import numbers
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -97,10 +98,23 @@ def _is_plain_upload(source: torch.Tensor, target: torch.device | None) -> bool:
     return is_dense and target is not None and target.index in (None, xla.device().index)
 
 
+def _numbers_as_tensors(operands: list[Any]) -> list[Any]:
+    """A scalar operand of an op that falls back reaches Python as a number, and must leave as a tensor."""
+    is_double = any(getattr(operand, "dtype", None) == torch.float64 for operand in operands)
+    return [
+        torch.tensor(item, dtype=torch.float64 if is_double and type(item) is float else None, device="cpu")
+        if isinstance(item, numbers.Number)
+        else item
+        for item in operands
+    ]
+
+
 def _watch_op(library: torch.library.Library, name: str) -> None:
     original, tensors_read = torch.library.get_kernel(f"aten::{name}", "XLA"), _READING_OPS[name]
 
     def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        if name == "_to_cpu":
+            args = (_numbers_as_tensors(args[0]),)
         if tensors := tensors_read(*args, **kwargs):
             return _read(tensors, original.call_boxed, keys, *args, **kwargs)
         if name == "_to_copy" and _is_plain_upload(args[0], kwargs.get("device")):

@@ -104,6 +104,14 @@ def test_miscellany() -> None:
             case(None, F.kl_div, (3, 4), torch.rand(3, 4), reduction="batchmean"),
             case(None, lambda x: x.std(1).diag() * x.std(), (3, 4)),
             case(None, F.huber_loss, (3, 4), (3, 4), delta=0.5),
+            case(None, F.cross_entropy, (3,), torch.tensor(1), torch.rand(3), reduction="sum"),
+            case(None, lambda x: F.pdist(x.detach(), torch.inf) * x.sum(), (4, 3)),
+            case(None, F.pixel_shuffle, (1, 4, 2, 2), 2),
+            case(None, F.pixel_shuffle, (1, 4, 2, 2), 1),
+            case(None, torch.diagonal, (3, 4, 5), 1),
+            case(None, torch.diag_embed, (3, 4), dim1=0, dim2=1),
+            case(None, torch.clamp_min, (3, 1, 4), (3, 4)),
+            case(None, lambda x: x.amax() * x.amin() * x.logsumexp(1), (3, 4)),
         ]
     )
 
@@ -128,7 +136,7 @@ def clipped(x, order):
     return weights[0].grad
 
 
-def nans_as_in_eager(rank):
+def special_cases(rank):
     def results(x):
         images = x[None, None]
         functions = [F.relu, F.relu6, F.leaky_relu, F.hardtanh, F.hardswish, F.hardsigmoid, F.elu, F.softplus]
@@ -144,9 +152,23 @@ def nans_as_in_eager(rank):
     actual = ddpx.compile(results, strict=True)(x.to(ddpx.init()))
     assert_close(actual, results(x))
 
+    def extremes(x):
+        along_rows = [x.amax(1), x.amin(1, keepdim=True), *x.max(1), *x.min(1), x.argmax(1), x.argmin(1)]
+        return [*along_rows, x[0].max(), x[1].min(), x.logsumexp(1), x.count_nonzero(1)]
 
-def test_a_nan_stays_a_nan() -> None:
-    run_ranks(nans_as_in_eager, 1)
+    lowest = torch.finfo(torch.float32).min
+    x = torch.tensor([[-torch.inf] * 3, [torch.inf] * 3, [lowest, -torch.inf, lowest], [0, 1, torch.inf]])
+    assert_close(ddpx.compile(extremes, strict=True)(x.to(ddpx.init())), extremes(x))
+
+    def on_the_host(x):
+        return torch.linalg.svdvals(x), torch.linalg.pinv(x), x.copysign(-1.0)
+
+    x = torch.arange(24.0).view(2, 3, 4).square().sin()
+    assert_close(on_the_host(x.to(ddpx.init())), on_the_host(x))
+
+
+def test_nans_infinities_and_ops_that_run_on_the_host() -> None:
+    run_ranks(special_cases, 1)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -7,13 +7,15 @@ import functools
 
 import torch
 
-from ddpx.runtime.corrections import activations, autocast, batch_norm, miscellany
+from ddpx.runtime.corrections import activations, autocast, batch_norm, miscellany, reductions
 from ddpx.runtime.overrides import register
 
 
 @functools.cache
 def _library() -> torch.library.Library:
-    library = register((*activations.OVERRIDES, *batch_norm.OVERRIDES, *miscellany.OVERRIDES))
+    library = register(
+        item for family in (activations, batch_norm, miscellany, reductions) for item in family.OVERRIDES
+    )
     autocast.register(library)
     return library
 

@@ -9,26 +9,10 @@ import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
 
-from ddpx.runtime.overrides import Override, widen
+from ddpx.runtime import xla
+from ddpx.runtime.overrides import Override
 
 aten = torch.ops.aten
-
-
-def _norm(
-    x: Tensor, p: float | None = 2, dim: Sequence[int] = (), keepdim: bool = False, **options: Any
-) -> Tensor:
-    """torch_xla's `norm` is 1 for an infinite order."""
-    if p is None or not math.isinf(p):
-        return NotImplemented
-    return torch.linalg.vector_norm(x, p, dim or None, keepdim, **options)
-
-
-def _mean(operator: Any, x: Tensor, *args: Any, dtype: torch.dtype | None = None) -> Tensor:
-    """torch_xla rounds the count to half precision: a mean of ones can be 1.008, or NaN in float16."""
-    dtype = dtype or x.dtype
-    if widen(dtype) == dtype:
-        return NotImplemented
-    return operator(x.to(torch.float32), *args).to(dtype)
 
 
 def _baddbmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
@@ -64,6 +48,41 @@ def _pack_padded_sequence(x: Tensor, lengths: Tensor, batch_first: bool) -> tupl
     return x.flatten(0, 1).index_select(0, kept.to(x.device)), batch_sizes
 
 
+def _nll_loss(x: Tensor, target: Tensor, *options: Any) -> Tensor:
+    """torch_xla crashes on a sample with no batch dimension."""
+    return aten.nll_loss(x[None], target.reshape(1), *options).reshape(()) if x.dim() == 1 else NotImplemented
+
+
+def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """Asked for the first two dimensions, torch_xla takes the last two."""
+    if x.dim() <= 2 or (dim1 % x.dim(), dim2 % x.dim()) != (0, 1):
+        return NotImplemented
+    return torch.diagonal_copy(x, -offset, 1, 0)
+
+
+def _diagonal_scatter(x: Tensor, values: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    if x.dim() <= 2 or (dim1 % x.dim(), dim2 % x.dim()) != (0, 1):
+        return NotImplemented
+    return torch.diagonal_scatter(x, values, -offset, 1, 0)
+
+
+def _pixel_shuffle(x: Tensor, factor: int) -> Tensor:
+    """torch_xla's hash leaves the factor out, so a second factor gets the first one's shape."""
+    *batch, channels, height, width = x.shape
+    tiles = x.reshape(math.prod(batch), channels // factor**2, factor, factor, height, width)
+    return tiles.permute(0, 1, 4, 2, 5, 3).reshape(*batch, tiles.shape[1], height * factor, width * factor)
+
+
+def _clamp_by_tensor(bound: Any, x: Tensor, limit: Tensor) -> Tensor:
+    """torch_xla does not broadcast between ranks here."""
+    return bound(x, limit)
+
+
+def _svd(x: Tensor, *options: Any, **_: Any) -> tuple[Tensor, ...]:
+    """torch_xla mixes up a batch's dimensions, and has no form without the vectors. The host does it."""
+    return tuple(xla.upload(aten._linalg_svd(*xla.download([x]), *options)))
+
+
 # torch_xla gives these a kernel but no derivative, and autograd warns at every backward pass.
 _COMPOSITE = (
     aten.selu.default,
@@ -77,11 +96,6 @@ _COMPOSITE = (
 OVERRIDES = (
     *(Override(operator, "AutogradXLA", operator.decompose) for operator in _COMPOSITE),
     *(
-        Override(getattr(aten.norm, overload), "XLA", _norm)
-        for overload in ("Scalar", "ScalarOpt_dtype", "ScalarOpt_dim", "ScalarOpt_dim_dtype")
-    ),
-    *(Override(operator, "XLA", partial(_mean, operator)) for operator in (aten.mean.default, aten.mean.dim)),
-    *(
         Override(operator, "AutogradXLA", partial(_interpolate, operator, first_scale))
         for operator, first_scale in (
             (aten.upsample_nearest2d.default, 0),
@@ -91,5 +105,12 @@ OVERRIDES = (
     Override(aten.baddbmm.default, "XLA", _baddbmm),
     Override(aten.native_dropout.default, "XLA", _native_dropout),
     Override(aten._pack_padded_sequence.default, "AutogradXLA", _pack_padded_sequence),
+    Override(aten.diagonal_copy.default, "XLA", _diagonal),
+    Override(aten.diagonal_scatter.default, "XLA", _diagonal_scatter),
+    Override(aten.pixel_shuffle.default, "AutogradXLA", _pixel_shuffle),
+    Override(aten.clamp_min.Tensor, "XLA", partial(_clamp_by_tensor, torch.maximum)),
+    Override(aten.clamp_max.Tensor, "XLA", partial(_clamp_by_tensor, torch.minimum)),
+    Override(aten._linalg_svd.default, "XLA", _svd),
+    Override(aten.nll_loss.default, "AutogradXLA", _nll_loss),
     Override(aten.huber_loss.default, "AutogradXLA", _huber_loss),
 )

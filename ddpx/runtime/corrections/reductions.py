@@ -1,0 +1,100 @@
+"""Reductions that torch_xla gets wrong for some arguments or values."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ddpx.runtime.overrides import Override, widen
+
+aten = torch.ops.aten
+
+
+def _norm(
+    x: Tensor, p: float | None = 2, dim: Sequence[int] = (), keepdim: bool = False, **options: Any
+) -> Tensor:
+    """torch_xla's `norm` is 1 for an infinite order."""
+    if p is None or not math.isinf(p):
+        return NotImplemented
+    return torch.linalg.vector_norm(x, p, dim or None, keepdim, **options)
+
+
+def _pdist(x: Tensor, p: float = 2) -> Tensor:
+    """It is built on that `norm`, and its hash leaves `p` out."""
+    first, second = torch.triu_indices(len(x), len(x), 1, device="cpu")
+    differences = x.index_select(0, first.to(x.device)) - x.index_select(0, second.to(x.device))
+    return torch.linalg.vector_norm(differences, p, 1)
+
+
+def _mean(operator: Any, x: Tensor, *args: Any, dtype: torch.dtype | None = None) -> Tensor:
+    """torch_xla rounds the count to half precision: a mean of ones can be 1.008, or NaN in float16."""
+    dtype = dtype or x.dtype
+    if widen(dtype) == dtype:
+        return NotImplemented
+    return operator(x.to(torch.float32), *args).to(dtype)
+
+
+def _keeping_infinity(infinity: float, found: Tensor, x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
+    """torch_xla starts from the most extreme finite number, which so wins over an infinity."""
+    if not x.is_floating_point() or x.dim() == 0:
+        return found
+    return found.masked_fill(~aten.any.dims(x != infinity, dims, keepdim), infinity)
+
+
+def _extreme(infinity: float, stock: Callable[..., Tensor], x: Tensor) -> Tensor:
+    return _keeping_infinity(infinity, stock(x), x, list(range(x.dim())), False)
+
+
+def _extremes(
+    infinity: float, stock: Callable[..., Tensor], x: Tensor, dim: Sequence[int] = (), keepdim: bool = False
+) -> Tensor:
+    """Given no dimensions, torch_xla reduces none."""
+    dims = list(dim or range(x.dim()))
+    return _keeping_infinity(infinity, stock(x, dims, keepdim), x, dims, keepdim)
+
+
+def _extremes_and_places(
+    infinity: float, stock: Callable[..., Any], x: Tensor, dim: int, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    values, places = stock(x, dim, keepdim)
+    return _keeping_infinity(infinity, values, x, [dim], keepdim), places
+
+
+def _logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
+    """torch_xla subtracts an infinite maximum from itself."""
+    if not x.is_floating_point() or x.numel() == 0:
+        return NotImplemented
+    peak = x.amax(dim, keepdim=True)
+    peak = peak.masked_fill(peak.abs() == math.inf, 0)
+    total = (x - peak).exp().sum(dim, keepdim).log()
+    return total + torch.view_copy(peak, total.shape)
+
+
+def _count_nonzero(x: Tensor, dim: Any = None) -> Tensor:
+    """torch_xla counts in the input's own type."""
+    return (x != 0).sum(dim)
+
+
+OVERRIDES = (
+    *(
+        Override(getattr(aten.norm, overload), "XLA", _norm)
+        for overload in ("Scalar", "ScalarOpt_dtype", "ScalarOpt_dim", "ScalarOpt_dim_dtype")
+    ),
+    *(Override(operator, "XLA", partial(_mean, operator)) for operator in (aten.mean.default, aten.mean.dim)),
+    *(
+        Override(operator, "XLA", partial(kernel, infinity), takes_stock_kernel=True)
+        for infinity, single, several in ((-math.inf, aten.max, aten.amax), (math.inf, aten.min, aten.amin))
+        for operator, kernel in (
+            (single.default, _extreme),
+            (single.dim, _extremes_and_places),
+            (several.default, _extremes),
+        )
+    ),
+    Override(aten._pdist_forward.default, "XLA", _pdist),
+    Override(aten.logsumexp.default, "XLA", _logsumexp),
+    Override(aten.count_nonzero.default, "XLA", _count_nonzero),
+    Override(aten.count_nonzero.dim_IntList, "XLA", _count_nonzero),
+)
