@@ -12,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from ddpx.cli.schema import Config
 from ddpx.errors import DDPXError
 from ddpx.runtime import hardware
+from ddpx.runtime.placement import from_environment
 
 _CPU_REPLICAS = 2
 
@@ -72,7 +73,7 @@ def place(config: Config) -> Config:
     """Replace each `auto` of the device and the replicas with what this host offers."""
     eager = config.strategy["name"] == "ddp"
     device = _eager_device(config.device) if eager else hardware.choose_device(config.device)
-    trainer, external = config.trainer, external_layout()
+    trainer, external = config.trainer, external_layout() or _layout_by_hand()
     present = _CPU_REPLICAS if device == "cpu" else hardware.device_count(device)
     layout = {}
     for key, found in zip(("devices", "num_nodes"), external or (present, 1), strict=True):
@@ -92,6 +93,18 @@ def place(config: Config) -> Config:
     if group and replicas % group:
         raise DDPXError(f"strategy.zero_group_size={group} does not divide {replicas} replicas.")
     return config.model_copy(update={"device": device, "trainer": trainer.model_copy(update=layout)})
+
+
+def _layout_by_hand() -> tuple[int, int] | None:
+    """As `external_layout`, for processes that were each given RANK and WORLD_SIZE, as in a compose file."""
+    if "RANK" not in os.environ or "NODE_RANK" in os.environ:
+        return None
+    given = from_environment()
+    if given.world_size == 1:
+        return None
+    # What Lightning goes by. With LOCAL_RANK it starts no process of its own.
+    os.environ.update(NODE_RANK=str(given.rank // given.local_world_size), LOCAL_RANK=str(given.local_rank))
+    return given.local_world_size, given.world_size // given.local_world_size
 
 
 def _join_pod(asked: int | str) -> int:

@@ -22,6 +22,7 @@ from torch._C import _distributed_c10d as c10d
 
 from ddpx.collectives.monitor import Monitor
 from ddpx.collectives.rendezvous import Meeting, in_background, name_ranks
+from ddpx.collectives.transport import COMBINE
 from ddpx.collectives.waiting import POLL_SECONDS, Wait
 from ddpx.errors import DDPXError
 
@@ -29,16 +30,7 @@ _HEADER_BYTES = 256
 _POLL = timedelta(seconds=POLL_SECONDS)
 # `Wait` keeps the deadline for ranks to arrive, since it knows who is compiling.
 _NO_DEADLINE = timedelta(days=20)
-_COMBINE: dict[str, Callable[..., torch.Tensor]] = {
-    "sum": torch.add,
-    "product": torch.mul,
-    "min": torch.minimum,
-    "max": torch.maximum,
-    "band": torch.bitwise_and,
-    "bor": torch.bitwise_or,
-    "bxor": torch.bitwise_xor,
-}
-REDUCE_OPS = (*_COMBINE, "avg")
+REDUCE_OPS = (*COMBINE, "avg")
 
 
 def describe(tensor: torch.Tensor) -> str:
@@ -128,7 +120,7 @@ class Channel:
         if self.size == 2:
             # gloo's reduce-scatter is an all-reduce, which moves twice the data.
             self._swap(wait, _bytes(tensor[1 - self.index]), _bytes(result))
-            _COMBINE[op](result, tensor[self.index], out=result)
+            COMBINE[op](result, tensor[self.index], out=result)
         else:
             result.copy_(self._reduce(wait, tensor.clone(), op)[self.index])
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ddpx.collectives.transport import Members, Transport
+from ddpx.collectives.transport import COMBINE, Members, Transport
 from ddpx.errors import DDPXError
 from ddpx.runtime import native_ops, trace, xla
 
@@ -13,15 +13,6 @@ _TILE, _TILE_WIDTH = 1024, 128
 _BITS = {torch.float32: torch.int32, torch.bfloat16: torch.int16, torch.float16: torch.int16}
 _NARROW_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16)
 _REDUCIBLE = (*_BITS, *_NARROW_INTEGERS, torch.int32)
-_COMBINE: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
-    "sum": torch.add,
-    "product": torch.mul,
-    "min": torch.minimum,
-    "max": torch.maximum,
-    "band": torch.bitwise_and,
-    "bor": torch.bitwise_or,
-    "bxor": torch.bitwise_xor,
-}
 
 
 class NativeTransport(Transport):
@@ -52,7 +43,7 @@ class NativeTransport(Transport):
 
     def all_reduce(self, label: str, members: Members, tensor: torch.Tensor, op: str) -> torch.Tensor:
         if not _xla_reduces(tensor, op):
-            return functools.reduce(_COMBINE[op], self.all_gather(label, members, tensor).unbind())
+            return functools.reduce(COMBINE[op], self.all_gather(label, members, tensor).unbind())
         groups = sorted(map(sorted, self._groups(members)))
         return self._run(lambda flat: native_ops.all_reduce(flat, op, groups), tensor, tensor.shape)
 
@@ -78,7 +69,7 @@ class NativeTransport(Transport):
         groups = self._groups(members)
         if not _xla_reduces(tensor, op) or tensor.dtype == torch.int64:
             rows = self._run(lambda flat: native_ops.all_to_all(flat, groups), tensor, tensor.shape)
-            return functools.reduce(_COMBINE[op], rows.unbind())
+            return functools.reduce(COMBINE[op], rows.unbind())
 
         def scatter(flat: torch.Tensor) -> torch.Tensor:
             parts = flat.view(len(members.ranks), -1)

@@ -1,9 +1,20 @@
 """The one interface behind which collectives run, on the host or inside a graph."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+
+COMBINE: dict[str, Callable[..., torch.Tensor]] = {
+    "sum": torch.add,
+    "product": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "band": torch.bitwise_and,
+    "bor": torch.bitwise_or,
+    "bxor": torch.bitwise_xor,
+}
 
 
 @dataclass(frozen=True)
@@ -16,7 +27,7 @@ class Members:
 
 
 class Transport(ABC):
-    """Functions from a tensor to a new tensor. `op` is sum, product, min, max, band, bor or bxor.
+    """Functions from a tensor to a new tensor. `op` is a key of `COMBINE`.
 
     `label` describes the call for error messages, and is equal on all members of a correct call.
     """

@@ -46,7 +46,9 @@ class RankedStrategy(ParallelStrategy):
             isinstance(self.cluster_environment, LightningEnvironment) and "NODE_RANK" not in os.environ
         )
         if is_unsaid and os.environ.get("RANK", "").isdigit():
-            return int(os.environ["RANK"]) // self.num_processes if self.num_nodes > 1 else 0
+            counts_hosts = os.environ.get("WORLD_SIZE") == str(self.num_nodes)
+            stride = 1 if counts_hosts else self.num_processes
+            return int(os.environ["RANK"]) // stride if self.num_nodes > 1 else 0
         return super().node_rank
 
     @property
@@ -82,6 +84,11 @@ class RankedStrategy(ParallelStrategy):
                 raise DDPXError(
                     f"WORLD_SIZE={size} contradicts devices={self.num_processes} "
                     f"and num_nodes={self.num_nodes}."
+                )
+            if self.num_nodes == 1 and "LOCAL_RANK" not in os.environ and os.environ.get("RANK", "0") != "0":
+                raise DDPXError(
+                    f"RANK={os.environ['RANK']} contradicts num_nodes=1, where this process starts the other "
+                    f"ranks. For one replica a host, pass devices=1 and num_nodes={environment.world_size()}."
                 )
             if self.num_nodes > 1 and (
                 lacking := [n for n in ("MASTER_ADDR", "MASTER_PORT") if n not in os.environ]

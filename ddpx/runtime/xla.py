@@ -196,11 +196,6 @@ def compile_seconds() -> float:
     return _timer("CompileTime")[1]
 
 
-def executions() -> int:
-    """How many graph executions have finished."""
-    return _timer("ExecuteTime")[0]
-
-
 def is_compiling() -> bool:
     """A cache miss is counted when its compile starts, and the compile is timed when it ends."""
     return compiles() > _timer("CompileTime")[0]

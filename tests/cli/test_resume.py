@@ -1,5 +1,6 @@
-"""A run that is preempted and then loses a rank ends where an unbroken one does."""
+"""A run goes on after a preemption, a lost rank or a new start, and ends where an unbroken one does."""
 
+import concurrent.futures
 import socket
 import sys
 
@@ -8,6 +9,7 @@ import torch
 from PIL import Image
 
 from tests.cli.commands import TRAIN, rows, run, summary
+from tests.harness import environments
 
 # The first fault resumes from the middle of the second epoch, and the other from its end.
 FAULTS = """
@@ -57,3 +59,23 @@ def test_preemption_and_a_killed_rank_change_nothing(tmp_path):
     torch.testing.assert_close(actual["state_dict"], expected["state_dict"], rtol=0, atol=0)
     assert summary(broken)["metrics"] == summary(whole)["metrics"]
     assert rows(broken / "metrics.csv") == rows(whole / "metrics.csv")
+
+
+def test_hosts_started_by_hand_resume_with_no_shared_disk(tmp_path):
+    def start(rank, environment, steps):
+        (home := tmp_path / str(rank)).mkdir(exist_ok=True)
+        job = [
+            f"trainer.max_steps={steps}",
+            "trainer.limit_val_batches=0",
+            "resume=auto",
+            "hydra.run.dir=run",
+        ]
+        given = {name: value for name, value in environment.items() if not name.startswith("LOCAL_")}
+        return run(*TRAIN, *job, cwd=home, env=given)
+
+    with concurrent.futures.ThreadPoolExecutor(2) as hosts:
+        for steps in (2, 3):
+            printed, _ = hosts.map(start, range(2), environments(2), [steps] * 2)
+    result = summary(tmp_path / "0/run")
+    assert "Resuming from" in printed and not list(tmp_path.glob("1/**/*.ckpt"))
+    assert (result["world_size"], result["steps"], result["report"]["traced_calls"]) == (2, 3, 1)

@@ -12,7 +12,9 @@ import nbformat
 import psutil
 import pytest
 
+import ddpx
 from tests.harness import ROOT
+from tests.lightning.modules import trainer
 
 SCRIPT = """
 import os, sys, time
@@ -177,3 +179,12 @@ def test_no_trainer_asks_the_metadata_server_once_ddpx_is_imported():
         [sys.executable, "-c", NO_METADATA], env=environment, capture_output=True, text=True, timeout=200
     )
     assert done.stdout == "reached the control\n" and "asked http://metadata" in done.stderr, done.stderr
+
+
+def test_rank_without_local_rank_places_a_host_or_is_refused(monkeypatch):
+    given = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+    monkeypatch.setattr(os, "environ", os.environ | given)
+    # Some platforms count hosts in these two variables.
+    assert trainer("ddpx", devices=4, num_nodes=2).strategy.placement().rank == 4
+    with pytest.raises(ddpx.DDPXError, match=r"RANK=1 contradicts num_nodes=1.*devices=1 and num_nodes=2"):
+        trainer("ddpx", devices=2).strategy.placement()
