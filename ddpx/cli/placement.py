@@ -73,7 +73,8 @@ def place(config: Config) -> Config:
     """Replace each `auto` of the device and the replicas with what this host offers."""
     eager = config.strategy["name"] == "ddp"
     device = _eager_device(config.device) if eager else hardware.choose_device(config.device)
-    trainer, external = config.trainer, external_layout() or _layout_by_hand()
+    trainer = config.trainer
+    external = _layout_by_hand(trainer.devices) if is_started_by_hand() else external_layout()
     present = _CPU_REPLICAS if device == "cpu" else hardware.device_count(device)
     layout = {}
     for key, found in zip(("devices", "num_nodes"), external or (present, 1), strict=True):
@@ -95,16 +96,27 @@ def place(config: Config) -> Config:
     return config.model_copy(update={"device": device, "trainer": trainer.model_copy(update=layout)})
 
 
-def _layout_by_hand() -> tuple[int, int] | None:
-    """As `external_layout`, for processes that were each given RANK and WORLD_SIZE, as in a compose file."""
-    if "RANK" not in os.environ or "NODE_RANK" in os.environ:
-        return None
+def is_started_by_hand() -> bool:
+    """Whether this process was given RANK and WORLD_SIZE, as in a compose file, and not by a launcher."""
+    is_given = "RANK" in os.environ and "NODE_RANK" not in os.environ and external_layout() is None
+    return is_given and os.environ.get("WORLD_SIZE", "1") != "1"
+
+
+def _layout_by_hand(devices: int | str) -> tuple[int, int]:
+    """As `external_layout`. It also sets the variables that Lightning goes by."""
     given = from_environment()
-    if given.world_size == 1:
-        return None
-    # What Lightning goes by. With LOCAL_RANK it starts no process of its own.
-    os.environ.update(NODE_RANK=str(given.rank // given.local_world_size), LOCAL_RANK=str(given.local_rank))
-    return given.local_world_size, given.world_size // given.local_world_size
+    local = given.local_world_size
+    is_local = [name in os.environ for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE")]
+    if not any(is_local):  # A process is a host, and starts that host's other replicas.
+        os.environ["NODE_RANK"] = str(given.rank)
+        return 1 if devices == "auto" else int(devices), given.world_size
+    if not all(is_local) or given.world_size % local or given.rank % local != given.local_rank:
+        raise DDPXError(
+            "Set both LOCAL_RANK and LOCAL_WORLD_SIZE or neither, and give each host an equal number of "
+            "neighbouring ranks."
+        )
+    os.environ["NODE_RANK"] = str(given.rank // local)
+    return local, given.world_size // local
 
 
 def _join_pod(asked: int | str) -> int:

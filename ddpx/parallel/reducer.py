@@ -1,7 +1,5 @@
 """Average gradients across ranks, bucket by bucket, inside the graph."""
 
-from collections.abc import Container
-
 import torch
 from torch import nn
 
@@ -9,7 +7,6 @@ from ddpx.collectives.group import Group
 from ddpx.errors import DDPXError
 from ddpx.parallel.buckets import pack, plan_buckets, unpack
 from ddpx.parallel.zero import Sharding
-from ddpx.runtime import xla
 
 
 class Reducer:
@@ -44,10 +41,7 @@ class Reducer:
         if self.group.size == 1:
             return
         self._account_for_unused()
-        with xla.fixed_scalars():
-            self._reduce_buckets(self.sharding.parameters if self.sharding and not whole_gradients else ())
-
-    def _reduce_buckets(self, sharded: Container[nn.Parameter]) -> None:
+        sharded = self.sharding.parameters if self.sharding and not whole_gradients else ()
         for bucket in self.buckets:
             members = [
                 parameter for parameter in bucket if parameter.requires_grad and parameter.grad is not None
@@ -60,9 +54,10 @@ class Reducer:
     def _all_reduce(self, parameters: list[nn.Parameter]) -> None:
         flat = pack([parameter.grad for parameter in parameters])  # type: ignore[misc]
         total = self.group.lazy().all_reduce(flat.to(self._compression or flat.dtype))
+        size = flat.new_full((), self.group.size)  # A Python number would be an input for each gradient.
         # Divide after unpacking, where XLA fuses it into whatever reads each gradient.
         for parameter, gradient in zip(parameters, unpack(total, [p.shape for p in parameters]), strict=True):
-            parameter.grad = gradient.to(flat.dtype) / self.group.size
+            parameter.grad = gradient.to(flat.dtype) / size
 
     def _account_for_unused(self) -> None:
         trained = [

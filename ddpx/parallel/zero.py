@@ -81,8 +81,9 @@ class Sharding:
             total = self.group.lazy().reduce_scatter(rows.to(compression or rows.dtype))
             total = self._replicas.lazy().all_reduce(total)
             shards = unpack(total, [self.shard_shape(parameter) for parameter in parameters])
+            ranks = rows.new_full((), self.size * self._replicas.size)
             for parameter, shard in zip(parameters, shards, strict=True):
-                shard = shard.to(rows.dtype) / (self.size * self._replicas.size)
+                shard = shard.to(rows.dtype) / ranks
                 # A further backward pass adds to the stand-in, which starts at zero.
                 is_further = isinstance(parameter.grad, _ShardedGradient)
                 self._gradients[parameter] = self._gradients[parameter] + shard if is_further else shard

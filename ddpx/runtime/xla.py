@@ -35,9 +35,8 @@ def keep_scalars_out_of_graphs() -> None:
 
 @contextlib.contextmanager
 def fixed_scalars() -> Iterator[None]:
-    """For code whose Python scalars never change. Each would be uploaded as an input of its own."""
+    """For code whose Python scalars never change. Each 0 and 1 would be uploaded as an input of its own."""
     _xla._set_xla_handle_special_scalars(True)
-    _xla._set_xla_enable_device_data_cache(True)
     try:
         yield
     finally:

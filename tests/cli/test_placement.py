@@ -104,3 +104,24 @@ def test_torchruns_ranks_and_restarts_share_a_folder(torchrun):
     torchrun(world=4)
     with pytest.raises(DDPXError, match="--rdzv-id"):
         placement.run_name()
+
+
+@pytest.mark.parametrize(
+    ("local", "overrides", "layout"),
+    [
+        ({}, [], (1, 4, "3")),
+        ({}, ["trainer.devices=2"], (2, 4, "3")),
+        ({"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}, [], (2, 2, "1")),
+        ({"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "2"}, [], None),
+        ({"LOCAL_RANK": "3"}, [], None),
+    ],
+)
+def test_variables_set_by_hand_give_the_layout_or_are_refused(monkeypatch, local, overrides, layout):
+    given = {"RANK": "3", "WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+    monkeypatch.setattr(os, "environ", given | local)
+    if layout is None:
+        with pytest.raises(DDPXError, match="both LOCAL_RANK and LOCAL_WORLD_SIZE"):
+            settle(*overrides)
+    else:
+        trainer = settle(*overrides)[1].trainer
+        assert (trainer.devices, trainer.num_nodes, os.environ["NODE_RANK"]) == layout

@@ -25,7 +25,11 @@ def train_both(reference, group_size=None, max_norm=None, passes=1, replay=False
     optimizer, plain = grouped_adamw(model), grouped_adamw(reference)
     ddpx.shard_optimizer(optimizer, model, group_size)
 
+    traces = []
+    note_trace = traces.append
+
     def step(model, optimizer, batches):
+        note_trace(batches[0].is_xla)
         optimizer.zero_grad()
         for batch in batches:
             (model(batch) - 1).square().mean().backward()
@@ -39,6 +43,7 @@ def train_both(reference, group_size=None, max_norm=None, passes=1, replay=False
         compiled(model, optimizer, [batch[rank::world_size].to(device) for batch in batches])
         step(reference, plain, batches)
     assert (counts.compiles, counts.executions) == (1, 12)
+    assert sum(traces) <= 5 if replay else sum(traces) == 12
     assert_close(model.module.state_dict(), reference.state_dict())
     assert_close(optimizer.state_dict()["state"], plain.state_dict()["state"])
     held = [

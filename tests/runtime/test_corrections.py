@@ -111,6 +111,7 @@ def test_miscellany() -> None:
             case(None, torch.diagonal, (3, 4, 5), 1),
             case(None, torch.diag_embed, (3, 4), dim1=0, dim2=1),
             case(None, torch.clamp_min, (3, 1, 4), (3, 4)),
+            case(None, lambda x: x.sum(()) * x.mean((), True) * x.count_nonzero(()), (3, 4)),
             case(None, lambda x: x.amax() * x.amin() * x.logsumexp(1), (3, 4)),
         ]
     )

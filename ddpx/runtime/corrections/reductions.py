@@ -29,11 +29,16 @@ def _pdist(x: Tensor, p: float = 2) -> Tensor:
     return torch.linalg.vector_norm(differences, p, 1)
 
 
+def _over_all_if_none(operator: Any, x: Tensor, dim: Any = None, *args: Any, **options: Any) -> Tensor:
+    """Given an empty list of dimensions, torch_xla reduces none."""
+    return operator(x, None, *args, **options) if dim == [] else NotImplemented
+
+
 def _mean(operator: Any, x: Tensor, *args: Any, dtype: torch.dtype | None = None) -> Tensor:
     """torch_xla rounds the count to half precision: a mean of ones can be 1.008, or NaN in float16."""
     dtype = dtype or x.dtype
     if widen(dtype) == dtype:
-        return NotImplemented
+        return _over_all_if_none(operator, x, *args, dtype=dtype)
     return operator(x.to(torch.float32), *args).to(dtype)
 
 
@@ -63,7 +68,7 @@ def _extremes_and_places(
     return _keeping_infinity(infinity, values, x, [dim], keepdim), places
 
 
-def _logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
+def _logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
     """torch_xla subtracts an infinite maximum from itself."""
     if not x.is_floating_point() or x.numel() == 0:
         return NotImplemented
@@ -93,6 +98,7 @@ OVERRIDES = (
             (several.default, _extremes),
         )
     ),
+    Override(aten.sum.dim_IntList, "XLA", partial(_over_all_if_none, aten.sum.dim_IntList)),
     Override(aten._pdist_forward.default, "XLA", _pdist),
     Override(aten.logsumexp.default, "XLA", _logsumexp),
     Override(aten.count_nonzero.default, "XLA", _count_nonzero),
