@@ -102,7 +102,5 @@ class RunProgress(ProgressBar):
             self._bar.close()
 
     def _show_metrics(self, trainer: Trainer) -> None:
-        if self._enabled:
-            self._bar.set_postfix(
-                {"epoch": trainer.current_epoch, **trainer.progress_bar_metrics}, refresh=False
-            )
+        # On every rank, shown or not: reading an epoch's value with `sync_dist` is a collective.
+        self._bar.set_postfix({"epoch": trainer.current_epoch, **trainer.progress_bar_metrics}, refresh=False)
