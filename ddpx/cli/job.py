@@ -1,4 +1,4 @@
-"""One rank of a job: `python -m ddpx.cli.job RUN_FOLDER`. Rank 0 starts the others with the same command."""
+"""What one rank of a job does: build it from the config, train, and say how it ended."""
 
 import shlex
 import signal
@@ -6,7 +6,6 @@ import sys
 import time
 import traceback
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import lightning
@@ -155,7 +154,3 @@ def main(folder: RunFolder) -> int:
         folder.write_error(traceback.format_exception_only(error)[0].strip())
         raise
     return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main(RunFolder(Path(sys.argv[1]))))

@@ -26,7 +26,7 @@ def _job(folder: RunFolder, code: Path | None) -> tuple[list[str], dict[str, str
     environment = dict(os.environ)
     if code is not None:
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
-    return [sys.executable, "-m", "ddpx.cli.job", str(folder.path)], environment
+    return [sys.executable, "-m", "ddpx.cli.rank", str(folder.path)], environment
 
 
 def become_job(folder: RunFolder, code: Path | None) -> NoReturn:

@@ -1,9 +1,11 @@
-"""Run code when another package gets imported, so that `import ddpx` need not import torch."""
+"""Keep imports cheap: `import ddpx` does not import torch, and a new rank imports it as fast as it can."""
 
+import contextlib
+import gc
 import importlib.abc
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -42,3 +44,17 @@ def when_imported(name: str, callback: Callable[[], None]) -> None:
         callback()
     else:
         sys.meta_path.insert(0, _Watcher(name, callback))
+
+
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """For the first imports of a process that ddpx started, whose objects all live as long as it does.
+
+    The collector would walk them again and again, for a quarter of the time that Lightning takes to load.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

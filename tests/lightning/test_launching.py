@@ -19,7 +19,8 @@ from tests.lightning.modules import trainer
 SCRIPT = """
 import os, sys, time
 import ddpx
-from tests.lightning.modules import Classifier, loader, trainer
+with ddpx.runtime.imports.uncollected():
+    from tests.lightning.modules import Classifier, loader, trainer
 
 class Faulty(Classifier):
     def on_train_batch_start(self, batch, batch_idx):
