@@ -63,6 +63,7 @@ class StepRunner:
     def run(self, call: Call) -> Any:
         if xla.in_compiled_step():
             return call.function()
+        self.device.before_step()
         seed = xla.seed()
         # One dictionary for all calls: recordings look their inputs up in it.
         self._leaves.update(argument_tools.named_leaves(call.arguments))

@@ -1,11 +1,13 @@
 """What the kernels share: putting a function of CPU tensors into the graph, and telling when to."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ddpx.runtime.cpu_kernels import team
 from ddpx.runtime.host_call import Spec, host_call
 from ddpx.runtime.overrides import widen
 
@@ -34,8 +36,9 @@ def call(
 
     def run(given: list[Tensor], made: list[Tensor]) -> None:
         buffers = iter(given + made)
-        function(*[next(buffers) if here else None for here in present], *options)
+        team.run(partial(function, *[next(buffers) if here else None for here in present], *options))
 
+    team.start()
     pattern = "".join("x" if here else "-" for here in present)
     results = iter(
         host_call(

@@ -40,6 +40,9 @@ class Device(ABC):
     def use_host_kernels(self, enabled: bool) -> None:  # noqa: B027
         """Switch the kernels that replace XLA's slow ones, on a device that has such."""
 
+    def before_step(self) -> None:  # noqa: B027
+        """Called when the host has its batch, and is about to wait for the last step and launch the next."""
+
     def use_compile_cache(self, folder: str | os.PathLike[str] | None, placement: Placement) -> None:
         """Keep compiled graphs on disk, by default in the user's cache. Call before the first compile."""
         if folder is not None and not self.loads_compile_cache:

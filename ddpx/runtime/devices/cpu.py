@@ -7,6 +7,7 @@ from pathlib import Path
 import torch_xla.runtime as xr
 
 from ddpx.runtime import cpu_kernels, cpu_threads, xla
+from ddpx.runtime.cpu_kernels import team
 from ddpx.runtime.devices.base import Device
 from ddpx.runtime.placement import Placement
 
@@ -27,6 +28,9 @@ class Cpu(Device):
             cpu_kernels.enable()
         else:
             cpu_kernels.disable()
+
+    def before_step(self) -> None:
+        team.make_way()
 
     def memory_stats(self) -> dict[str, int]:
         resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
