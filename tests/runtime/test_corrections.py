@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from functools import partial
 
 import pytest
 import torch
@@ -106,8 +107,7 @@ def test_miscellany() -> None:
             case(None, F.huber_loss, (3, 4), (3, 4), delta=0.5),
             case(None, F.cross_entropy, (3,), torch.tensor(1), torch.rand(3), reduction="sum"),
             case(None, lambda x: F.pdist(x.detach(), torch.inf) * x.sum(), (4, 3)),
-            case(None, F.pixel_shuffle, (1, 4, 2, 2), 2),
-            case(None, F.pixel_shuffle, (1, 4, 2, 2), 1),
+            case(None, lambda x: torch._chunk_cat([x.detach()] * 2, 0, 2) * x.sum(), (3, 3)),
             case(None, torch.diagonal, (3, 4, 5), 1),
             case(None, torch.diag_embed, (3, 4), dim1=0, dim2=1),
             case(None, torch.clamp_min, (3, 1, 4), (3, 4)),
@@ -115,6 +115,45 @@ def test_miscellany() -> None:
             case(None, lambda x: x.amax() * x.amin() * x.logsumexp(1), (3, 4)),
         ]
     )
+
+
+def without_gradient(function):
+    """A backward pass may bring the argument into the graph's hash by itself."""
+    return lambda x, **options: function(x.detach(), **options) * x.sum()
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs", "name", "values"),
+    [
+        (F.pixel_shuffle, [(1, 4, 2, 2)], "upscale_factor", [2, 1]),
+        (F.celu, [(9,)], "alpha", [0.5, 2.0]),
+        (lambda x, alpha: F.elu_(x.clone(), alpha), [(9,)], "alpha", [0.5, 2.0]),
+        *(
+            (without_gradient(scatter), [(3, 3, 3)], "dim", [0, 1, -1])
+            for scatter in (
+                lambda x, dim: x.index_add(dim, order(x), x.sin(), alpha=2),
+                lambda x, dim: x.index_copy(dim, order(x), x.sin()),
+            )
+        ),
+        *(
+            (without_gradient(pool), [(1, 2, 4, 4)], "divisor_override", [None, 1, 3])
+            for pool in (
+                partial(
+                    F.avg_pool2d, kernel_size=3, stride=2, padding=1, ceil_mode=True, count_include_pad=False
+                ),
+                partial(F.avg_pool2d, kernel_size=2, padding=1),
+                partial(F.avg_pool3d, kernel_size=2),
+            )
+        ),
+    ],
+)
+def test_a_second_value_does_not_get_the_first_ones_graph(function, inputs, name, values) -> None:
+    for value in values:
+        check([case(None, function, *inputs, **{name: value})])
+
+
+def order(x):
+    return torch.tensor([2, 0, 1]).to(x.device)
 
 
 def test_a_gru_takes_packed_sequences_on_the_cpu_and_on_xla() -> None:
@@ -160,6 +199,12 @@ def special_cases(rank):
     lowest = torch.finfo(torch.float32).min
     x = torch.tensor([[-torch.inf] * 3, [torch.inf] * 3, [lowest, -torch.inf, lowest], [0, 1, torch.inf]])
     assert_close(ddpx.compile(extremes, strict=True)(x.to(ddpx.init())), extremes(x))
+
+    def places(x):
+        return x.argmax(1), x.argmin(0, True), x.argmax(), x.argmin(keepdim=True), x.max(1)[1], x.min(1)[1]
+
+    x = torch.tensor([[torch.nan, 1, 2], [1, torch.nan, torch.nan], [1, 2, 2]])
+    assert_close(ddpx.compile(places, strict=True)(x.to(ddpx.init())), places(x))
 
     def on_the_host(x):
         return torch.linalg.svdvals(x), torch.linalg.pinv(x), x.copysign(-1.0)

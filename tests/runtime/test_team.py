@@ -37,7 +37,8 @@ def on_two_cores(_):
 
     before = threads()
     torch.ones(1_000_000).sum()
-    assert (own_team := threads() - before)
+    own_team = threads() - before
+    assert own_team
     step(x)
     while own_team & threads():  # The harness has a deadline.
         time.sleep(0.01)

@@ -7,15 +7,14 @@ import functools
 
 import torch
 
-from ddpx.runtime.corrections import activations, autocast, batch_norm, miscellany, reductions
+from ddpx.runtime.corrections import activations, autocast, batch_norm, hashes, miscellany, reductions
 from ddpx.runtime.overrides import register
 
 
 @functools.cache
 def _library() -> torch.library.Library:
-    library = register(
-        item for family in (activations, batch_norm, miscellany, reductions) for item in family.OVERRIDES
-    )
+    families = activations, batch_norm, hashes, miscellany, reductions
+    library = register(item for family in families for item in family.OVERRIDES)
     autocast.register(library)
     return library
 

@@ -10,9 +10,10 @@ aten = torch.ops.aten
 
 def _elu(grad: Tensor, alpha: float, scale: float, input_scale: float, is_result: bool, x: Tensor) -> Tensor:
     """torch_xla takes the input for the result, so ELU, SELU and CELU get wrong gradients below zero."""
-    if is_result:
-        return NotImplemented
-    slope = (x.to(widen(x.dtype)) * input_scale).exp() * (alpha * scale * input_scale)
+    wide = x.to(widen(x.dtype))
+    slope = (
+        wide + alpha * scale if is_result else (wide * input_scale).exp() * (alpha * scale)
+    ) * input_scale
     return torch.where(x <= 0, grad * slope, grad * scale).to(grad.dtype)
 
 

@@ -1,6 +1,5 @@
 """Single operators that torch_xla gets wrong for some arguments."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -66,11 +65,9 @@ def _diagonal_scatter(x: Tensor, values: Tensor, offset: int = 0, dim1: int = 0,
     return torch.diagonal_scatter(x, values, -offset, 1, 0)
 
 
-def _pixel_shuffle(x: Tensor, factor: int) -> Tensor:
-    """torch_xla's hash leaves the factor out, so a second factor gets the first one's shape."""
-    *batch, channels, height, width = x.shape
-    tiles = x.reshape(math.prod(batch), channels // factor**2, factor, factor, height, width)
-    return tiles.permute(0, 1, 4, 2, 5, 3).reshape(*batch, tiles.shape[1], height * factor, width * factor)
+def _chunk_cat(*args: Any) -> Tensor:
+    """ATen's version builds on views, which torch_xla gets wrong below functionalization."""
+    return get_decompositions([aten._chunk_cat])[aten._chunk_cat.default](*args)
 
 
 def _clamp_by_tensor(bound: Any, x: Tensor, limit: Tensor) -> Tensor:
@@ -102,12 +99,12 @@ OVERRIDES = (
             (aten.upsample_bilinear2d.default, 1),
         )
     ),
+    Override(aten._chunk_cat.default, "AutogradXLA", _chunk_cat),
     Override(aten.baddbmm.default, "XLA", _baddbmm),
     Override(aten.native_dropout.default, "XLA", _native_dropout),
     Override(aten._pack_padded_sequence.default, "AutogradXLA", _pack_padded_sequence),
     Override(aten.diagonal_copy.default, "XLA", _diagonal),
     Override(aten.diagonal_scatter.default, "XLA", _diagonal_scatter),
-    Override(aten.pixel_shuffle.default, "AutogradXLA", _pixel_shuffle),
     Override(aten.clamp_min.Tensor, "XLA", partial(_clamp_by_tensor, torch.maximum)),
     Override(aten.clamp_max.Tensor, "XLA", partial(_clamp_by_tensor, torch.minimum)),
     Override(aten._linalg_svd.default, "XLA", _svd),

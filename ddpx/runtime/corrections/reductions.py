@@ -22,13 +22,6 @@ def _norm(
     return torch.linalg.vector_norm(x, p, dim or None, keepdim, **options)
 
 
-def _pdist(x: Tensor, p: float = 2) -> Tensor:
-    """It is built on that `norm`, and its hash leaves `p` out."""
-    first, second = torch.triu_indices(len(x), len(x), 1, device="cpu")
-    differences = x.index_select(0, first.to(x.device)) - x.index_select(0, second.to(x.device))
-    return torch.linalg.vector_norm(differences, p, 1)
-
-
 def _over_all_if_none(operator: Any, x: Tensor, dim: Any = None, *args: Any, **options: Any) -> Tensor:
     """Given an empty list of dimensions, torch_xla reduces none."""
     return operator(x, None, *args, **options) if dim == [] else NotImplemented
@@ -65,7 +58,22 @@ def _extremes_and_places(
     infinity: float, stock: Callable[..., Any], x: Tensor, dim: int, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
     values, places = stock(x, dim, keepdim)
-    return _keeping_infinity(infinity, values, x, [dim], keepdim), places
+    return _keeping_infinity(infinity, values, x, [dim], keepdim), _first_nan_or(places, x, dim, keepdim)
+
+
+def _place_of_extreme(
+    stock: Callable[..., Tensor], x: Tensor, dim: int | None = None, keepdim: bool = False
+) -> Tensor:
+    return _first_nan_or(stock(x, dim, keepdim), x, dim, keepdim)
+
+
+def _first_nan_or(places: Tensor, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    """To eager PyTorch a NaN is both the largest and the smallest. torch_xla passes over it."""
+    if not x.is_floating_point() or x.dim() == 0:
+        return places
+    is_nan = x.isnan()
+    has_nan = aten.any.dims(is_nan, list(range(x.dim())) if dim is None else [dim], keepdim)
+    return torch.where(has_nan, is_nan.to(torch.int32).argmax(dim, keepdim), places)
 
 
 def _logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
@@ -98,8 +106,9 @@ OVERRIDES = (
             (several.default, _extremes),
         )
     ),
+    Override(aten.argmax.default, "XLA", _place_of_extreme, takes_stock_kernel=True),
+    Override(aten.argmin.default, "XLA", _place_of_extreme, takes_stock_kernel=True),
     Override(aten.sum.dim_IntList, "XLA", partial(_over_all_if_none, aten.sum.dim_IntList)),
-    Override(aten._pdist_forward.default, "XLA", _pdist),
     Override(aten.logsumexp.default, "XLA", _logsumexp),
     Override(aten.count_nonzero.default, "XLA", _count_nonzero),
     Override(aten.count_nonzero.dim_IntList, "XLA", _count_nonzero),
