@@ -60,7 +60,7 @@ class Job:
         self.transport = self._graph_transport()
         self.world = self.group(range(placement.world_size))
         reads.access.has_unlaunched_collectives = self.transport.has_unlaunched
-        reads.access.raise_if_failed = self.transport.raise_if_failed
+        reads.access.raise_if_collective_failed = self.transport.raise_if_failed
         self.world.barrier("joining the job")
 
     def channel(self, ranks: tuple[int, ...]) -> Channel:
@@ -139,7 +139,7 @@ class Job:
                 if transport.has_unlaunched():
                     xla.launch_pending()
         # torch_xla's own exit handler waits with the GIL held, and exits with code 1 on a stored error.
-        reads.access.raise_if_failed = lambda: None
+        reads.access.raise_if_collective_failed = lambda: None
         for _ in range(2):
             with contextlib.suppress(RuntimeError):
                 xla.wait_for_device()

@@ -25,7 +25,7 @@ from ddpx.lightning.options import Folder, Options
 from ddpx.lightning.ranks import RankedStrategy
 from ddpx.lightning.session import Session
 from ddpx.parallel import batch_norm, replicas
-from ddpx.runtime import live_tensors, xla
+from ddpx.runtime import live_tensors, reads, xla
 
 
 class DDPXStrategy(RankedStrategy):
@@ -268,7 +268,9 @@ class DDPXStrategy(RankedStrategy):
         if session is None:
             return
         try:
-            if not session.job.has_failed:  # Otherwise the device holds no values that could be read.
+            # After a failure, the device holds no values that could be read.
+            is_lost = session.trainer.interrupted and reads.access.kernel_failure is not None
+            if not session.job.has_failed and not is_lost:
                 self._last_resume_state = session.finish() or self._last_resume_state
                 batch_norm.revert(session.trainer.lightning_module)
                 super(ParallelStrategy, self).teardown()

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch_xla
 
+from ddpx.errors import DDPXError
 from ddpx.runtime import processes, trace, xla
 
 
@@ -24,13 +25,22 @@ class DeviceAccess:
     """What the job tells this module, and what this module tells the job."""
 
     has_unlaunched_collectives: Callable[[], bool] = lambda: False
-    raise_if_failed: Callable[[], None] = lambda: None
+    raise_if_collective_failed: Callable[[], None] = lambda: None
+    kernel_failure: str | None = None
     blocked_since: float | None = None
     reads: int = 0
     # `torch_xla.compile` launches in a `finally`, so even the half of a step that raised.
     skip_next_launch: bool = False
     # Called before each read with its tensors, and before each launch with none. A plan takes the graph here.
     intercept: Callable[[Sequence[torch.Tensor]], None] = lambda tensors: None
+
+    def raise_if_failed(self) -> None:
+        self.raise_if_collective_failed()
+        if self.kernel_failure is not None:
+            raise DDPXError(
+                f"An operator failed on the device: {self.kernel_failure} "
+                "What its graph would have written is lost, so this process cannot use the device again."
+            )
 
 
 access = DeviceAccess()

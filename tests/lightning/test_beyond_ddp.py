@@ -236,3 +236,19 @@ def refusals(rank):
 
 def test_what_cannot_work_is_refused_by_name_and_other_optimizers_run_as_written():
     run_ranks(refusals, 1, join=False)
+
+
+def label_out_of_range(rank, bad_batch):
+    class Wide(Classifier):
+        def layers(self):
+            return nn.Linear(8, 8192)  # Enough for the loss to go to ATen's kernel, which checks labels.
+
+    data = loader(48)
+    data.dataset.tensors[1][4 * bad_batch] = 9000
+    with pytest.raises(ddpx.DDPXError, match="Target 9000 is out of bounds"):
+        trainer(REPLAYED, 1).fit(Wide(), data)
+
+
+@pytest.mark.parametrize("bad_batch", [6, 11], ids=["replayed", "last"])
+def test_an_operator_that_fails_on_the_device_raises_and_does_not_crash(bad_batch):
+    run_ranks(label_out_of_range, 1, bad_batch)

@@ -20,6 +20,7 @@ def double(x, out):
 
 
 def fail(x, out):
+    time.sleep(0.1)  # So that the launch has returned.
     raise ValueError("no such luck")
 
 
@@ -43,8 +44,10 @@ def on_two_cores(_):
     while own_team & threads():  # The harness has a deadline.
         time.sleep(0.01)
 
-    with pytest.raises(RuntimeError, match="ValueError: no such luck"):
-        call(fail, [x], [like(x)])[0].cpu()
+    (lost,) = call(fail, [x], [like(x)])
+    for _ in range(2):
+        with pytest.raises(ddpx.DDPXError, match="ValueError: no such luck"):
+            lost.cpu()
 
 
 def test_kernels_share_one_team_and_the_main_threads_own_makes_way():

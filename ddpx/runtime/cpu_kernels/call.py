@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ddpx.runtime import reads
 from ddpx.runtime.cpu_kernels import team
 from ddpx.runtime.host_call import Spec, host_call
 from ddpx.runtime.overrides import widen
@@ -36,7 +37,12 @@ def call(
 
     def run(given: list[Tensor], made: list[Tensor]) -> None:
         buffers = iter(given + made)
-        team.run(partial(function, *[next(buffers) if here else None for here in present], *options))
+        try:
+            team.run(partial(function, *[next(buffers) if here else None for here in present], *options))
+        except Exception as error:
+            # XLA reports it too, but late, and torch_xla aborts if Python then reads the graph's outputs.
+            reads.access.kernel_failure = f"{type(error).__name__}: {str(error).rstrip('.')}."
+            raise
 
     team.start()
     pattern = "".join("x" if here else "-" for here in present)
