@@ -1,12 +1,14 @@
 """One contract for both transports: gloo between processes, and XLA's own between two CPU devices."""
 
 import copy
+import gc
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch_xla
+import torch_xla.runtime as xr
 from torch import nn
 
 import ddpx
@@ -98,13 +100,15 @@ def launch_together():
         torch_xla._XLAC._xla_set_default_device(device)
         torch_xla.sync()
 
+    def cache():
+        return xla.counter("CachedCompile"), xr.get_num_cached_compilation_graph()
+
+    gc.collect()  # Live tensors are outputs: collected between the launches, they would change the graph.
     with ThreadPoolExecutor(2) as threads:
-        hits, seconds = xla.counter("CachedCompile"), xla.compile_seconds()
+        before = cache()
         first = threads.submit(launch, "xla:0")
-        while not first.done() and (xla.counter("CachedCompile"), xla.compile_seconds()) == (hits, seconds):
+        while not first.done() and cache() == before:
             time.sleep(0.01)
-        if xla.compile_seconds() != seconds:
-            wait([first], timeout=2)  # An executable enters the cache just after its compile is timed.
         threads.submit(launch, "xla:1").result()
         first.result()
 
