@@ -2,13 +2,19 @@
 
 Scanning the heap takes about 0.1 s with torch loaded, so that is done once at most. Every later object
 starts in the collector's youngest generation, which is small enough to scan before each collection.
+
+A scan also meets tensors that only C++ owns, such as those of a collective that has just ended. If another
+thread frees one while it is listed, torch warns and leaves the reference dangling. So such references are
+taken and dropped within one call into C, during which the GIL stays with this thread.
 """
 
+import collections
 import functools
 import gc
 import itertools
+import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -19,25 +25,43 @@ _known: dict[int, "weakref.ref[torch.Tensor]"] = {}
 _is_tensor_type = functools.partial(type.__subclasscheck__, torch.Tensor)
 
 
-def remember(objects: list[Any]) -> None:
-    """Take note of the XLA tensors among `objects`, and empty the list."""
-    tensors = itertools.compress(objects, map(_is_tensor_type, map(type, objects)))
-    # One call into C does it all. Were the GIL passed on, another thread could free a tensor that is listed.
-    references = itertools.chain(map(weakref.ref, filter(xla.on_device, tensors)), iter(objects.clear, None))
+def remember(tensors: Iterable[torch.Tensor]) -> None:
+    """Take note of tensors that came to XLA too late in their lives for a scan to find them."""
+    _note([weakref.ref(tensor) for tensor in tensors if xla.on_device(tensor)])
+
+
+def _note(references: list["weakref.ref[torch.Tensor]"]) -> None:
+    _known.update(zip(map(id, references), references, strict=True))
+
+
+def _scan(generation: int | None) -> None:
+    objects: list[Any] = []
+    tensors: list[torch.Tensor] = []
+    references: list[weakref.ref[torch.Tensor]] = []
+    is_tensor = map(_is_tensor_type, map(type, objects))
+    lazy_steps = [
+        (objects.extend, itertools.chain.from_iterable(map(gc.get_objects, [generation]))),
+        (tensors.extend, filter(xla.on_device, itertools.compress(objects, is_tensor))),
+        (objects.clear,),  # Now, since making a weak reference can start a collection.
+        (references.extend, map(weakref.ref, tensors)),
+        (tensors.clear,),
+    ]
     with torch._C.DisableTorchFunction():
-        found: list[Any] = list(references)
-    _known.update(zip(map(id, found), found, strict=True))
+        collections.deque(itertools.starmap(operator.call, lazy_steps), maxlen=0)
+    _note(references)
 
 
 def _before_collection(phase: str, collection: dict[str, int]) -> None:
     if phase == "start":
-        remember(gc.get_objects(generation=0))
+        _scan(generation=0)
         if collection["generation"] == 2:
             _forget_the_dead()
 
 
 def _forget_the_dead() -> None:
-    for key in [key for key, reference in list(_known.items()) if reference() is None]:
+    known = _known.copy()
+    is_dead = map(operator.is_, map(operator.call, known.values()), itertools.repeat(None))
+    for key in itertools.compress(known, is_dead):
         _known.pop(key, None)
 
 
@@ -46,12 +70,12 @@ def start_tracking() -> None:
     if _before_collection not in gc.callbacks:
         gc.callbacks.append(_before_collection)
         if xla.is_started():
-            remember(gc.get_objects())
+            _scan(generation=None)
 
 
 def live_tensors() -> list[torch.Tensor]:
     start_tracking()
-    remember(gc.get_objects(generation=0))
+    _scan(generation=0)
     _forget_the_dead()
     with torch._C.DisableTorchFunction():
         tensors = [tensor for known in list(_known.values()) if (tensor := _follow(known)) is not None]
