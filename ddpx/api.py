@@ -13,7 +13,7 @@ import torch
 from ddpx.collectives import backend, functional, job
 from ddpx.errors import DDPXError
 from ddpx.parallel.ddp import DistributedDataParallel
-from ddpx.runtime import devices, hardware, placement, processes, xla
+from ddpx.runtime import devices, hardware, placement, processes, reads, xla
 from ddpx.runtime.placement import Placement
 from ddpx.runtime.spawn import spawn
 from ddpx.step import libraries, optimizers
@@ -53,6 +53,7 @@ def init(device: str = "auto", timeout: float | timedelta = 1800) -> torch.devic
 def _run_rank(function: Callable[..., R], args: Sequence[Any], kind: str, timeout: float) -> R:
     init(kind, timeout)
     result = function(job.current().placement.rank, *args)
+    reads.check_values()
     return torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.cpu(), result)
 
 

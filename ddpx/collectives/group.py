@@ -10,7 +10,7 @@ import torch
 from ddpx.collectives.channel import REDUCE_OPS, Channel, describe
 from ddpx.collectives.transport import Members, Transport
 from ddpx.errors import DDPXError
-from ddpx.runtime import trace, xla
+from ddpx.runtime import reads, trace, xla
 
 T = TypeVar("T")
 
@@ -147,6 +147,7 @@ class Group:
         if not xla.in_compiled_step() and self.graph.has_unlaunched():
             xla.launch_pending()
         self.graph.drain()
+        reads.check_values()  # Before the other ranks go on to report or save what this one spoiled.
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

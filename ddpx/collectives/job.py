@@ -145,6 +145,11 @@ class Job:
                 xla.wait_for_device()
         if isinstance(transport, GraphTransport) and transport.failure and not transport.failure_was_raised:
             processes.exit_now(transport.failure)
+        if not self.has_failed and reads.access.kernel_failure is None:
+            try:
+                reads.check_values()
+            except DDPXError as error:
+                processes.exit_now(str(error))
         monitor.leave(f"rank {monitor.rank} has exited", is_failure=False)
         # Rank 0 holds the store and passes on the news, which the others need for as long as they run.
         deadline = time.monotonic() + self.timeout

@@ -209,6 +209,8 @@ class DDPXStrategy(RankedStrategy):
                 if session and session.is_fitting
                 else self._last_resume_state
             )
+        else:
+            self.barrier("saving a checkpoint")  # Where a rank that met a bad value says so.
         if self.is_global_zero:
             self.checkpoint_io.save_checkpoint(
                 _on_host(checkpoint | {checkpoints.KEY: own}), filepath, storage_options

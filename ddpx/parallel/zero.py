@@ -15,6 +15,7 @@ from ddpx.collectives.group import Group
 from ddpx.errors import DDPXError
 from ddpx.parallel.buckets import unpack
 from ddpx.runtime import xla
+from ddpx.runtime.corrections.value_checks import unchecked_row
 
 
 class _ShardedGradient(torch.Tensor):
@@ -61,7 +62,7 @@ class Sharding:
 
     def shard_of(self, whole: torch.Tensor) -> torch.Tensor:
         if xla.on_device(whole):
-            return torch.squeeze_copy(self._rows(whole).index_select(0, self._index), 0)
+            return unchecked_row(self._rows(whole), self._index)
         return torch.select_copy(self._rows(whole), 0, self.group.index)
 
     def gradient_of(self, parameter: nn.Parameter) -> torch.Tensor:

@@ -17,7 +17,7 @@ import torch
 import torch_xla
 
 from ddpx.errors import DDPXError
-from ddpx.runtime import processes, trace, xla
+from ddpx.runtime import bad_values, processes, trace, xla
 
 
 @dataclass
@@ -44,7 +44,7 @@ class DeviceAccess:
 
 
 access = DeviceAccess()
-_launch_only = torch_xla._XLAC._xla_sync_multi
+_launch_only, _download = torch_xla._XLAC._xla_sync_multi, torch_xla._XLAC._xla_get_cpu_tensors
 
 
 def _guarded(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -68,10 +68,18 @@ def _read(tensors: Sequence[torch.Tensor], call: Callable[..., Any], *args: Any,
     if is_pending and access.has_unlaunched_collectives():
         xla.launch_pending()
     elif is_pending:
-        _guarded(_launch_only, list(tensors), [], False, False)
+        _guarded(_launch_only, [*tensors, *bad_values.unlaunched()], [], False, False)
     # The read itself holds the GIL, which a graph in flight may need.
     xla.wait_for_device()
+    check_values()
     return _guarded(call, *args, **kwargs)
+
+
+def check_values() -> None:
+    """Raise if a launched graph met a bad value, such as an index out of range. This may wait for it."""
+    if (record := bad_values.take_launched()) is not None:
+        xla.wait_for_device()
+        bad_values.raise_if_faulty(*_guarded(_download, [record]))
 
 
 def wait_for_last_launch(idle: torch.Tensor) -> None:
@@ -156,6 +164,14 @@ def _watch_launch(original: Callable[..., Any]) -> Callable[..., Any]:
     return launch
 
 
+def _watch_discard(original: Callable[[str], None]) -> Callable[[str], None]:
+    def discard(device: str) -> None:
+        bad_values.forget_unlaunched()
+        original(device)
+
+    return discard
+
+
 @functools.cache
 def install() -> torch.library.Library:
     """Put the guards in place. The cache keeps the library, and so its kernels, alive."""
@@ -172,4 +188,5 @@ def install() -> torch.library.Library:
         setattr(bindings, name, _watch_launch(getattr(bindings, name)))
     for name in ("_xla_wait_device_ops", "_xla_warm_up_cache", "_run_cached_graph"):
         setattr(bindings, name, functools.partial(_guarded, getattr(bindings, name)))
+    bindings._clear_pending_irs = _watch_discard(bindings._clear_pending_irs)
     return library

@@ -24,6 +24,8 @@ from ddpx.step.recorder import Recorder
 from ddpx.step.replay import Recordings, Variant
 
 _TRACES_BEFORE_NOTICE = 16
+# For a rank that reads nothing from its device.
+_CALLS_BETWEEN_VALUE_CHECKS = 100
 
 
 @dataclass(kw_only=True)
@@ -55,6 +57,7 @@ class StepRunner:
     _compiled: dict[str, tuple[Signature, PythonState]] = field(default_factory=dict)
     _dumped: set[bytes] = field(default_factory=set)
     _traces_in_a_row: int = 0
+    _calls: int = 0
 
     def __post_init__(self) -> None:
         self._recordings = Recordings(self.name, self.replays_before_first_check)
@@ -64,6 +67,10 @@ class StepRunner:
         if xla.in_compiled_step():
             return call.function()
         self.device.before_step()
+        self._calls += 1
+        if self._calls % _CALLS_BETWEEN_VALUE_CHECKS == 0:
+            with self._timed("device_wait"):
+                reads.check_values()
         seed = xla.seed()
         # One dictionary for all calls: recordings look their inputs up in it.
         self._leaves.update(argument_tools.named_leaves(call.arguments))

@@ -7,18 +7,29 @@ import functools
 
 import torch
 
-from ddpx.runtime.corrections import activations, autocast, batch_norm, hashes, miscellany, reductions
+from ddpx.runtime import bad_values
+from ddpx.runtime.corrections import (
+    activations,
+    autocast,
+    batch_norm,
+    hashes,
+    miscellany,
+    reductions,
+    value_checks,
+)
 from ddpx.runtime.overrides import register
 
 
 @functools.cache
-def _library() -> torch.library.Library:
+def _libraries() -> list[torch.library.Library]:
+    bad_values.clear()
+    checks = register(value_checks.OVERRIDES)  # Lowest, since some corrections call their operator again.
     families = activations, batch_norm, hashes, miscellany, reductions
     library = register(item for family in families for item in family.OVERRIDES)
     autocast.register(library)
-    return library
+    return [checks, library]
 
 
 def install() -> None:
     """Correct every graph traced from now on. The CPU kernels go on top, so enable them afterwards."""
-    _library()
+    _libraries()
