@@ -8,6 +8,8 @@ import enum
 import functools
 
 import torch
+import torch_xla.core.xla_builder as xb
+import torch_xla.core.xla_op_registry as registry
 from torch import Tensor
 
 from ddpx.errors import DDPXError
@@ -18,13 +20,14 @@ class Fault(enum.Enum):
     LABEL = "The label {value} is out of range for a loss over {size} classes"
     TOKEN = "The index {value} is out of range for an embedding of {size} rows"
     INDEX = "The index {value} is out of range for a dimension of size {size}"
-    MASK = "masked_scatter needs {value} elements, and its source has {size}"
+    MASK = "masked_scatter has fewer elements in its source than its mask selects"
     CROSS_ENTROPY = "binary_cross_entropy got an input or a target that is not between 0 and 1"
     BERNOULLI = "bernoulli got a probability that is not between 0 and 1"
     MULTINOMIAL = "multinomial got weights that are negative, not finite or all 0"
 
 
 _BY_NUMBER = [None, *Fault]
+_EXTREMES = (2**63 - 1, xb.Op.min), (-(2**63), xb.Op.max)
 # A record holds a fault's number, size and value. "latest" may be pending, and "launched" never is.
 _records: dict[str, Tensor] = {}
 
@@ -34,25 +37,57 @@ def _blank() -> Tensor:
     return xla.upload([torch.zeros(3, dtype=torch.int64, device="cpu")])[0]
 
 
+@functools.cache
+def _least_integer() -> Tensor:
+    return xla.upload([torch.tensor(-(2**63), device="cpu")])[0]
+
+
 def clear() -> None:
+    _least_integer()  # Made outside any kernel, where an upload would be a bare value.
     _records.update(latest=_blank(), launched=_blank())
 
 
-def require(holds: Tensor, fault: Fault, size: int = 0, value: Tensor | None = None) -> None:
-    """Trace a check of the scalar `holds`. For a kernel at the key `XLA`, whose tensors are bare values."""
-    if not xla.on_device(holds):
-        if not holds:
-            raise DDPXError(f"{fault.value.format(size=size, value=value)}.")
+def _build_check(
+    before: xb.Op, values: xb.Op, number: int, lowest: int, size: int, ignored: int | None
+) -> xb.Op:
+    constant = functools.partial(xb.Op.scalar, before.builder(), dtype=xb.Type.S64)
+    if ignored is not None:
+        values = (values == constant(ignored)).select(values.zeros_like(), values)
+    least, most = (values.reduce_all(constant(start), pick) for start, pick in _EXTREMES)
+    is_too_large = most >= constant(size)
+    fields = constant(number), constant(size), is_too_large.select(most, least)
+    record = xb.Op.concat_in_dim([field.reshape([1]) for field in fields], 0)
+    is_first = before.slice_in_dim(0, 1, 0).reshape([]) == constant(0)
+    return (is_first & (is_too_large | (least < constant(lowest)))).select(record, before)
+
+
+# One node, since tracing a dozen of torch's operators would cost a step a millisecond for each check.
+_check = registry.register("ddpx_check", _build_check)
+
+
+def require_range(fault: Fault, values: Tensor, lowest: int, size: int, ignored: int | None = None) -> None:
+    """Check that `lowest <= values < size`. For a kernel at the key `XLA`, whose tensors are bare values."""
+    if values.numel() == 0:
+        return
+    if not xla.on_device(values):  # As a subscript may be.
+        if len(outside := values[(values < lowest) | (values >= size)]):
+            raise DDPXError(f"{fault.value.format(size=size, value=int(outside[0]))}.")
         return
     trace.state(_records, "latest")
     if not unlaunched():
         _records["launched"] = _records["latest"]
-    before = xla.value_of(_records["latest"])
-    known = [_BY_NUMBER.index(fault), size, *([0] if value is None else [])]
-    (record,) = xla.upload([torch.tensor(known, device="cpu")])
-    if value is not None:
-        record = torch.cat([record, torch.view_copy(value, [1])])
-    _records["latest"] = torch._to_functional_tensor(torch.where(holds | before.any(), before, record))
+    # Some lowerings leave another type in the graph than they declare, which the node would refuse.
+    values = torch.maximum(values, xla.value_of(_least_integer()))
+    number = _BY_NUMBER.index(fault)
+    record = _check(_records["latest"], values, number=number, lowest=lowest, size=size, ignored=ignored)
+    _records["latest"] = (
+        record if torch._is_functional_tensor(record) else torch._to_functional_tensor(record)
+    )
+
+
+def require(fault: Fault, holds: Tensor) -> None:
+    """Check that `holds` is true everywhere."""
+    require_range(fault, holds, lowest=1, size=2)
 
 
 def unlaunched() -> list[Tensor]:

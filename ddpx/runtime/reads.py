@@ -54,6 +54,7 @@ def _guarded(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return call(*args, **kwargs)
     except RuntimeError:
         access.raise_if_failed()
+        bad_values.clear()  # A graph that fails leaves its outputs with no value.
         raise
     finally:
         access.blocked_since = outer

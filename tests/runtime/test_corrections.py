@@ -217,6 +217,59 @@ def test_nans_infinities_and_ops_that_run_on_the_host() -> None:
     run_ranks(special_cases, 1)
 
 
+def of_mixed_types(mask, counts, x):
+    small, half = counts.to(torch.uint8), x.bfloat16()
+    return {
+        "where": [
+            torch.where(mask, *pair) for pair in ((counts, x), (half, x), (mask, counts), (counts, 0.5))
+        ],
+        "cumsum": [
+            mask.cumsum(0),
+            small.cumsum(0),
+            small.cumsum(0, dtype=torch.uint8),
+            x.cumsum(0, dtype=int),
+        ],
+        "trace": small.expand(4, 4).trace(),
+        "clamp": [counts.clamp(min=1e-3), counts.clamp_min(0.5), counts.clamp_max(2.5), counts.clamp(1, 2)],
+        "remainder": counts % 2.5,
+        "addc": [x.addcmul(counts, x, value=0.5), x.addcdiv(counts, x, value=0.5)],
+        "smooth_l1": F.smooth_l1_loss(counts, x),
+        "asin": mask.asin(),
+        "infinite": [small.isneginf(), mask.isposinf()],
+        "linspace": torch.linspace(0, 3, 3, dtype=torch.int64, device=x.device) * 2,
+        "cummax": [*counts.cummax(0), *x.expand(2, 4).cummax(0)],
+    }
+
+
+def test_integers_booleans_and_mixed_types_are_promoted_as_in_eager() -> None:
+    given = torch.tensor([True, True, False, True]), torch.tensor([200, 0, 200, 3]), torch.randn(4) + 5
+    actual = of_mixed_types(*(tensor.to("xla") for tensor in given))
+    torch_xla.sync()
+    assert_close(actual, of_mixed_types(*given))
+
+
+def test_pooling_integers_with_a_divisor_is_refused() -> None:
+    with pytest.raises(ddpx.DDPXError, match="divisor_override"):
+        F.avg_pool2d(torch.ones(1, 2, 2, dtype=torch.int64).to("xla"), 2, divisor_override=3)
+
+
+def lookups(rank):
+    def results(x):
+        best = x[0].topk(2).indices
+        # Its declared type is not the one in the graph.
+        mixed = best.int() + best[0] * 0
+        bags = F.embedding_bag(best[None], -x.abs(), mode="max")
+        changed = [x.index_add(0, best, x[:2]), x.index_copy(0, best, x[:2])]
+        return x.index_select(0, best), F.embedding(best, x), F.embedding(mixed, x), bags, changed
+
+    x = torch.randn(4, 4)
+    assert_close(results(x.to("xla")), results(x))
+
+
+def test_lookups_take_the_indexes_of_topk() -> None:
+    run_ranks(lookups, 1)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_a_half_precision_mean_of_ones_is_one(dtype: torch.dtype) -> None:
     ones = torch.ones(1, 200_000, dtype=dtype).to("xla")

@@ -89,7 +89,7 @@ def refuses_other_values_like_eager(rank):
         ("bernoulli", torch.bernoulli, [0, 1], [0, 2]),
         ("bernoulli", lambda x: torch.full_like(x, 5).bernoulli_(x), [0, 1], [0, 2]),
         *(("multinomial", lambda x: x.multinomial(1), [0, 3], bad) for bad in ([0, 0], [1, torch.nan])),
-        ("masked_scatter needs 2 ", lambda x: x.masked_scatter(x > 0, x[:1]), [0, 1], [1, 1]),
+        ("masked_scatter", lambda x: x.masked_scatter(x > 0, x[:1]), [0, 1], [1, 1]),
     ]:
         good, bad = torch.tensor(good).float(), torch.tensor(bad).float()
         assert_close(function(good.to("xla")), function(good))
@@ -123,7 +123,15 @@ def raises_from_steps(rank):
                 step(ids(1, 3))
 
 
+def outlives_a_graph_that_does_not_compile(rank):
+    values, index = torch.arange(4.0).to("xla"), torch.tensor([1]).to("xla")
+    with pytest.raises(RuntimeError, match="Error while lowering"):
+        (values[index] > 0).exp().cpu()
+    assert values[index].item() == 1
+
+
 def all_on_one_rank(rank):
+    outlives_a_graph_that_does_not_compile(rank)
     looks_up_like_eager(rank)
     refuses_other_values_like_eager(rank)
     raises_from_steps(rank)

@@ -13,7 +13,9 @@ from ddpx.runtime.corrections import (
     autocast,
     batch_norm,
     hashes,
+    lookups,
     miscellany,
+    promotion,
     reductions,
     value_checks,
 )
@@ -24,7 +26,7 @@ from ddpx.runtime.overrides import register
 def _libraries() -> list[torch.library.Library]:
     bad_values.clear()
     checks = register(value_checks.OVERRIDES)  # Lowest, since some corrections call their operator again.
-    families = activations, batch_norm, hashes, miscellany, reductions
+    families = activations, batch_norm, hashes, lookups, miscellany, promotion, reductions
     library = register(item for family in families for item in family.OVERRIDES)
     autocast.register(library)
     return [checks, library]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ddpx.errors import DDPXError
 from ddpx.runtime.overrides import Override, widen
 
 aten = torch.ops.aten
@@ -38,8 +39,10 @@ def _along_first(operator: Any, x: Tensor, dim: int, index: Tensor, source: Tens
 
 def _average_pool(operator: Any, dims: int, x: Tensor, *options: Any) -> Tensor:
     """With `divisor_override`: the mean of a window's own elements, times their count, over the divisor."""
-    if len(options) < 6 or options[5] is None or not x.is_floating_point():
+    if len(options) < 6 or options[5] is None:
         return NotImplemented
+    if not x.is_floating_point():
+        raise DDPXError(f"XLA cannot pool {x.dtype} with divisor_override. Convert the input to float.")
     *geometry, _, divisor = options
     wide = widen(x.dtype)
     factors = operator(torch.ones(1, *x.shape[-dims:], dtype=wide, device="cpu"), *geometry, False, divisor)

@@ -75,12 +75,6 @@ def _clamp_by_tensor(bound: Any, x: Tensor, limit: Tensor) -> Tensor:
     return bound(x, limit)
 
 
-def _index_fill(stock: Any, x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
-    """torch_xla skips an index that counts from the end."""
-    size = x.size(dim) if x.dim() else 1
-    return stock(x, dim, torch.where((index < 0) & (index >= -size), index + size, index), value)
-
-
 def _svd(x: Tensor, *options: Any, **_: Any) -> tuple[Tensor, ...]:
     """torch_xla mixes up a batch's dimensions, and has no form without the vectors. The host does it."""
     return tuple(xla.upload(aten._linalg_svd(*xla.download([x]), *options)))
@@ -113,16 +107,6 @@ OVERRIDES = (
     Override(aten.diagonal_scatter.default, "XLA", _diagonal_scatter),
     Override(aten.clamp_min.Tensor, "XLA", partial(_clamp_by_tensor, torch.maximum)),
     Override(aten.clamp_max.Tensor, "XLA", partial(_clamp_by_tensor, torch.minimum)),
-    *(
-        Override(operator, key, _index_fill, takes_stock_kernel=True)
-        for operator, key in (
-            (aten.index_fill_.int_Scalar, "XLA"),
-            (aten.index_fill_.int_Tensor, "XLA"),
-            # For the gradient of the value.
-            (aten.index_fill.int_Tensor, "AutogradXLA"),
-            (aten.index_fill_.int_Tensor, "AutogradXLA"),
-        )
-    ),
     Override(aten._linalg_svd.default, "XLA", _svd),
     Override(aten.nll_loss.default, "AutogradXLA", _nll_loss),
     Override(aten.huber_loss.default, "AutogradXLA", _huber_loss),

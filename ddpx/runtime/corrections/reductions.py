@@ -76,6 +76,16 @@ def _first_nan_or(places: Tensor, x: Tensor, dim: int | None, keepdim: bool) -> 
     return torch.where(has_nan, is_nan.to(torch.int32).argmax(dim, keepdim), places)
 
 
+def _cummax(stock: Callable[..., Any], x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Of equal values, eager PyTorch names the last place and torch_xla the first."""
+    values, places = stock(x, dim)
+    if x.dim() == 0 or x.numel() == 0:
+        return values, places
+    shape = [size if i == dim % x.dim() else 1 for i, size in enumerate(x.shape)]
+    steps = torch.view_copy(torch.arange(x.shape[dim], device=x.device), shape)
+    return values, stock(torch.where(x == values, steps, places), dim)[0]
+
+
 def _logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
     """torch_xla subtracts an infinite maximum from itself."""
     if not x.is_floating_point() or x.numel() == 0:
@@ -109,6 +119,7 @@ OVERRIDES = (
     Override(aten.argmax.default, "XLA", _place_of_extreme, takes_stock_kernel=True),
     Override(aten.argmin.default, "XLA", _place_of_extreme, takes_stock_kernel=True),
     Override(aten.sum.dim_IntList, "XLA", partial(_over_all_if_none, aten.sum.dim_IntList)),
+    Override(aten.cummax.default, "XLA", _cummax, takes_stock_kernel=True),
     Override(aten.logsumexp.default, "XLA", _logsumexp),
     Override(aten.count_nonzero.default, "XLA", _count_nonzero),
     Override(aten.count_nonzero.dim_IntList, "XLA", _count_nonzero),

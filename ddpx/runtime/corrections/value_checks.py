@@ -10,28 +10,23 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from ddpx.runtime.bad_values import Fault, require
+from ddpx.runtime.bad_values import Fault, require, require_range
 from ddpx.runtime.overrides import Override
 
 aten = torch.ops.aten
 _is_checking = ContextVar("is_checking", default=True)
 
 
-def _within(index: Tensor, size: int, fault: Fault = Fault.INDEX, from_end: bool = False) -> None:
-    if index.numel():
-        lowest, highest = index.min().long(), index.max().long()
-        is_below_end = highest < size
-        holds = is_below_end & (lowest >= (-size if from_end else 0))
-        require(holds, fault, size, torch.where(is_below_end, lowest, highest))
+def _within(index: Tensor, size: int, from_end: bool = False) -> None:
+    require_range(Fault.INDEX, index, -size if from_end else 0, size)
 
 
 def _labels(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int) -> None:
-    target = target.long()
-    _within(target.masked_fill(target == ignore_index, 0), x.shape[min(1, x.dim() - 1)], Fault.LABEL)
+    require_range(Fault.LABEL, target, 0, x.shape[min(1, x.dim() - 1)], ignore_index)
 
 
 def _tokens(table: Tensor, index: Tensor, *_: Any) -> None:
-    _within(index, len(table), Fault.TOKEN)
+    require_range(Fault.TOKEN, index, 0, len(table))
 
 
 def _along(x: Tensor, dim: int, index: Tensor, *_: Any, from_end: bool = False) -> None:
@@ -59,24 +54,19 @@ def _subscripts(x: Tensor, indexes: Sequence[Tensor | None], *_: Any) -> None:
 
 def _masked(x: Tensor, mask: Tensor, source: Tensor) -> None:
     needed = torch.expand_copy(mask, torch.broadcast_shapes(x.shape, mask.shape)).long().sum()
-    require(needed <= source.numel(), Fault.MASK, source.numel(), needed)
-
-
-def _are_probabilities(x: Tensor) -> Tensor:
-    return ((x >= 0) & (x <= 1)).all()
+    require(Fault.MASK, needed <= source.numel())
 
 
 def _cross_entropy(x: Tensor, target: Tensor, *_: Any) -> None:
-    require(_are_probabilities(x) & _are_probabilities(target), Fault.CROSS_ENTROPY)
+    require(Fault.CROSS_ENTROPY, (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1))
 
 
 def _bernoulli(*tensors: Tensor) -> None:
-    require(_are_probabilities(tensors[-1]), Fault.BERNOULLI)
+    require(Fault.BERNOULLI, (tensors[-1] >= 0) & (tensors[-1] <= 1))
 
 
 def _multinomial(weights: Tensor, *_: Any) -> None:
-    are_numbers = ((weights >= 0) & (weights < math.inf)).all()
-    require(are_numbers & (weights > 0).any(-1).all(), Fault.MULTINOMIAL)
+    require(Fault.MULTINOMIAL, (weights >= 0) & (weights < math.inf) & (weights > 0).any(-1, keepdim=True))
 
 
 def unchecked_row(rows: Tensor, index: Tensor) -> Tensor:
