@@ -91,30 +91,31 @@ def test_different_models_are_named():
 
 
 def compile_slowly(rank):
-    device = ddpx.init("cpu", timeout=60)
+    device, timeout = ddpx.init("cpu", timeout=60), 1.5
 
-    @ddpx.compile
-    def step(values):
-        for layer in range(200 * rank):
+    def step(values, layers):
+        for layer in range(layers * rank):
             values = (values @ values / (layer + 2)).sin().cumsum(0)
         dist.all_reduce(total := values.new_ones(()))
+        dist.barrier()  # From here on, only the compile keeps rank 1 away.
+        ddpx.init("cpu", timeout=timeout)
         return total, values
 
-    def traced_then_synchronized(values):
-        result = step(values)
-        dist.barrier()  # From here on, only the compile keeps rank 1 away.
-        ddpx.init("cpu", timeout=1.5)
-        return result
-
-    total, _ = ddpx.compile(traced_then_synchronized)(torch.ones(8, 8).to(device))
-    return total.item(), xla.compile_seconds()
+    # However fast the machine, the graph grows until its compile has well outlasted the timeout.
+    for layers in (200, 400, 800, 1600, 3200):
+        before, seconds = xla.compile_seconds(), [None, None]
+        total, _ = ddpx.compile(step)(torch.ones(8, 8).to(device), layers)
+        assert total.item() == 2
+        ddpx.init("cpu", timeout=60)
+        dist.all_gather_object(seconds, xla.compile_seconds() - before)
+        if seconds[1] - seconds[0] > 1.5 * timeout:
+            return
+    raise AssertionError("No compile outlasted the timeout, so nothing was tested.")
 
 
 def test_a_slow_compile_on_one_rank_is_no_fault():
     outcomes = run_processes(compile_slowly, environments(2), deadline=200)
     assert [outcome.exit_code for outcome in outcomes] == [0, 0], show(outcomes)
-    (total, quick), (_, slow) = (outcome.result for outcome in outcomes)
-    assert total == 2 and slow > quick + 1.5, "the compile must outlast the timeout for this to test anything"
 
 
 def stuck_in_the_device(rank, event):
