@@ -99,7 +99,9 @@ class StepRunner:
         variant.replays_since_check += 1
         self.journal.calls["replayed"] += 1
         self._traces_in_a_row = 0
-        return launch()
+        # A launch makes an object for each output before it frees the old ones, which looks like growth.
+        with _collector_paused():
+            return launch()
 
     def _trace(
         self, call: Call, signature: Signature, key: Hashable, variant: Variant | None, seed: int
@@ -218,11 +220,17 @@ def _launching_nothing_on_error() -> Iterator[None]:
 @contextlib.contextmanager
 def _without_surprise_outputs() -> Iterator[None]:
     """Every live tensor is an output of the graph, so garbage collected at odd times recompiles it."""
+    with _collector_paused():
+        yield
+        gc.collect(0)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
-        gc.collect(0)
     finally:
         if was_enabled:
             gc.enable()

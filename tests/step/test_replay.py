@@ -1,5 +1,6 @@
 """Replay gives tracing's numbers, or an error. It never gives others in silence."""
 
+import gc
 import random
 import types
 
@@ -143,15 +144,19 @@ def replay_costs(rank):
 
     def noting_the_launch(graph, inputs, targets):
         launches.append((xla.buffer_handles(inputs), xla.buffer_handles(targets), xla.counter("MarkStep")))
-        return run(graph, inputs, targets)
+        before = gc.get_stats()
+        outputs = run(graph, inputs, targets)
+        assert gc.get_stats() == before
+        return outputs
 
     compiled, closures = ddpx.compile(step, replay=True), []
     for index in range(9):
         if index == 6:
             cached_graph.run = noting_the_launch
+            gc.set_threshold(10)  # As if the model had thousands of tensors.
         xm.add_step_closure(closures.append, [index])
         compiled(torch.randn(8, 5).to(device))
-    assert closures == list(range(9))
+    assert closures == list(range(9)) and gc.isenabled()
     assert len({syncs for *_, syncs in launches}) == 1
     inputs, targets, _ = launches[-1]
     # In any other order XLA would give one tensor's buffer to another, and copy.
@@ -160,7 +165,7 @@ def replay_costs(rank):
     assert len(targets) == 3 * 8 + 1 and len(inputs) < len(targets) + 8
 
 
-def test_a_replay_updates_in_place_with_few_inputs_and_no_sync():
+def test_a_replay_updates_in_place_with_few_inputs_and_no_sync_or_garbage_collection():
     run_ranks(replay_costs, 1)
 
 
