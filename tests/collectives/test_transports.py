@@ -23,6 +23,14 @@ from tests.collectives import contract
 from tests.harness import assert_close, run_processes, run_ranks, show
 
 STEPS = 3
+# Graphs run on the threads that launch them. Otherwise such a thread can take up the second device's launch
+# and then wait, as it frees the first's, for a graph that itself waits for the second.
+TWO_DEVICES = {
+    "CPU_NUM_DEVICES": "2",
+    "PJRT_CPU_ASYNC_CLIENT": "0",
+    "XLA_THREAD_POOL_SIZE": "4",
+    "PJRT_NPROC": "8",
+}
 
 
 def network():
@@ -150,7 +158,7 @@ def ranks(request):
     if request.param == "gloo":
         return run_ranks(over_gloo, 2)
     replica_ids = [0, 1] if request.param == "xla" else [1, 0]
-    (outcome,) = run_processes(over_xla, [{"CPU_NUM_DEVICES": "2", "PJRT_NPROC": "8"}], replica_ids)
+    (outcome,) = run_processes(over_xla, [TWO_DEVICES], replica_ids)
     assert outcome.exit_code == 0, show([outcome])
     return outcome.result
 
