@@ -1,13 +1,18 @@
-"""Make `.venv` hold ddpx and the extras named on the command line. Uses only the standard library."""
+"""Make `.venv` hold ddpx and the extras named on the command line. Uses only the standard library.
+
+An extra written as `NAME?` is one that the caller can do without.
+"""
 
 import ctypes
 import fcntl
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -15,6 +20,16 @@ VENV = ROOT / ".venv"
 PYTHON, UV = VENV / "bin" / "python", VENV / "bin" / "uv"
 STAMP = VENV / "ddpx-installed.json"
 HALF_MADE, UNFINISHED = VENV / "ddpx-making", VENV / "ddpx-installing"
+PINNED = ("--constraint", "constraints.txt")
+NEEDED_FOR = {
+    "tpu": "training on a TPU and planning for one",
+    "gpu": "training on a GPU and planning for one",
+    "plan": "planning",
+    "text": "the language-model recipe",
+    "sweep": "sweeps with Optuna or on SLURM",
+    "tensorboard": "logger=tensorboard",
+    "dev": "the tests",
+}
 
 
 def hardware_extras() -> set[str]:
@@ -39,12 +54,27 @@ def fingerprint() -> str:
     return hashlib.sha256(b"\0".join([*parts, bytes(ROOT)])).hexdigest()
 
 
-def read_stamp() -> tuple[str, set[str]]:
+def read_stamp() -> tuple[str, set[str], set[str]]:
+    """The fingerprint, the extras that were installed, and those that could not be."""
     try:
         stamp = json.loads(STAMP.read_text())
     except (OSError, ValueError):
-        return "", set()
-    return stamp["fingerprint"], set(stamp["extras"])
+        return "", set(), set()
+    return stamp["fingerprint"], set(stamp["extras"]), set(stamp.get("failed", []))
+
+
+def write_stamp(extras: set[str], failed: set[str]) -> None:
+    stamp = {"fingerprint": fingerprint(), "extras": sorted(extras), "failed": sorted(failed)}
+    STAMP.write_text(json.dumps(stamp))
+
+
+def requirements(extra: str) -> list[str]:
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"][extra]
+    found = []
+    for item in listed:
+        nested = re.fullmatch(r"ddpx\[(.*)]", item)
+        found += [each for name in nested[1].split(",") for each in requirements(name)] if nested else [item]
+    return found
 
 
 def works(*command: str | Path) -> bool:
@@ -79,38 +109,78 @@ def make_venv() -> None:
     HALF_MADE.unlink()
 
 
-def install(extras: set[str]) -> None:
+def installed_files() -> dict[Path, int]:
+    return {path: path.lstat().st_mtime_ns for path in VENV.glob("lib/*/site-packages/*")}
+
+
+def uv_install(*arguments: str) -> bool:
+    """Whether it worked. uv fetches everything before it changes anything, so most failures do no harm."""
+    before, was_unfinished = installed_files(), UNFINISHED.exists()
+    # Otherwise every run would compile torch's sources again.
+    options = ["--compile-bytecode"] if sys.dont_write_bytecode else []
+    UNFINISHED.touch()
+    command = [str(UV), "pip", "install", "--python", str(PYTHON), *PINNED, *options, *arguments]
+    succeeded = subprocess.run(command, cwd=ROOT, stdout=sys.stderr).returncode == 0
+    if not succeeded and installed_files() != before:
+        sys.exit("Installing stopped halfway, for the reason above. Run the same command again to carry on.")
+    if succeeded or not was_unfinished:
+        UNFINISHED.unlink()
+    return succeeded
+
+
+def get_uv() -> None:
     if HALF_MADE.exists() or not works(PYTHON, "--version"):
         make_venv()
-    pinned = ["--constraint", "constraints.txt"]
     if not works(UV, "--version"):
         if not works(PYTHON, "-m", "pip", "--version"):
             step("Installing pip", PYTHON, "-m", "ensurepip")
-        step("Installing uv", PYTHON, "-m", "pip", "install", "--quiet", "--ignore-installed", *pinned, "uv")
+        step("Installing uv", PYTHON, "-m", "pip", "install", "--quiet", "--ignore-installed", *PINNED, "uv")
     share_pip_index()
-    # An interrupted install can leave half a package that looks whole. Downloads are cached.
-    options = ["--reinstall"] if UNFINISHED.exists() else []
-    if sys.dont_write_bytecode:  # Otherwise every run would compile torch's sources again.
-        options.append("--compile-bytecode")
-    UNFINISHED.touch()
-    project = f".[{','.join(sorted(extras))}]" if extras else "."
-    arguments = ["--python", str(PYTHON), *pinned, *options, "--editable", project]
-    step("Installing ddpx and PyTorch (about 7 GB the first time)", UV, "pip", "install", *arguments)
-    STAMP.write_text(json.dumps({"fingerprint": fingerprint(), "extras": sorted(extras)}))
-    UNFINISHED.unlink()
 
 
-def main(extras: set[str]) -> None:
-    extras |= hardware_extras()
+def install_ddpx(*options: str) -> None:
+    print("Installing ddpx and PyTorch (about 7 GB the first time) ...", file=sys.stderr)
+    if not uv_install(*options, "--editable", "."):
+        sys.exit("Installing ddpx failed, for the reason above. Run the same command again to carry on.")
+
+
+def install_extra(extra: str, *options: str) -> bool:
+    print(f"Installing the extra {extra} ...", file=sys.stderr)
+    wanted = requirements(extra)
+    if uv_install(*options, *wanted):
+        return True
+    lacking = [item for item in wanted if len(wanted) == 1 or not uv_install("--quiet", item)]
+    print(
+        f"Could not install {', '.join(lacking or wanted)}, for the reason above. .venv is still usable: "
+        f"training on a CPU works without it, as does all but {NEEDED_FOR[extra]}. "
+        f"To try again, run `python3 scripts/install.py {extra}`.",
+        file=sys.stderr,
+    )
+    return False
+
+
+def main(arguments: list[str]) -> int:
+    required = {name for name in arguments if not name.endswith("?")}
+    wanted = {name.removesuffix("?") for name in arguments} | hardware_extras()
     with open(__file__) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Two first runs at once would install over each other.
-        stamped, present = read_stamp()
-        if stamped != fingerprint() or extras - present or UNFINISHED.exists() or not PYTHON.exists():
-            install(extras | present)
+        stamped, present, failed = read_stamp()
+        # An interrupted install can leave half a package that looks whole. Downloads are cached.
+        options = ["--reinstall"] if UNFINISHED.exists() else []
+        if stamped != fingerprint() or options or not PYTHON.exists():
+            get_uv()
+            install_ddpx(*options)
+            wanted, present, failed = wanted | present, set(), set()
+            write_stamp(present, failed)
+        for extra in sorted(wanted - present - (failed - required)):
+            get_uv()
+            (present if install_extra(extra, *options) else failed).add(extra)
+            write_stamp(present, failed - present)
+    return int(bool(required - present))
 
 
 if __name__ == "__main__":
     try:
-        main(set(sys.argv[1:]))
+        sys.exit(main(sys.argv[1:]))
     except KeyboardInterrupt:
         sys.exit("Interrupted. Run the same command again to carry on.")

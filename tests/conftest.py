@@ -1,3 +1,4 @@
+import collections
 import os
 import signal
 
@@ -12,3 +13,9 @@ import ddpx  # noqa: F401  It loads libpython, which torch_xla needs.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest.register_assert_rewrite("tests.harness", "tests.lightning.modules")
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = collections.Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", []))
+    for reason, count in reasons.items():
+        terminalreporter.write_line(f"{count} skipped: {reason.removeprefix('Skipped: ')}")

@@ -15,11 +15,19 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 import ddpx
+from ddpx.runtime import hardware
 from ddpx.runtime.placement import on_this_host
 
 ROOT = Path(__file__).parent.parent
+# Files that the first release wrote.
+FORMAT_1 = ROOT / "tests/format_1"
 DEADLINE = 150
+needs_libtpu = pytest.mark.skipif(
+    not hardware.has_libtpu(), reason="libtpu, the real TPU compiler, is not installed (the extra `tpu`)"
+)
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     ["ddpx", "lightning.pytorch", "ddpx.lightning.strategy", "torchvision", "pytest"]
@@ -151,3 +159,14 @@ def assert_close(actual, expected, tolerance=1e-5):
 
     actual, expected = map_tensors((actual, expected), lambda tensor: tensor.detach().cpu())
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0, equal_nan=True)
+
+
+def assert_holds_every_key(written, sample):
+    """What reads the JSON of an earlier release must find all of it in today's."""
+    if isinstance(sample, dict):
+        for key, value in sample.items():
+            assert_holds_every_key(written[key], value)
+    elif isinstance(sample, list) and sample:
+        assert_holds_every_key(written[0], sample[0])
+    else:
+        assert type(written) is type(sample)

@@ -10,7 +10,9 @@ import pytest
 import torch
 import yaml
 
+from ddpx.cli.run_folder import RunFolder
 from tests.cli.commands import rows, run, summary
+from tests.harness import FORMAT_1, assert_holds_every_key
 
 ROOT = Path(__file__).parents[1]
 PLACES = {"ddpx": "ddpx", "conf": "ddpx/conf", "recipes": "ddpx/recipes"}
@@ -60,7 +62,7 @@ def test_the_installed_command_trains_the_default_recipe(wheel, tmp_path):
     result = summary(folder)
     assert (result["format_version"], result["device"], result["world_size"]) == (1, "cpu", 2)
     assert result["metrics"]["val/accuracy"] >= 0.97
-    assert result["report"]
+    assert_holds_every_key(result, RunFolder(FORMAT_1).read_summary())
     assert torch.load(folder / "checkpoints/last.ckpt", weights_only=True)["global_step"] == result["steps"]
     assert float(rows(folder / "metrics.csv")[-1]["val/accuracy"]) == result["metrics"]["val/accuracy"]
     assert yaml.safe_load((folder / "config.yaml").read_text())["trainer"]["devices"] == 2

@@ -6,18 +6,24 @@ from typing import Any
 import torch
 
 from ddpx.collectives import job
-from ddpx.runtime import reads, xla
+from ddpx.planning.targets import Target
+from ddpx.runtime import reads, stand_in, xla
 from ddpx.runtime.devices.cpu import Cpu
 from ddpx.runtime.placement import Placement
 
 
 class _StandIn(Cpu):
-    """Traces on the CPU client what an accelerator would: XLA's own collectives, and no host kernels."""
+    """Traces on a CPU client what an accelerator would: XLA's own collectives, and no host kernels."""
 
     has_collectives = True
 
+    def __init__(self, platform: str) -> None:
+        self._platform = platform
+
     def start(self, placement: Placement) -> None:
         super().start(placement)
+        if self._platform == "tpu":  # torch_xla lowers alike for every other platform.
+            stand_in.choose("tpu")
         xla.follow_matmul_precision()
 
     def use_host_kernels(self, enabled: bool) -> None:
@@ -49,8 +55,8 @@ class _Mirror:
 
 
 class _LoneRank(job.Job):
-    def __init__(self, placement: Placement) -> None:
-        super().__init__(_StandIn(), Placement(), timeout=1800, store=None)
+    def __init__(self, placement: Placement, platform: str) -> None:
+        super().__init__(_StandIn(platform), Placement(), timeout=1800, store=None)
         self.placement = placement
         self.transport = self._graph_transport()
         self.world = self.group(range(placement.world_size))
@@ -63,8 +69,8 @@ class _LoneRank(job.Job):
         return list(range(self.placement.world_size))
 
 
-def join(world_size: int) -> None:
-    """Make this process rank 0 of `world_size` hosts with a device each. Nothing listens or connects."""
-    placement = Placement(world_size=world_size, port=1)
+def join(target: Target) -> None:
+    """Make this process rank 0 of the target's chips, each on a host. Nothing listens or connects."""
+    placement = Placement(world_size=target.chips, port=1)
     os.environ.update(placement.as_environment(), NODE_RANK="0")
-    job._current = _LoneRank(placement)
+    job._current = _LoneRank(placement, target.chip.platform)

@@ -15,7 +15,7 @@ from ddpx.errors import DDPXError
 from ddpx.planning import advice, hlo
 from ddpx.planning.report import Memory, Plan, TracedStep
 from ddpx.planning.targets import Target
-from ddpx.runtime import compiler, cuda_plugin
+from ddpx.runtime import compiler, cuda_plugin, hardware, stand_in
 from ddpx.runtime.spawn import spawn
 
 _NOTICE_SECONDS = 20
@@ -30,7 +30,7 @@ def make_plan(
     """`build()` is called in another process, and gives the LightningModule and one rank's batch."""
     _require_compiler(target)
     with _progress(f"Tracing the step as rank 0 of {target.chips}"):
-        step = _in_process(_TRACING_ENVIRONMENT, _trace, build, target.chips, strategy, trainer)
+        step = _in_process(_TRACING_ENVIRONMENT, _trace, build, target, strategy, trainer)
     plan = compile_step(step, target)
     return dataclasses.replace(plan, suggestions=advice.suggest(plan, strategy, trainer))
 
@@ -64,12 +64,15 @@ def compile_step(step: TracedStep, target: Target) -> Plan:
 
 
 def _require_compiler(target: Target) -> None:
-    is_tpu = target.chip.platform == "tpu"
-    has_plugin = importlib.util.find_spec("libtpu") is not None if is_tpu else cuda_plugin.is_installed()
+    if target.chip.platform == "tpu" and not hardware.has_libtpu():
+        raise DDPXError(
+            f"A plan for {target.chip.name} needs its compiler, libtpu. In the ddpx checkout run "
+            "`pip install '.[plan,tpu]'`. Without libtpu, target=h100-8 can be planned."
+        )
+    has_plugin = stand_in.is_installed() if target.chip.platform == "tpu" else cuda_plugin.is_installed()
     if not has_plugin or importlib.util.find_spec("jax") is None:
         raise DDPXError(
-            f"A plan needs jax and the compiler for {target.chip.name}. "
-            "In the ddpx checkout run `pip install '.[plan]'`."
+            "A plan needs jax and XLA's plugins. In the ddpx checkout run `pip install '.[plan]'`."
         )
 
 

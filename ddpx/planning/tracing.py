@@ -15,6 +15,7 @@ from ddpx.errors import DDPXError
 from ddpx.lightning.strategy import DDPXStrategy
 from ddpx.planning import lone_rank
 from ddpx.planning.report import TracedStep
+from ddpx.planning.targets import Target
 from ddpx.runtime import reads, xla
 from ddpx.runtime.dry_run import DryRun
 
@@ -63,7 +64,7 @@ class _Repeated(torch.utils.data.Dataset):
 
 def trace_step(
     build: Callable[[], tuple[pl.LightningModule, Any]],
-    world_size: int,
+    target: Target,
     strategy: dict[str, Any],
     trainer: dict[str, Any],
 ) -> TracedStep:
@@ -72,7 +73,7 @@ def trace_step(
     logging.getLogger("ddpx").setLevel(logging.ERROR)  # The plan lists what it would warn of.
     warnings.filterwarnings("ignore", module="lightning")
     module, batch = build()
-    lone_rank.join(world_size)
+    lone_rank.join(target)
     dry_run = DryRun()
     reads.access.intercept = dry_run.intercept
     accumulated = trainer.get("accumulate_grad_batches", 1)
@@ -86,7 +87,7 @@ def trace_step(
             strategy=DDPXStrategy(**strategy | unused),
             accelerator="cpu",
             devices=1,
-            num_nodes=world_size,
+            num_nodes=target.chips,
             plugins=[LightningEnvironment()],
             callbacks=[watcher],
             default_root_dir=folder,

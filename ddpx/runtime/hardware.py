@@ -29,6 +29,11 @@ def tpu_chips() -> int:
     return len(_tpu_models())
 
 
+def has_libtpu() -> bool:
+    """torch_xla and jax both take a library that TPU_LIBRARY_PATH names before the package."""
+    return bool(os.environ.get("TPU_LIBRARY_PATH") or importlib.util.find_spec("libtpu"))
+
+
 def prevent_metadata_query() -> None:
     """Keep torch_xla from asking a cloud metadata server which TPU a host without one has."""
     if tpu_chips() == 0:
@@ -77,7 +82,7 @@ def choose_device(requested: str) -> str:
         raise DDPXError(
             f"This host has a {name}, with two XLA devices on each chip. ddpx supports v4, v5e, v5p and v6e."
         )
-    if not (importlib.util.find_spec("libtpu") if kind == "tpu" else cuda_plugin.is_installed()):
+    if not (has_libtpu() if kind == "tpu" else cuda_plugin.is_installed()):
         raise DDPXError(
             f"This host has a {kind.upper()}, but not its XLA plugin. "
             f"In the ddpx checkout run `pip install '.[{kind}]'`, or use device=cpu."

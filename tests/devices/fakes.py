@@ -1,7 +1,6 @@
 """Hardware that is absent: its entries in /sys and /dev, and OpenXLA's CPU plugin in place of its own."""
 
-import ctypes
-import importlib.util
+import os
 import tempfile
 from pathlib import Path
 
@@ -11,10 +10,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 from torch_xla._internal import tpu
 
-from ddpx.runtime import hardware, pjrt_table
+from ddpx import api
+from ddpx.runtime import cuda_plugin, hardware, pjrt_table, stand_in
+from ddpx.runtime.devices import gpu
 
 V3, V5E, TPU7X = "0x0027", "0x0063", "0x0076"
-_EXECUTE, _OPTIONS_OFFSET, _NEWER_OPTIONS_SIZE = 60, 24, 112
 
 
 def tpu_chips(count, model=V5E, set_attribute=setattr, folder=None):
@@ -33,27 +33,42 @@ def gpus(count):
         (hardware._DEVICE_FILES / name).touch()
 
 
-def stand_in_plugin(plugin_class):
-    """Its path. It speaks a newer PJRT than torch_xla, whose options for a launch it finds too short."""
-    (package,) = importlib.util.find_spec("xla_plugins.xla_cpu_pjrt").submodule_search_locations
-    path = str(Path(package, "xla_cpu_pjrt.so"))
-
+def _stand_in_for(plugin_class):
     create_options = plugin_class.client_create_options
-    plugin_class.client_create_options = lambda self: create_options(self) | {"cpu_device_count": 1}
+    plugin_class.client_create_options = lambda self: create_options(self) | stand_in.CLIENT_OPTIONS
+    os.environ["XDG_CACHE_HOME"] = os.getcwd()
+    return stand_in.library()
 
-    def execute(address):
-        options = ctypes.c_void_p.from_address(address + _OPTIONS_OFFSET)
-        short, padded = options.value, ctypes.create_string_buffer(_NEWER_OPTIONS_SIZE)
-        ctypes.memmove(padded, short, ctypes.c_size_t.from_address(short).value)
-        ctypes.c_size_t.from_buffer(padded).value = _NEWER_OPTIONS_SIZE
-        options.value = ctypes.addressof(padded)
-        try:
-            return original(address)
-        finally:
-            options.value = short
 
-    original = pjrt_table.replace(path, _EXECUTE, execute)
-    return path
+def use_tpu_stand_in():
+    """Give this process a host with one chip. Its files go to the current folder."""
+    tpu_chips(1)
+    os.environ["TPU_LIBRARY_PATH"] = _stand_in_for(tpu.TpuPlugin)
+    pjrt_table.rename_platform(stand_in.library(), "tpu")
+
+
+def use_gpu_stand_in(count=1):
+    gpus(count)
+    path = _stand_in_for(gpu._Plugin)
+    cuda_plugin.library = lambda: path
+
+
+STAND_INS = {"cpu": lambda: None, "tpu": use_tpu_stand_in, "gpu": use_gpu_stand_in}
+
+
+def start_for_comparing(kind):
+    """Start a device, or its stand-in, for many small graphs that each run once."""
+    flags = [
+        # These spare LLVM's work, which is most of the time, and leave the lowerings and XLA's passes.
+        "--xla_backend_optimization_level=0",
+        "--xla_cpu_parallel_codegen_split_count=1",
+        "--xla_cpu_use_fusion_emitters=false",
+        # As ddpx sets it on a CPU. The stand-ins compute on one too.
+        "--xla_cpu_enable_fast_min_max=false",
+    ]
+    os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
+    STAND_INS[kind]()
+    return api.init(kind)
 
 
 class Regression(pl.LightningModule):

@@ -1,27 +1,17 @@
-import os
-
 import pytest
 import torch
 import torch_xla
 
 import ddpx
-from ddpx.runtime import cuda_plugin, hardware, xla
-from ddpx.runtime.devices import gpu
+from ddpx.runtime import hardware, xla
 from tests.devices import fakes
 from tests.harness import assert_close, environments, run_processes, run_ranks
 
 needs_no_gpu = pytest.mark.skipif(hardware.gpus() > 0, reason="this host has a GPU")
 
 
-def use_stand_in(count):
-    os.environ["XDG_CACHE_HOME"] = os.getcwd()
-    fakes.gpus(count)
-    path = fakes.stand_in_plugin(gpu._Plugin)
-    cuda_plugin.library = lambda: path
-
-
 def train_through_the_plugin(_):
-    use_stand_in(1)
+    fakes.use_gpu_stand_in(1)
     weights, _ = fakes.fit(strategy="ddpx", accelerator="gpu")
     device, compiles = torch_xla._XLAC._xla_get_all_runtime_devices(), xla.compiles()
     return weights, fakes.fit(accelerator="cpu")[0], device, compiles
@@ -34,7 +24,7 @@ def test_a_trainer_trains_through_the_plugin_path():
 
 
 def start(_, gpus, is_real):
-    fakes.gpus(gpus) if is_real else use_stand_in(gpus)
+    fakes.gpus(gpus) if is_real else fakes.use_gpu_stand_in(gpus)
     with pytest.raises(ddpx.DDPXError) as raised:
         ddpx.init("gpu", timeout=60)
     return str(raised.value)

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch_xla._internal import tpu as upstream
 import ddpx
 from ddpx.collectives import job
 from ddpx.parallel.zero import Sharding
-from ddpx.runtime import compiler, hardware, native_ops, pjrt_table, xla
+from ddpx.runtime import compiler, hardware, native_ops, xla
 from ddpx.runtime.devices import tpu
 from ddpx.runtime.placement import Placement, free_port
 from tests.devices import fakes
@@ -28,6 +29,7 @@ REPLICA_IDS = [2, 0, 3, 1]
 @pytest.fixture
 def chips(monkeypatch, tmp_path):
     tpu.pod.cache_clear()
+    monkeypatch.setenv("TPU_LIBRARY_PATH", "never-loaded.so")
     yield lambda *arguments, **model: fakes.tpu_chips(
         *arguments, **model, set_attribute=monkeypatch.setattr, folder=tmp_path
     )
@@ -46,6 +48,14 @@ def test_chips_with_two_devices_are_refused_by_name(chips, model, name):
     chips(4, model=model)
     with pytest.raises(ddpx.DDPXError, match=name):
         fakes.trainer(strategy="ddpx")
+
+
+def test_a_tpu_without_libtpu_names_the_extra(chips, monkeypatch):
+    chips(4)
+    monkeypatch.delenv("TPU_LIBRARY_PATH")
+    monkeypatch.setitem(sys.modules, "libtpu", None)
+    with pytest.raises(ddpx.DDPXError, match=r"not its XLA plugin.*\[tpu\]"):
+        fakes.trainer(strategy="ddpx", accelerator="tpu")
 
 
 def test_ddpx_knows_the_chips_and_the_compiler_flags_that_torch_xla_does(monkeypatch):
@@ -78,9 +88,7 @@ def test_a_slice_that_is_not_described_names_what_is_missing(chips, monkeypatch)
 
 
 def train_on_one_chip(_):
-    fakes.tpu_chips(1)
-    os.environ.update(TPU_LIBRARY_PATH=fakes.stand_in_plugin(upstream.TpuPlugin), XDG_CACHE_HOME=os.getcwd())
-    pjrt_table.rename_platform(os.environ["TPU_LIBRARY_PATH"], "tpu")
+    fakes.use_tpu_stand_in()
     weights, _ = fakes.fit(strategy="ddpx", accelerator="tpu")
     _, dtypes = fakes.fit(strategy="ddpx", accelerator="auto", precision="bf16-mixed")
     client = torch_xla._XLAC._xla_get_all_runtime_devices(), torch_xla._XLAC._xla_get_mat_mul_precision()
@@ -122,7 +130,7 @@ class Onlooker(fakes.Regression):
 def join_a_pod(index):
     """torch_xla's topology set-up is real. libtpu's client, which would number the chips, is not."""
     fakes.tpu_chips(2)
-    os.environ["XDG_CACHE_HOME"] = os.getcwd()
+    os.environ.update(XDG_CACHE_HOME=os.getcwd(), TPU_LIBRARY_PATH="never-loaded.so")
     xla.start = lambda: xr.set_device_type("CPU")
     native_ops.device_counts, native_ops.replica_id = lambda: (1, 4), lambda: REPLICA_IDS[index]
     job.Job.fail = lambda *_: None

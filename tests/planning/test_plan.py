@@ -14,9 +14,10 @@ from ddpx.planning import advice, targets
 from ddpx.planning.planner import compile_step
 from ddpx.planning.report import TracedStep
 from ddpx.planning.tracing import trace_step
+from ddpx.runtime import hardware
 from ddpx.runtime.compiler import Graph
 from tests.collectives import contract
-from tests.harness import run_ranks
+from tests.harness import FORMAT_1, assert_holds_every_key, needs_libtpu, run_ranks
 
 WIDTH, BATCH = 512, 16
 WEIGHT_BYTES = 4 * WIDTH**2
@@ -49,24 +50,38 @@ class Huge(Model):
         return torch.outer(output, output).sort(0).values.diagonal().sum()
 
 
-def _trace(_, module, strategy, trainer):
-    return trace_step(lambda: (module, torch.ones(BATCH, WIDTH)), 8, strategy, trainer)
+class Gathering(Model):
+    def training_step(self, batch, batch_idx):
+        output = self.layers(batch)
+        return output.gather(1, output.detach().argmax(1, keepdim=True)).sum()
 
 
-def planned(module, target="v5e-8", strategy=None, **trainer):
-    """As `plan` does, but traced in a process that starts sooner."""
-    (step,) = run_ranks(_trace, 1, module, strategy or {}, trainer, join=False)
-    return compile_step(step, targets.find(target))
+def _trace(_, module, target, strategy, trainer):
+    return trace_step(lambda: (module, torch.ones(BATCH, WIDTH)), targets.find(target), strategy, trainer)
+
+
+def traced(module, target, strategy=None, **trainer):
+    """As `plan` does, but in a process that starts sooner."""
+    return run_ranks(_trace, 1, module, target, strategy or {}, trainer, join=False)[0]
+
+
+def planned(module, target, strategy=None, **trainer):
+    return compile_step(traced(module, target, strategy, **trainer), targets.find(target))
+
+
+def on_h100s_and(tpu):
+    return pytest.mark.parametrize("target", ["h100-8", pytest.param(tpu, marks=needs_libtpu)])
 
 
 def calls(collectives):
     return {(each.kind, each.group_size): each.count for each in collectives}
 
 
-def test_a_plain_step_fits_with_its_state_donated():
+@on_h100s_and("v5e-8")
+def test_a_plain_step_fits_with_its_state_donated(target):
     module = Model()
     before = module.layers[0].weight.clone()
-    result = plan(module, torch.ones(BATCH, WIDTH), "v5e-8")
+    result = plan(module, torch.ones(BATCH, WIDTH), target)
     assert result.fits and (result.graphs, result.cuts, result.fallbacks) == (1, [], [])
     assert calls(result.traced_collectives) == calls(result.compiled_collectives) == {("all-reduce", 8): 1}
     assert result.traced_collectives[0].bytes == pytest.approx(WEIGHT_BYTES, abs=8)
@@ -77,16 +92,18 @@ def test_a_plain_step_fits_with_its_state_donated():
     assert torch.equal(module.layers[0].weight, before)
 
 
-def test_zero_splits_the_state_and_scatters_for_real():
-    result = planned(Model(), "v6e-8", {"zero": True})
+@on_h100s_and("v6e-8")
+def test_zero_splits_the_state_and_scatters_for_real(target):
+    result = planned(Model(), target, {"zero": True})
     assert calls(result.compiled_collectives) == {("reduce-scatter", 8): 1, ("all-gather", 8): 1}
     assert result.memory.donated == pytest.approx((1 + 2 / 8) * WEIGHT_BYTES, rel=0.01)
 
 
-def test_sub_groups_and_synchronized_batch_norm_compile():
+@on_h100s_and("v4-16")
+def test_sub_groups_and_synchronized_batch_norm_compile(target):
     strategy = {"zero": True, "zero_group_size": 4}
     result = planned(
-        Model(nn.BatchNorm1d(WIDTH)), "v4-16", strategy, sync_batchnorm=True, precision="bf16-mixed"
+        Model(nn.BatchNorm1d(WIDTH)), target, strategy, sync_batchnorm=True, precision="bf16-mixed"
     )
     assert result.fits and result.graphs == 1, result
     found = calls(result.traced_collectives)
@@ -115,12 +132,28 @@ def test_a_step_that_is_too_large_does_not_fit_and_gets_advice():
     assert "data.batch_size" in suggestions and "bf16-mixed" in suggestions
 
 
+def test_a_step_is_traced_with_the_lowerings_of_its_target():
+    def gathers(target):
+        step = traced(Gathering(), target)
+        assert (len(step.graphs), step.cuts, step.fallbacks) == (1, [], [])
+        assert b"scatter" in step.graphs[0].hlo  # The TPU's own form, a sum, is wrong.
+        return b"gather" in step.graphs[0].hlo
+
+    assert (gathers("h100-8"), gathers("v5e-8")) == (True, False)
+
+
+def test_a_tpu_plan_without_libtpu_says_what_can_be_planned(monkeypatch, capsys):
+    monkeypatch.setattr(hardware, "has_libtpu", lambda: False)
+    assert command.main(["target=v5e-8"]) == 2
+    assert "libtpu, target=h100-8 can be planned" in capsys.readouterr().err
+
+
 def _trace_every_collective(_):
     from ddpx.collectives import job
     from ddpx.planning import lone_rank
     from ddpx.runtime import xla
 
-    lone_rank.join(4)
+    lone_rank.join(targets.find("v5p-8"))
     world = job.current().world.lazy()
     inputs = xla.upload([contract.values(case, 0, 4) for case in contract.CASES])
     outputs = [
@@ -130,6 +163,7 @@ def _trace_every_collective(_):
     return TracedStep(graphs=[Graph(hlo=hlo)], cuts=[], fallbacks=[*xla.fallback_counts()], parameters=0)
 
 
+@needs_libtpu
 def test_every_collective_compiles_for_a_tpu_in_every_dtype():
     (step,) = run_ranks(_trace_every_collective, 1, join=False)
     result = compile_step(step, targets.find("v5p-8"))
@@ -140,7 +174,7 @@ def test_every_collective_compiles_for_a_tpu_in_every_dtype():
 def test_a_graph_that_the_compiler_refuses_ends_the_command_with_1(monkeypatch, capsys):
     step = TracedStep(graphs=[Graph(hlo=b"")], cuts=[], fallbacks=[], parameters=0)
     monkeypatch.setattr("ddpx.planning.recipe.make_plan", lambda _, target, *rest: compile_step(step, target))
-    assert command.main(["target=v5e-8"]) == 1
+    assert command.main(["target=h100-8"]) == 1
     assert "the step does not compile" in capsys.readouterr().out
 
 
@@ -154,6 +188,7 @@ def test_a_recipe_is_planned_as_json_with_no_data_on_disk(capfd):
     output = capfd.readouterr()
     result = json.loads(output.out)
     assert (result["format_version"], result["fits"], result["chips"], result["graphs"]) == (1, True, 8, 1)
+    assert_holds_every_key(result, json.loads((FORMAT_1 / "plan.json").read_text()))
     assert "Compiling for h100-8" in output.err
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from ddpx.planning.targets import TARGETS
 from ddpx.runtime import compiler
+from tests.harness import needs_libtpu
 
 COUNT = """
 import json, sys
@@ -18,6 +19,7 @@ print(json.dumps([len(absent_devices("tpu", t.chip.generation, t.shape, t.wraps)
 """
 
 
+@needs_libtpu
 @pytest.mark.parametrize("generation", ["v4", "v5e", "v5", "v6e"])
 def test_libtpu_knows_every_slice_and_finds_one_device_a_chip(generation):
     chips = {name: target.chips for name, target in TARGETS.items() if target.chip.generation == generation}
