@@ -61,5 +61,6 @@ def _register_with_lightning() -> None:
 
 _hardware.prevent_metadata_query()
 _hardware.load_libpython()
+_when_imported("torch", _stock_torch.allow_bfloat16_regions_for_cuda)
 _when_imported("torch_xla", _stock_torch.restore)
 _when_imported("lightning.pytorch", _register_with_lightning)

@@ -24,6 +24,8 @@ class Fault(enum.Enum):
     CROSS_ENTROPY = "binary_cross_entropy got an input or a target that is not between 0 and 1"
     BERNOULLI = "bernoulli got a probability that is not between 0 and 1"
     MULTINOMIAL = "multinomial got weights that are negative, not finite or all 0"
+    DEVIATION = "normal got a standard deviation that is negative"
+    DIVISOR = "An integer was divided by 0"
 
 
 _BY_NUMBER = [None, *Fault]
@@ -65,6 +67,11 @@ def _build_check(
 _check = registry.register("ddpx_check", _build_check)
 
 
+def as_int64(values: Tensor) -> Tensor:
+    """Some lowerings leave another type in the graph than they declare, which a node of ours would refuse."""
+    return torch.maximum(values, xla.value_of(_least_integer()))
+
+
 def require_range(fault: Fault, values: Tensor, lowest: int, size: int, ignored: int | None = None) -> None:
     """Check that `lowest <= values < size`. For a kernel at the key `XLA`, whose tensors are bare values."""
     if values.numel() == 0:
@@ -76,8 +83,7 @@ def require_range(fault: Fault, values: Tensor, lowest: int, size: int, ignored:
     trace.state(_records, "latest")
     if not unlaunched():
         _records["launched"] = _records["latest"]
-    # Some lowerings leave another type in the graph than they declare, which the node would refuse.
-    values = torch.maximum(values, xla.value_of(_least_integer()))
+    values = as_int64(values)
     number = _BY_NUMBER.index(fault)
     record = _check(_records["latest"], values, number=number, lowest=lowest, size=size, ignored=ignored)
     _records["latest"] = (

@@ -5,6 +5,7 @@ leaves an optimizer that was made earlier updating tensors that the model no lon
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -28,13 +29,18 @@ def _swap_in(tensor: torch.Tensor, value: torch.Tensor) -> None:
 
 def _move_parameters(module: nn.Module, target: torch.device) -> None:
     source, copy = ("cpu", xla.upload) if target.type == "xla" else ("xla", xla.download)
+    # A TorchScript module that was loaded from a file has plain tensors for parameters.
     moving = [
         parameter
         for parameter in module.parameters()
-        if parameter.device.type == source and type(parameter) is nn.Parameter
+        if parameter.device.type == source and type(parameter) in (nn.Parameter, torch.Tensor)
     ]
+    scripted = [layer._parameters for layer in module.modules() if isinstance(layer, torch.jit.ScriptModule)]
+    places = [(holder, name, parameter) for holder in scripted for name, parameter in holder.items()]
     for parameter, value in zip(moving, copy(moving), strict=True):
         _swap_in(parameter, value)
+    for holder, name, moved in places:  # TorchScript still holds what was swapped out.
+        holder[name] = moved
     live_tensors.remember(moving)
 
 
@@ -42,15 +48,19 @@ def _keeping_identity(move: Callable[..., nn.Module], target_of: Callable[..., t
     @functools.wraps(move)
     def wrapper(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         target = target_of(*args, **kwargs)
-        if target is not None and target.type in ("xla", "cpu"):
+        tensors = itertools.chain(module.parameters(), module.buffers())
+        if target is None or not (target.type == "xla" or any(map(xla.on_device, tensors))):
+            return move(module, *args, **kwargs)
+        if target.type in ("xla", "cpu"):
             _move_parameters(module, target)
-        places = [(layer._buffers, name) for layer in module.modules() for name in layer._buffers]
-        identities = [id(holder[name]) for holder, name in places]
+        # A TorchScript module's buffers are no dictionary, and cannot be iterated over.
+        places = [(layer._buffers, name) for layer in module.modules() for name, _ in layer._buffers.items()]
+        originals = [holder[name] for holder, name in places]
         move(module, *args, **kwargs)
         # Buffers are copied one place at a time, so tie again those that were one tensor.
         moved: dict[int, Any] = {}
-        for (holder, name), identity in zip(places, identities, strict=True):
-            holder[name] = moved.setdefault(identity, holder[name])
+        for (holder, name), original in zip(places, originals, strict=True):
+            holder[name] = moved.setdefault(id(original), holder[name])
         return module
 
     return wrapper

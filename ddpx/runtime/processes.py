@@ -1,5 +1,6 @@
 """Start the processes of a job on this host, and see that none outlives a failure."""
 
+import contextlib
 import functools
 import os
 import signal
@@ -7,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 _PARENT = "DDPX_PARENT_PID"
 # Time for the other ranks to report a failure and leave by themselves.
@@ -87,6 +88,22 @@ def exit_on_interrupt(blocked_since: Callable[[], float | None]) -> None:
                     exit_now("interrupted while compiling or waiting for the device.")
 
     threading.Thread(target=watch, name="ddpx-interrupt", daemon=True).start()
+
+
+@contextlib.contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """Ctrl-C takes effect after the block. Between a launch and its write-back, the model has no weights."""
+    handler, received = signal.getsignal(signal.SIGINT), []
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if received:
+            handler(*received[0])
 
 
 def follow_parent() -> None:

@@ -8,7 +8,6 @@ reports a failed collective as its own error, and can crash on what the failed g
 import functools
 import numbers
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +17,7 @@ import torch_xla
 
 from ddpx.errors import DDPXError
 from ddpx.runtime import bad_values, processes, trace, xla
+from ddpx.runtime.overrides import Override, operator_named
 
 
 @dataclass
@@ -31,6 +31,8 @@ class DeviceAccess:
     reads: int = 0
     # `torch_xla.compile` launches in a `finally`, so even the half of a step that raised.
     skip_next_launch: bool = False
+    # True of the stand-in plugin. Even a read of a plain copy launches a graph, and holds the GIL meanwhile.
+    launches_need_python: bool = False
     # Called before each read with its tensors, and before each launch with none. A plan takes the graph here.
     intercept: Callable[[Sequence[torch.Tensor]], None] = lambda tensors: None
 
@@ -52,7 +54,7 @@ def _guarded(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     outer, access.blocked_since = access.blocked_since, time.monotonic()
     try:
         return call(*args, **kwargs)
-    except RuntimeError:
+    except (RuntimeError, ValueError):  # XLA's own errors come as either.
         access.raise_if_failed()
         bad_values.clear()  # A graph that fails leaves its outputs with no value.
         raise
@@ -68,7 +70,7 @@ def _read(tensors: Sequence[torch.Tensor], call: Callable[..., Any], *args: Any,
     access.intercept(tensors)
     if is_pending and access.has_unlaunched_collectives():
         xla.launch_pending()
-    elif is_pending:
+    elif is_pending or access.launches_need_python:
         _guarded(_launch_only, [*tensors, *bad_values.unlaunched()], [], False, False)
     # The read itself holds the GIL, which a graph in flight may need.
     xla.wait_for_device()
@@ -128,24 +130,25 @@ def _numbers_as_tensors(operands: list[Any]) -> list[Any]:
     ]
 
 
-def _watch_op(library: torch.library.Library, name: str) -> None:
-    original, tensors_read = torch.library.get_kernel(f"aten::{name}", "XLA"), _READING_OPS[name]
+def _watched(name: str, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if name == "_to_cpu":
+        args = (_numbers_as_tensors(args[0]),)
+    if tensors := _READING_OPS[name](*args, **kwargs):
+        return _read(tensors, stock, *args, **kwargs)
+    if name == "_to_copy" and _is_plain_upload(args[0], kwargs.get("device")):
+        # torch_xla marks a scalar that it uploads as read-only. A step that updates it, as batch
+        # norm does its count, could then donate it only from the second time on: a second graph.
+        # Its way also traces an op for every upload, which would cost each replay a full sync.
+        return xla.upload([args[0].to(kwargs.get("dtype") or args[0].dtype)])[0]
+    if name == "copy":
+        args = (args[0], _in_own_buffer(args[1]), *args[2:])
+    return stock(*args, **kwargs)
 
-    def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
-        if name == "_to_cpu":
-            args = (_numbers_as_tensors(args[0]),)
-        if tensors := tensors_read(*args, **kwargs):
-            return _read(tensors, original.call_boxed, keys, *args, **kwargs)
-        if name == "_to_copy" and _is_plain_upload(args[0], kwargs.get("device")):
-            # torch_xla marks a scalar that it uploads as read-only. A step that updates it, as batch
-            # norm does its count, could then donate it only from the second time on: a second graph.
-            # Its way also traces an op for every upload, which would cost each replay a full sync.
-            return xla.upload([args[0].to(kwargs.get("dtype") or args[0].dtype)])[0]
-        if name == "copy":
-            args = (args[0], _in_own_buffer(args[1]), *args[2:])
-        return original.call_boxed(keys, *args, **kwargs)
 
-    library.impl(name, kernel, "XLA", with_keyset=True)
+OVERRIDES = tuple(
+    Override(operator_named(name), "XLA", functools.partial(_watched, name), takes_stock_kernel=True)
+    for name in _READING_OPS
+)
 
 
 def _watch_read(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -174,14 +177,9 @@ def _watch_discard(original: Callable[[str], None]) -> Callable[[str], None]:
 
 
 @functools.cache
-def install() -> torch.library.Library:
-    """Put the guards in place. The cache keeps the library, and so its kernels, alive."""
+def install() -> None:
+    """Guard torch_xla's bindings. `OVERRIDES` guard its operators."""
     processes.exit_on_interrupt(lambda: access.blocked_since)
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns of every kernel that is overridden.
-        for name in _READING_OPS:
-            _watch_op(library, name)
     bindings = torch_xla._XLAC
     for name in ("_xla_get_cpu_tensors", "_xla_sync_multi"):
         setattr(bindings, name, _watch_read(getattr(bindings, name)))
@@ -190,4 +188,3 @@ def install() -> torch.library.Library:
     for name in ("_xla_wait_device_ops", "_xla_warm_up_cache", "_run_cached_graph"):
         setattr(bindings, name, functools.partial(_guarded, getattr(bindings, name)))
     bindings._clear_pending_irs = _watch_discard(bindings._clear_pending_irs)
-    return library

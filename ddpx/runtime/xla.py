@@ -4,6 +4,7 @@ import contextlib
 import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch_xla
@@ -71,6 +72,8 @@ def traced_tensors() -> int:
 
 def download(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Read many tensors in one transfer. Those already on the CPU are passed through, detached."""
+    # The one transfer would lose their imaginary parts.
+    tensors = [tensor.cpu() if tensor.dtype == torch.complex128 else tensor for tensor in tensors]
     remote = [tensor for tensor in tensors if on_device(tensor)]
     if remote:
         wait_for_device()
@@ -104,12 +107,30 @@ def in_compiled_step() -> bool:
     return bool(_xla._get_current_graph_name())
 
 
-def name_every_compiled_step() -> None:
-    """`in_compiled_step` goes by the graph's name, which `with torch_xla.step():` leaves empty."""
+@contextlib.contextmanager
+def _restoring_step_state() -> Iterator[None]:
+    """torch_xla restores these after its sync, and so not if that fails or is interrupted."""
+    name, is_eager = _xla._get_current_graph_name(), _xla._get_use_eager_mode()
+    try:
+        yield
+    finally:
+        _xla._set_current_graph_name(name)
+        _xla._set_use_eager_mode(is_eager)
+
+
+def wrap_every_compiled_step(around: Callable[[], Any]) -> None:
+    """Trace each within `around()`, and by a name: `in_compiled_step` goes by that, and it may be empty."""
     original = torch_xla.compile
 
+    @contextlib.contextmanager
+    def region(inner: Any) -> Iterator[None]:
+        # As a decorator, it is entered many times.
+        with _restoring_step_state(), inner._recreate_cm(), around():
+            yield
+
     def compile(f=None, full_graph=False, name=None, max_different_graphs=None):  # type: ignore[no-untyped-def]
-        return original(f, full_graph, name or (None if f else "step"), max_different_graphs)
+        made = original(f, full_graph, name or (None if f else "step"), max_different_graphs)
+        return region(made) if f is None else _restoring_step_state()(around()(made))
 
     compile.__doc__ = original.__doc__
     torch_xla.compile = torch_xla.torch_xla.compile = compile
@@ -119,6 +140,11 @@ def value_of(tensor: torch.Tensor) -> torch.Tensor:
     """The value behind a tensor. Most in-place ops give the tensor a different one."""
     torch._functionalize_sync(tensor)  # type: ignore[attr-defined]
     return torch._from_functional_tensor(tensor)
+
+
+def bare(tensor: torch.Tensor) -> torch.Tensor:
+    """A result of one of torch_xla's bindings, in the form that kernels at the key `XLA` work on."""
+    return value_of(tensor) if torch._is_functional_tensor(tensor) else tensor
 
 
 def assign(tensor: torch.Tensor, value: torch.Tensor) -> None:
@@ -203,6 +229,10 @@ def is_compiling() -> bool:
 def fallback_counts() -> dict[str, int]:
     """How often each op that XLA cannot lower has run on the CPU instead."""
     return {name: counter(name) for name in _xla._xla_counter_names() if name.startswith("aten::")}
+
+
+def count_fallback(name: str) -> None:
+    _xla._xla_increment_counter(name, 1)
 
 
 def creation_order(tensor: torch.Tensor) -> int:

@@ -79,6 +79,8 @@ class PythonState:
         self.on_tensor: Callable[[Place], None] = self.tensor_places.append
         # Each with its count of updates when it was found.
         self.metrics: list[tuple[nn.Module, int]] = []
+        # TorchScript modules, whose attributes and code are out of Python's sight.
+        self.hidden: list[str] = []
         self._dictionaries: list[tuple[str, dict[Any, Any]]] = []
         self._watches: list[_Watch] = []
         self._reads: list[Callable[[], Any]] = []
@@ -186,6 +188,9 @@ class PythonState:
             self._visit_item(f"{name}.{key}", attributes, key, route | {key}, depth + 1)
 
     def _visit_module(self, name: str, module: nn.Module) -> None:
+        if isinstance(module, torch.jit.ScriptModule):
+            self.hidden.append(name)
+            return
         skipped = _MODULE_PLUMBING
         if vars(module).keys() >= _METRIC_BOOKKEEPING:
             self.metrics.append((module, vars(module)["_update_count"]))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from ddpx.runtime import cached_graph, trace, xla
+from ddpx.runtime import cached_graph, generator, trace, xla
 from ddpx.runtime.trace import Trace
 from ddpx.step.executed_code import ExecutedCode
 from ddpx.step.inventory import Inventory, Item
@@ -23,7 +23,8 @@ _SEED = Source("seed", "the random seed", xla.seed_tensor)
 
 def _host_randomness() -> Any:
     _, keys, *position = np.random.get_state()
-    return random.getstate(), np.asarray(keys).tobytes(), position, torch.get_rng_state().numpy().tobytes()
+    torchs = torch.default_generator.get_state().numpy().tobytes(), generator.users_origin()
+    return random.getstate(), np.asarray(keys).tobytes(), position, torchs
 
 
 class Recorder:
@@ -44,12 +45,13 @@ class Recorder:
         with self._code.recording():
             self._result, self._structure = pytree.tree_flatten(function())
         if _host_randomness() != randomness:
-            step.obstacles.append("draws random numbers on the host")
+            step.obstacles.append("draws random numbers on the host, or seeds a generator")
         if self._code.stepped_a_scheduler():
             step.obstacles.append("steps a scheduler")
         if self._code.looked_at_hyperparameters():
             makers = [make for _, make in step.feeds]
             trace.guard("a hyperparameter that the step reads", lambda: [make().tolist() for make in makers])
+        step.obstacles += [f"holds the TorchScript module {name}" for name in self._state.hidden]
         if step.reads:
             step.obstacles.append("reads a value from the device")
         for metric, count in self._state.metrics:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch_xla
 
-from ddpx.runtime import cached_graph, reads, trace, xla
+from ddpx.runtime import autocast_regions, cached_graph, generator, processes, reads, trace, xla
 from ddpx.runtime.devices.base import Device
 from ddpx.runtime.live_tensors import live_tensors
 from ddpx.step import arguments as argument_tools
@@ -66,20 +66,22 @@ class StepRunner:
     def run(self, call: Call) -> Any:
         if xla.in_compiled_step():
             return call.function()
+        # The seed is set here, and not by each sync, so that tracing and replay draw the same numbers.
+        with autocast_regions.of_the_caller(), generator.stream_of_a_step() as seed:
+            return self._run(call, seed)
+
+    def _run(self, call: Call, seed: int) -> Any:
         self.device.before_step()
         self._calls += 1
         if self._calls % _CALLS_BETWEEN_VALUE_CHECKS == 0:
             with self._timed("device_wait"):
                 reads.check_values()
-        seed = xla.seed()
         # One dictionary for all calls: recordings look their inputs up in it.
         self._leaves.update(argument_tools.named_leaves(call.arguments))
         try:
             signature = argument_tools.signature_of(self._leaves)
-            key, variant = (
-                (call.phase, signature, torch.is_grad_enabled(), torch.is_autocast_enabled("xla")),
-                None,
-            )
+            precision = torch.is_autocast_enabled("xla") and torch.get_autocast_dtype("xla")
+            key, variant = (call.phase, signature, torch.is_grad_enabled(), precision), None
             if self.replay:
                 with self._timed("device_wait"):
                     cached_graph.sync()
@@ -89,8 +91,6 @@ class StepRunner:
             return self._trace(call, signature, key, variant, seed)
         finally:
             self._leaves.clear()
-            # Set here, and not by each sync, so that tracing and replay draw the same numbers.
-            xla.set_seed(seed * 6364136223846793005 + 1442695040888963407)
 
     def _replay(self, variant: Variant, seed: int) -> Any:
         xla.set_seed(seed)
@@ -100,7 +100,7 @@ class StepRunner:
         self.journal.calls["replayed"] += 1
         self._traces_in_a_row = 0
         # A launch makes an object for each output before it frees the old ones, which looks like growth.
-        with _collector_paused():
+        with _collector_paused(), processes.interrupts_deferred():
             return launch()
 
     def _trace(
@@ -129,7 +129,11 @@ class StepRunner:
         return result
 
     def _run_python(self, call: Call, step: trace.Trace, run: Callable[..., Any] | None = None) -> Any:
-        with self._timed("trace"), trace.tracing(step), libraries.without_torchs_shortcuts():
+        with (
+            self._timed("trace"),
+            trace.tracing(step),
+            libraries.without_torchs_shortcuts(),
+        ):
             result = run(call.function) if run else call.function()
         self.journal.note_reads(self.name, step.reads)
         if self.hlo_dir is not None:
@@ -146,7 +150,8 @@ class StepRunner:
         recorder = Recorder(step, self._leaves, PythonState(self.roots | objects, self.opaque))
         self._run_python(call, step, recorder.run)
         recording, launch = recorder.finish() or (None, lambda: recorder.result)
-        result = launch()
+        with processes.interrupts_deferred():
+            result = launch()
         self._recordings.check(key, variant, recording, step.obstacles)
         self._traces_in_a_row += not call.must_trace
         if self._traces_in_a_row == _TRACES_BEFORE_NOTICE:

@@ -15,7 +15,8 @@ import ddpx
 # isort: split
 import torch_xla
 
-from ddpx.runtime import corrections, cpu_kernels
+from ddpx.runtime import corrections, cpu_kernels, xla
+from tests.devices import fakes
 from tests.harness import assert_close, run_ranks
 from tests.runtime.against_eager import case, check
 
@@ -234,6 +235,8 @@ def of_mixed_types(mask, counts, x):
         "remainder": counts % 2.5,
         "addc": [x.addcmul(counts, x, value=0.5), x.addcdiv(counts, x, value=0.5)],
         "smooth_l1": F.smooth_l1_loss(counts, x),
+        "max_pool": F.max_pool2d(small.expand(1, 2, 4) * 0, 2, return_indices=True),
+        "wrapped": [small == -56, small > 256],
         "asin": mask.asin(),
         "infinite": [small.isneginf(), mask.isposinf()],
         "linspace": torch.linspace(0, 3, 3, dtype=torch.int64, device=x.device) * 2,
@@ -248,9 +251,115 @@ def test_integers_booleans_and_mixed_types_are_promoted_as_in_eager() -> None:
     assert_close(actual, of_mixed_types(*given))
 
 
-def test_pooling_integers_with_a_divisor_is_refused() -> None:
-    with pytest.raises(ddpx.DDPXError, match="divisor_override"):
-        F.avg_pool2d(torch.ones(1, 2, 2, dtype=torch.int64).to("xla"), 2, divisor_override=3)
+def test_pooling_integers_with_a_divisor() -> None:
+    x = torch.arange(16).view(1, 4, 4)
+    assert_close(F.avg_pool2d(x.to("xla"), 2, divisor_override=3), F.avg_pool2d(x, 2, divisor_override=3), 0)
+
+
+def whole_divisions(large, small, x):
+    return {
+        "integers": [large // 3, large // small, large.div(small, rounding_mode="trunc"), 2**60 // large],
+        "narrow": [large.int() // 7, small.to(torch.uint8) // 2],
+        "floats": [x // 0.1, x // small, x.bfloat16() // 0.3, x.div(-0.7, rounding_mode="trunc"), x // 0],
+        "shifts": [large >> 3, small << 40, large >> small.abs()],
+        "infinities": [
+            x % torch.inf,
+            x % -0.3,
+            F.logsigmoid(x.sign() * torch.inf).isnan(),
+            F.softshrink(x / x),
+        ],
+        "powers": [(-1) ** small, small.sign() ** small, 2**small],
+    }
+
+
+def test_division_that_rounds_is_exact() -> None:
+    large = torch.tensor([2**24 + 1, -(2**53) - 1, 2**62 + 5, -7])
+    given = large, torch.tensor([1, 7, -3, -2]), torch.tensor([1.0, -0.7, 6.3, 0.0])
+    before = xla.fallback_counts()
+    actual = whole_divisions(*(tensor.to("xla") for tensor in given))
+    torch_xla.sync()
+    assert xla.fallback_counts() == before
+    assert_close(actual, whole_divisions(*given), 0)
+
+
+def test_second_derivatives() -> None:
+    cases = [
+        case(None, lambda x, w: torch.einsum("bi,oi->bo", x, w).tanh(), (3, 4), (2, 4)),
+        case(None, lambda x: F.max_pool2d(x.sin(), 2).square(), (1, 2, 4, 4)),
+        case(None, lambda x: F.max_pool3d(x.sin(), 2).square(), (1, 1, 2, 4, 4)),
+        case(
+            None, lambda x: F.interpolate(x, (5, 3), mode="bilinear", align_corners=True).sin(), (1, 2, 3, 4)
+        ),
+        case(None, lambda x: F.interpolate(x, scale_factor=2).sin(), (1, 2, 3, 4)),
+    ]
+    check(cases, order=2)
+
+
+def test_scatter_with_repeated_indexes() -> None:
+    places = torch.tensor([[0, 2, 2], [1, 1, 1]])
+    reducing = [
+        case(
+            None,
+            lambda x, at, y, how=how: x.detach().scatter_reduce(1, at, y.detach(), how) * x,
+            (2, 4),
+            places,
+            (2, 3),
+        )
+        for how in ("prod", "amax", "amin")
+    ]
+    check([case(None, lambda x, at: x.scatter(1, at, 1.0), (2, 4), places), *reducing])
+
+
+def of_a_spectrum(signal, weights):
+    window = torch.hann_window(8).to(signal.device)
+    spectrum = torch.stft(signal, 8, 2, window=window, return_complex=True)
+    mixed = torch.einsum("bft,fg->bgt", spectrum, torch.view_as_complex(weights)).tanh() / (spectrum + 9)
+    loss = torch.istft(mixed, 8, 2, window=window).square().mean() + spectrum.abs().mean()
+    wide = spectrum.detach().to(torch.complex128)
+    return loss, torch.autograd.grad(loss, (signal, weights)), wide, (wide * 1j).bool()
+
+
+def test_complex_numbers() -> None:
+    given = torch.randn(2, 16), torch.randn(5, 5, 2) / 9
+    actual = of_a_spectrum(*(tensor.to("xla").requires_grad_() for tensor in given))
+    assert_close(actual, of_a_spectrum(*(tensor.requires_grad_() for tensor in given)))
+    assert_close(xla.download([actual[2]])[0], actual[2], 0)
+
+
+def test_rotary_embedding_by_complex_product_stays_on_the_device() -> None:
+    def rotate(x, angles):
+        return torch.view_as_real(torch.view_as_complex(x) * torch.view_as_complex(angles)).transpose(0, 1)
+
+    check([case(None, rotate, (3, 4, 2), (4, 2))])
+
+
+def test_a_bad_call_gets_eagers_error() -> None:
+    with pytest.raises(RuntimeError, match="inconsistent tensor size"):
+        torch.dot(torch.ones(2).to("xla"), torch.ones(3).to("xla"))
+
+
+def on_a_stand_in(_, kind):
+    fakes.start_for_comparing(kind)
+    for test in (
+        test_activation_gradients,
+        test_batch_norm_gradients_in_training_and_frozen,
+        test_norms_of_values_far_from_zero,
+        test_miscellany,
+        test_integers_booleans_and_mixed_types_are_promoted_as_in_eager,
+        test_division_that_rounds_is_exact,
+        test_second_derivatives,
+        test_scatter_with_repeated_indexes,
+        test_complex_numbers,
+    ):
+        torch.manual_seed(0)
+        test()
+    special_cases(0)
+    lookups(0)
+
+
+@pytest.mark.parametrize("kind", ["tpu", "gpu"])
+def test_the_same_holds_with_an_accelerators_lowerings(kind) -> None:
+    run_ranks(on_a_stand_in, 1, kind, join=False)
 
 
 def lookups(rank):
@@ -275,6 +384,18 @@ def test_a_half_precision_mean_of_ones_is_one(dtype: torch.dtype) -> None:
     ones = torch.ones(1, 200_000, dtype=dtype).to("xla")
     means = torch.stack([ones.mean(), ones.mean(1)[0]])
     assert (means.dtype, means.tolist()) == (dtype, [1, 1])
+
+
+def of_many_values(x):
+    reduced = [(x + 100).var(1), (x + 100).std(), *torch.var_mean(x, 1), x.cumsum(1), x.softmax(1)]
+    return [*reduced, *x.cummax(1), F.mse_loss(x, x * 0), F.adaptive_avg_pool2d(x.view(1, 2, 50, 100), 1)]
+
+
+def test_long_reductions_in_bfloat16_round_once() -> None:
+    x = (torch.rand(2, 5000) + 1).bfloat16()
+    actual = of_many_values(x.to("xla"))
+    torch_xla.sync()
+    torch.testing.assert_close([each.cpu() for each in actual], of_many_values(x), rtol=2**-6, atol=0)
 
 
 def test_native_dropout_scales_its_gradient_once() -> None:

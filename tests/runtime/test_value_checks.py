@@ -1,6 +1,7 @@
 """Values that eager PyTorch refuses raise on XLA too, and never reach a result, a log or a checkpoint."""
 
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader
 
 import ddpx
+from ddpx.runtime.corrections import host
 from tests.harness import Counts, assert_close, environments, run_processes, run_ranks, show
 from tests.lightning.modules import REPLAYED, TRACED, Classifier, dataset, trainer
 
@@ -125,7 +127,8 @@ def raises_from_steps(rank):
 
 def outlives_a_graph_that_does_not_compile(rank):
     values, index = torch.arange(4.0).to("xla"), torch.tensor([1]).to("xla")
-    with pytest.raises(RuntimeError, match="Error while lowering"):
+    unguarded = mock.patch.object(host, "_NOT_FOR_BOOLEANS", ())
+    with unguarded, pytest.raises(RuntimeError, match="Error while lowering"):
         (values[index] > 0).exp().cpu()
     assert values[index].item() == 1
 

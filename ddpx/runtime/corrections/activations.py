@@ -1,4 +1,6 @@
-"""Gradients of activation functions."""
+"""Activation functions and their gradients."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,7 +40,25 @@ def _glu(grad: Tensor, x: Tensor, dim: int) -> Tensor:
     return torch.cat([grad * gate, grad * value * gate * (1 - gate)], dim).to(x.dtype)
 
 
+def _log_sigmoid(stock: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    """torch_xla gives NaN for a masked logit."""
+    out, buffer = stock(x)
+    return torch.where(x == -torch.inf, x, out), buffer
+
+
+def _log_sigmoid_backward(grad: Tensor, x: Tensor, buffer: Tensor) -> Tensor:
+    return (grad * (-x.to(widen(x.dtype))).sigmoid()).to(grad.dtype)
+
+
+def _softshrink(stock: Any, x: Tensor, *options: Any) -> Tensor:
+    """torch_xla turns a NaN into 0."""
+    return torch.where(x.isnan(), x, stock(x, *options))
+
+
 OVERRIDES = (
+    Override(aten.log_sigmoid_forward.default, "XLA", _log_sigmoid, takes_stock_kernel=True),
+    Override(aten.log_sigmoid_backward.default, "XLA", _log_sigmoid_backward),
+    Override(aten.softshrink.default, "XLA", _softshrink, takes_stock_kernel=True),
     Override(aten.elu_backward.default, "XLA", _elu),
     Override(aten.hardtanh_backward.default, "XLA", _hardtanh),
     Override(aten.hardsigmoid_backward.default, "XLA", _hardsigmoid),

@@ -29,6 +29,8 @@ def update_running(running: Tensor | None, current: Tensor, momentum: float) -> 
 
 def _forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
     running_mean, running_var, training, momentum, eps = rest
+    if x.numel() == 0:
+        return NotImplemented
     wide = x.to(widen(x.dtype))
     mean = wide.mean(_other_dims(x)) if training else running_mean
     centered = wide - _along_channels(mean, wide)
@@ -47,6 +49,8 @@ def _forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) 
 
 def _backward(grad: Tensor, x: Tensor, weight: Tensor | None, *rest: Any) -> tuple[Tensor | None, ...]:
     running_mean, running_var, mean, inverse_std, training, eps, wanted = rest
+    if x.numel() == 0:
+        return NotImplemented
     wide, grad = x.to(widen(x.dtype)), grad.to(widen(x.dtype))
     if not training:
         mean, inverse_std = running_mean, (running_var.to(wide.dtype) + eps).rsqrt()
@@ -62,7 +66,17 @@ def _backward(grad: Tensor, x: Tensor, weight: Tensor | None, *rest: Any) -> tup
     return tuple(result if keep else None for result, keep in zip(results, wanted, strict=True))
 
 
+def _group_norm(
+    x: Tensor, groups: int, weight: Tensor | None = None, bias: Tensor | None = None, *_: Any
+) -> Tensor:
+    """Batch norm refuses an empty batch, and group norm does not."""
+    if x.numel() or x.dim() < 2:
+        return NotImplemented
+    return sum((part.sum() for part in (weight, bias) if part is not None), x.clone())
+
+
 OVERRIDES = (
+    Override(aten.group_norm.default, "AutogradXLA", _group_norm),
     Override(aten.native_batch_norm.default, "XLA", _forward),
     Override(aten.native_batch_norm_backward.default, "XLA", _backward),
 )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpx.errors import DDPXError
+from ddpx.runtime.corrections.host import on_host
 from ddpx.runtime.overrides import Override, widen
 
 aten = torch.ops.aten
@@ -42,7 +42,7 @@ def _average_pool(operator: Any, dims: int, x: Tensor, *options: Any) -> Tensor:
     if len(options) < 6 or options[5] is None:
         return NotImplemented
     if not x.is_floating_point():
-        raise DDPXError(f"XLA cannot pool {x.dtype} with divisor_override. Convert the input to float.")
+        return on_host(operator, x, *options)
     *geometry, _, divisor = options
     wide = widen(x.dtype)
     factors = operator(torch.ones(1, *x.shape[-dims:], dtype=wide, device="cpu"), *geometry, False, divisor)

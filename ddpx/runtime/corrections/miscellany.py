@@ -1,6 +1,5 @@
 """Single operators that torch_xla gets wrong for some arguments."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
 
+from ddpx.errors import DDPXError
 from ddpx.runtime import xla
 from ddpx.runtime.overrides import Override
 
@@ -25,14 +25,6 @@ def _native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Te
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     kept = torch.rand_like(x, dtype=torch.float32) >= p
     return x * kept * (1 / (1 - p) if p < 1 else 0), kept
-
-
-def _interpolate(operator: Any, first_scale: int, x: Tensor, size: Sequence[int], *options: Any) -> Tensor:
-    """torch_xla works out the scale from the sizes, which is another one if the size was rounded."""
-    scales = zip(options[first_scale:], x.shape[2:], size, strict=False)
-    if not x.is_floating_point() or all(not scale or scale * old == new for scale, old, new in scales):
-        return NotImplemented
-    return get_decompositions([operator])[operator](x, size, *options)
 
 
 def _huber_loss(x: Tensor, target: Tensor, reduction: int = 1, delta: float = 1.0) -> Tensor:
@@ -75,9 +67,33 @@ def _clamp_by_tensor(bound: Any, x: Tensor, limit: Tensor) -> Tensor:
     return bound(x, limit)
 
 
-def _svd(x: Tensor, *options: Any, **_: Any) -> tuple[Tensor, ...]:
-    """torch_xla mixes up a batch's dimensions, and has no form without the vectors. The host does it."""
-    return tuple(xla.upload(aten._linalg_svd(*xla.download([x]), *options)))
+def _as_strided_scatter(x: Tensor, values: Tensor, *geometry: Any) -> Tensor:
+    """torch_xla takes any view whose smallest stride is 1 for a dense one."""
+    places = torch.arange(x.numel(), device="cpu").as_strided(*geometry).flatten().to(x.device)
+    flat = torch.index_put(torch.view_copy(x, [x.numel()]), [places], torch.view_copy(values, places.shape))
+    return torch.view_copy(flat, x.shape)
+
+
+def _inverse(stock: Any, x: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    """torch_xla's `info` is 0, and of the wrong shape, so a singular matrix passes."""
+    inverse, info = stock(x, **options)
+    if info.shape == x.shape[:-2]:
+        return inverse, info
+    is_singular = aten.any.dims(~inverse.isfinite(), [-2, -1]) & ~aten.any.dims(~x.isfinite(), [-2, -1])
+    return inverse, is_singular.int()
+
+
+def _polygamma_in_place(x: Tensor, order: int) -> Tensor:
+    return x.copy_(x.clone().polygamma(order))
+
+
+def _tensor_split(x: Tensor, places: Tensor, dim: int = 0) -> Any:
+    """The places decide the results' shapes, so they must be read."""
+    return torch.tensor_split(x, places.cpu(), dim) if xla.on_device(places) else NotImplemented
+
+
+def _refuse(reason: str, *_: Any, **__: Any) -> None:
+    raise DDPXError(f"{reason} Move the tensor to the CPU first.")
 
 
 # torch_xla gives these a kernel but no derivative, and autograd warns at every backward pass.
@@ -88,17 +104,14 @@ _COMPOSITE = (
     aten.std.default,
     aten.std.dim,
     aten.diag.default,
+    # And these a derivative that has none itself, so a second one is silently 0.
+    aten.einsum.default,
+    aten.max_pool2d.default,
+    aten.max_pool3d.default,
 )
 
 OVERRIDES = (
     *(Override(operator, "AutogradXLA", operator.decompose) for operator in _COMPOSITE),
-    *(
-        Override(operator, "AutogradXLA", partial(_interpolate, operator, first_scale))
-        for operator, first_scale in (
-            (aten.upsample_nearest2d.default, 0),
-            (aten.upsample_bilinear2d.default, 1),
-        )
-    ),
     Override(aten._chunk_cat.default, "AutogradXLA", _chunk_cat),
     Override(aten.baddbmm.default, "XLA", _baddbmm),
     Override(aten.native_dropout.default, "XLA", _native_dropout),
@@ -107,7 +120,15 @@ OVERRIDES = (
     Override(aten.diagonal_scatter.default, "XLA", _diagonal_scatter),
     Override(aten.clamp_min.Tensor, "XLA", partial(_clamp_by_tensor, torch.maximum)),
     Override(aten.clamp_max.Tensor, "XLA", partial(_clamp_by_tensor, torch.minimum)),
-    Override(aten._linalg_svd.default, "XLA", _svd),
+    Override(aten.as_strided_scatter.default, "XLA", _as_strided_scatter),
+    Override(aten.linalg_inv_ex.default, "XLA", _inverse, takes_stock_kernel=True),
+    Override(aten.polygamma_.default, "AutogradXLA", _polygamma_in_place),
+    Override(aten.tensor_split.tensor_indices_or_sections, "AutogradXLA", _tensor_split),
+    Override(aten.hash_tensor.default, "XLA", partial(_refuse, "torch_xla has no uint64 for hash_tensor.")),
+    *(
+        Override(operator, "XLA", partial(_refuse, "XLA has no sparse tensors."))
+        for operator in (aten._to_sparse.default, aten._to_sparse.sparse_dim)
+    ),
     Override(aten.nll_loss.default, "AutogradXLA", _nll_loss),
     Override(aten.huber_loss.default, "AutogradXLA", _huber_loss),
 )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpx.runtime.overrides import Override, widen
+from ddpx.runtime.overrides import Override
 
 aten = torch.ops.aten
 
@@ -22,17 +22,18 @@ def _norm(
     return torch.linalg.vector_norm(x, p, dim or None, keepdim, **options)
 
 
+def _vector_norm(
+    x: Tensor, p: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Tensor:
+    """As with `min`, torch_xla starts from a finite number."""
+    if p != -math.inf or not x.is_floating_point():
+        return NotImplemented
+    return x.to(dtype or x.dtype).abs().amin(dim or (), keepdim)
+
+
 def _over_all_if_none(operator: Any, x: Tensor, dim: Any = None, *args: Any, **options: Any) -> Tensor:
     """Given an empty list of dimensions, torch_xla reduces none."""
     return operator(x, None, *args, **options) if dim == [] else NotImplemented
-
-
-def _mean(operator: Any, x: Tensor, *args: Any, dtype: torch.dtype | None = None) -> Tensor:
-    """torch_xla rounds the count to half precision: a mean of ones can be 1.008, or NaN in float16."""
-    dtype = dtype or x.dtype
-    if widen(dtype) == dtype:
-        return _over_all_if_none(operator, x, *args, dtype=dtype)
-    return operator(x.to(torch.float32), *args).to(dtype)
 
 
 def _keeping_infinity(infinity: float, found: Tensor, x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
@@ -76,14 +77,29 @@ def _first_nan_or(places: Tensor, x: Tensor, dim: int | None, keepdim: bool) -> 
     return torch.where(has_nan, is_nan.to(torch.int32).argmax(dim, keepdim), places)
 
 
-def _cummax(stock: Callable[..., Any], x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """Of equal values, eager PyTorch names the last place and torch_xla the first."""
-    values, places = stock(x, dim)
-    if x.dim() == 0 or x.numel() == 0:
-        return values, places
+def _running_maximum(x: Tensor, dim: int) -> Tensor:
+    reach, length = 1, x.shape[dim]
+    while reach < length:
+        earlier = [torch.slice_copy(x, dim, 0, reach), torch.slice_copy(x, dim, 0, length - reach)]
+        x, reach = torch.maximum(x, torch.cat(earlier, dim)), 2 * reach
+    return x
+
+
+def _cummax(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """torch_xla's does not compile for a long dimension, and names the first of equal values."""
+    if x.numel() <= 1 or x.is_complex():
+        return NotImplemented
     shape = [size if i == dim % x.dim() else 1 for i, size in enumerate(x.shape)]
-    steps = torch.view_copy(torch.arange(x.shape[dim], device=x.device), shape)
-    return values, stock(torch.where(x == values, steps, places), dim)[0]
+    steps = torch.view_copy(torch.arange(x.size(dim), device=x.device), shape)
+    values = _running_maximum(x.clone(), dim)
+    return values, _running_maximum(steps * ((x == values) | (x != x)), dim)
+
+
+def _max_pool(operator: Any, dims: int, stock: Any, x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    """torch_xla names no place in a window that holds only the type's least value, such as uint8's 0."""
+    values, places = stock(x, *options)
+    _, first_places = operator(torch.zeros(1, *x.shape[-dims:], device="cpu"), *options)
+    return values, torch.where(places < math.prod(x.shape[-dims:]), places, first_places.to(x.device))
 
 
 def _logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
@@ -106,7 +122,10 @@ OVERRIDES = (
         Override(getattr(aten.norm, overload), "XLA", _norm)
         for overload in ("Scalar", "ScalarOpt_dtype", "ScalarOpt_dim", "ScalarOpt_dim_dtype")
     ),
-    *(Override(operator, "XLA", partial(_mean, operator)) for operator in (aten.mean.default, aten.mean.dim)),
+    *(
+        Override(operator, "XLA", partial(_over_all_if_none, operator))
+        for operator in (aten.mean.default, aten.mean.dim)
+    ),
     *(
         Override(operator, "XLA", partial(kernel, infinity), takes_stock_kernel=True)
         for infinity, single, several in ((-math.inf, aten.max, aten.amax), (math.inf, aten.min, aten.amin))
@@ -116,10 +135,18 @@ OVERRIDES = (
             (several.default, _extremes),
         )
     ),
+    Override(aten.linalg_vector_norm.default, "XLA", _vector_norm),
     Override(aten.argmax.default, "XLA", _place_of_extreme, takes_stock_kernel=True),
     Override(aten.argmin.default, "XLA", _place_of_extreme, takes_stock_kernel=True),
     Override(aten.sum.dim_IntList, "XLA", partial(_over_all_if_none, aten.sum.dim_IntList)),
-    Override(aten.cummax.default, "XLA", _cummax, takes_stock_kernel=True),
+    Override(aten.cummax.default, "XLA", _cummax),
+    *(
+        Override(operator, "XLA", partial(_max_pool, operator, dims), takes_stock_kernel=True)
+        for operator, dims in (
+            (aten.max_pool2d_with_indices.default, 2),
+            (aten.max_pool3d_with_indices.default, 3),
+        )
+    ),
     Override(aten.logsumexp.default, "XLA", _logsumexp),
     Override(aten.count_nonzero.default, "XLA", _count_nonzero),
     Override(aten.count_nonzero.dim_IntList, "XLA", _count_nonzero),

@@ -1,7 +1,8 @@
 """The operators for which eager PyTorch refuses some values, such as an index out of range, and XLA none."""
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -61,21 +62,19 @@ def _cross_entropy(x: Tensor, target: Tensor, *_: Any) -> None:
     require(Fault.CROSS_ENTROPY, (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1))
 
 
-def _bernoulli(*tensors: Tensor) -> None:
-    require(Fault.BERNOULLI, (tensors[-1] >= 0) & (tensors[-1] <= 1))
-
-
-def _multinomial(weights: Tensor, *_: Any) -> None:
-    require(Fault.MULTINOMIAL, (weights >= 0) & (weights < math.inf) & (weights > 0).any(-1, keepdim=True))
+@contextlib.contextmanager
+def unchecked() -> Iterator[None]:
+    """For indexes of ddpx's own, whose check would only lengthen the graph."""
+    before = _is_checking.set(False)
+    try:
+        yield
+    finally:
+        _is_checking.reset(before)
 
 
 def unchecked_row(rows: Tensor, index: Tensor) -> Tensor:
-    """`rows[index]` for an index of ddpx's own, whose check would only lengthen the graph."""
-    before = _is_checking.set(False)
-    try:
+    with unchecked():
         return torch.squeeze_copy(rows.index_select(0, index), 0)
-    finally:
-        _is_checking.reset(before)
 
 
 def _checked(check: Callable[..., None], stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -108,8 +107,6 @@ _OPERATORS: dict[Callable[..., None], tuple[Any, ...]] = {
     _subscripts: (aten.index.Tensor, aten.index_put_.default, aten._index_put_impl_.default),
     _masked: (aten.masked_scatter.default,),
     _cross_entropy: (aten.binary_cross_entropy.default,),
-    _bernoulli: (aten.bernoulli.default, aten.bernoulli_.Tensor),
-    _multinomial: (aten.multinomial.default,),
 }
 
 OVERRIDES = tuple(

@@ -39,7 +39,8 @@ def _run_backward(grad: Tensor, x: Tensor, weight: Tensor | None, *rest: Any) ->
 
 def _forward(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     weight, bias, running_mean, running_var, training, momentum, eps = arguments
-    if not training or not supported(x):
+    # With one value a channel, ATen's form leaves a rounding error where the result is exactly 0.
+    if not training or not supported(x) or x.numel() == x.shape[1]:
         return NotImplemented
     statistic = (x.shape[1:2], widen(x.dtype))
     out, mean, inverse_std, variance = call(_run_forward, [x, weight, bias], [like(x), *[statistic] * 3], eps)

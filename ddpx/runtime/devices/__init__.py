@@ -5,7 +5,7 @@ import importlib
 import torch
 
 from ddpx.errors import DDPXError
-from ddpx.runtime import corrections, modules, reads, torch_device, xla
+from ddpx.runtime import autocast_regions, corrections, generator, modules, torch_device, xla
 from ddpx.runtime.devices.base import Device
 from ddpx.runtime.placement import Placement
 
@@ -25,9 +25,9 @@ def start(device: Device, placement: Placement) -> Device:
         corrections.install()
         device.use_host_kernels(True)
         xla.keep_scalars_out_of_graphs()
-        xla.name_every_compiled_step()
-        reads.install()
+        xla.wrap_every_compiled_step(autocast_regions.for_any_device)
         modules.install()
+        generator.install()
         torch_device.install(placement)
         _started = device
     elif _started.kind != device.kind:
