@@ -9,6 +9,8 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from tqdm import tqdm
 
+from ddpx.cli.resuming import set_aside_unless_resumed
+
 
 class LastCheckpoint(ModelCheckpoint):
     """Keeps `last.ckpt`, written only at the points from which Lightning resumes exactly.
@@ -23,6 +25,8 @@ class LastCheckpoint(ModelCheckpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_step = trainer.global_step
+        if trainer.is_global_zero:
+            set_aside_unless_resumed(self._path, trainer.ckpt_path)
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         step = trainer.global_step

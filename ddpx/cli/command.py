@@ -41,6 +41,8 @@ def _run(composed: DictConfig, folder: RunFolder) -> float:
     with compose.plain_errors():
         rehearsal = placement.rehearse(composed, hydra.overrides.task)
     config = placement.place(compose.resolve(composed))
+    if os.environ.get("SLURM_RESTART_COUNT") and any(folder.checkpoints.glob("*.ckpt")):
+        config.resume = "auto"  # SLURM runs a requeued job's command again, and it is to go on.
     _check_resume(config, folder)
     if rehearsal:
         print(
@@ -49,6 +51,7 @@ def _run(composed: DictConfig, folder: RunFolder) -> float:
             "For the whole run, name a device: device=cpu or device=gpu.",
             file=sys.stderr,
         )
+    put_back_records = folder.remember_records()
     folder.write_config(config)
     folder.summary.unlink(missing_ok=True)
     folder.error.unlink(missing_ok=True)
@@ -58,6 +61,7 @@ def _run(composed: DictConfig, folder: RunFolder) -> float:
         supervise.become_job(folder, code)
     status = supervise.run_job(folder, code)
     if status != 0:
+        put_back_records()
         ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         raise DDPXError(folder.read_error() or f"The job {ending}.")
     return _metric(config, folder)

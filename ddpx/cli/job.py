@@ -1,5 +1,6 @@
 """What one rank of a job does: build it from the config, train, and say how it ended."""
 
+import functools
 import shlex
 import signal
 import sys
@@ -15,15 +16,17 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 import ddpx
-from ddpx.cli import build, quiet
+from ddpx.cli import build, quiet, resuming
 from ddpx.cli.callbacks import LastCheckpoint, LastValidation, RunProgress
+from ddpx.cli.changed_settings import ChangedSettings
 from ddpx.cli.checks import suggestion
 from ddpx.cli.metrics_file import MetricsFile
 from ddpx.cli.placement import external_layout
 from ddpx.cli.run_folder import RunFolder
 from ddpx.cli.schema import Config
 from ddpx.errors import DDPXError
-from ddpx.lightning.checkpoints import newest_whole
+from ddpx.lightning.checkpoints import AtomicCheckpointIO
+from ddpx.lightning.internals import Loops
 from ddpx.recipes.data import RecipeData
 
 
@@ -42,13 +45,13 @@ def _strategy(config: Config) -> Strategy:
     options = build.strategy_options(config)
     if config.strategy["name"] == "ddp":
         options["timeout"] = timedelta(seconds=options["timeout"])
-        return _EagerDDP(**options)
+        return _EagerDDP(**options, checkpoint_io=AtomicCheckpointIO())
     return ddpx.DDPXStrategy(**options)
 
 
 def _trainer(config: Config, folder: RunFolder, *callbacks: lightning.Callback) -> lightning.Trainer:
     bar = [RunProgress()] if config.trainer.enable_progress_bar else []
-    users = build.instantiate(config.callbacks, "callbacks").values()
+    users = build.instantiate(config.callbacks, "callbacks")
     return lightning.Trainer(
         **config.trainer.model_dump(),
         accelerator=config.device,
@@ -59,18 +62,12 @@ def _trainer(config: Config, folder: RunFolder, *callbacks: lightning.Callback) 
             LastCheckpoint(folder.checkpoints, config.checkpoint_every_n_steps),
             *bar,
             *callbacks,
-            *users,
+            *users.values(),
+            ChangedSettings(config, users),
         ],
         enable_model_summary=False,
         num_sanity_val_steps=0,
     )
-
-
-def _checkpoint(config: Config, folder: RunFolder) -> str | None:
-    path = newest_whole(folder.checkpoints) if config.resume == "auto" else config.resume
-    if config.resume:
-        _say(f"Resuming from {path}." if path else f"No checkpoint in {folder.checkpoints}: starting afresh.")
-    return path
 
 
 def _has_split(task: lightning.LightningModule, data: Any, step: str, loader: str) -> bool:
@@ -94,7 +91,11 @@ def train(config: Config, folder: RunFolder) -> None:
     validation = LastValidation()
     trainer = _trainer(config, folder, validation)
 
-    trainer.fit(task, datamodule=data, ckpt_path=_checkpoint(config, folder), weights_only=True)
+    resuming.allow_plain_data()
+    loops = Loops(trainer)
+    loops.around_checkpoint_choice(functools.partial(resuming.choose, config.resume, folder, trainer))
+    trainer.fit(task, datamodule=data, weights_only=True)
+    loops.restore()
     report = trainer.strategy.report() if hasattr(trainer.strategy, "report") else None
     metrics = _scalars(trainer)
     # Lightning does not validate when max_steps ends a run mid-epoch.

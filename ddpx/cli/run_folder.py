@@ -3,6 +3,7 @@
 import json
 import os
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,22 @@ class RunFolder:
     @property
     def error(self) -> Path:
         return self.path / "error.txt"
+
+    def remember_records(self) -> Callable[[], None]:
+        """Return a call that puts the config and summary back, unless a checkpoint was saved meanwhile."""
+
+        def saved() -> dict[Path, int]:
+            return {path: path.lstat().st_mtime_ns for path in self.checkpoints.glob("*.ckpt")}
+
+        before, paths = saved(), (self.path / "config.yaml", self.summary)
+        texts = {path: path.read_text(encoding="utf-8") for path in paths if path.exists()}
+
+        def put_back() -> None:
+            if before and saved() == before:
+                for path, text in texts.items():
+                    write_whole(path, text)
+
+        return put_back
 
     def write_config(self, config: Config) -> None:
         text = yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)

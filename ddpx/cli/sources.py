@@ -5,6 +5,7 @@ import importlib.util
 import io
 import re
 from pathlib import Path
+from typing import Any
 
 import yaml
 from hydra.core.config_search_path import ConfigSearchPath
@@ -17,6 +18,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ddpx.errors import DDPXError
 from ddpx.recipes.text_files import read_pieces
+
+_GROUPS = ("model", "data", "optimizer", "scheduler", "strategy", "logger")
 
 
 def recipe_file(choice: str) -> Path | None:
@@ -35,7 +38,44 @@ def read_recipe(path: Path) -> DictConfig:
         raise DDPXError(f"{path} is empty.")
     if not isinstance(recipe, DictConfig):
         raise DDPXError(f"{path} holds a list, but a recipe is a mapping of keys to values.")
-    return recipe
+    values: Any = OmegaConf.to_container(recipe)
+    if "defaults" in values:
+        values["defaults"] = _defaults(values["defaults"], path)
+    for group in _GROUPS:
+        if isinstance(values.get(group), str) and "${" not in values[group]:
+            raise DDPXError(f"{path} has `{group}: {values[group]}`. {_how_to_choose(group, values[group])}")
+    return OmegaConf.create(_nested(values, path))
+
+
+def _how_to_choose(group: str, option: Any) -> str:
+    return f"To choose an option of that group, write `defaults: [override /{group}: {option}]`."
+
+
+def _defaults(given: Any, path: Path) -> list[Any]:
+    """Hydra wants a list, even of one."""
+    entries = [{key: value} for key, value in given.items()] if isinstance(given, dict) else given
+    entries = entries if isinstance(entries, list) else [] if entries is None else [entries]
+    for entry in entries:
+        if not isinstance(entry, str | dict):
+            raise DDPXError(f"{path} has {entry!r} in its defaults, which names no recipe or option.")
+        for key, option in entry.items() if isinstance(entry, dict) else ():
+            group = str(key).removeprefix("override ").removeprefix("/")
+            if group in (*_GROUPS, "device") and key != f"override /{group}":
+                raise DDPXError(f"{path} has the default `{key}: {option}`. {_how_to_choose(group, option)}")
+    return entries
+
+
+def _nested(values: dict[Any, Any], path: Path) -> dict[Any, Any]:
+    """`optimizer.lr: 0.5` means what it does as an override. Deeper down, a dot may be part of a name."""
+    for dotted in [key for key in values if "." in str(key)]:
+        *parents, last = str(dotted).split(".")
+        section = values
+        for name in parents:
+            section = section.setdefault(name, {}) if isinstance(section, dict) else None
+        if not isinstance(section, dict) or last in section:
+            raise DDPXError(f"{path} sets {dotted} twice: by that name, and under {parents[0]}.")
+        section[last] = values.pop(dotted)
+    return values
 
 
 @functools.cache

@@ -165,6 +165,12 @@ def group_of(process_group: Any = None) -> Group:
     return job.current().group(dist.get_process_group_ranks(process_group))
 
 
+def members(process_group: Any, everyone: Group) -> Group:
+    """As `group_of`, for a caller whose world may be less than the job: a Trainer with one replica."""
+    is_default = process_group is None or process_group is dist.group.WORLD
+    return everyone if is_default else group_of(process_group)
+
+
 def _create(options: Any, _: Any) -> ProcessGroup:
     return ProcessGroup(job.current().group(options.global_ranks_in_group or range(options.group_size)))
 

@@ -1,15 +1,12 @@
-"""Checkpoint files: written whole or not at all, and read with their faults named."""
+"""Checkpoint files: written whole or not at all, and found again."""
 
 import concurrent.futures
 import contextlib
 import copy
-import io
 import logging
 import os
-import pickle
 import posixpath
-import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import fsspec
@@ -18,11 +15,9 @@ from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.plugins.io import CheckpointIO
 
 from ddpx.errors import DDPXError
+from ddpx.lightning.checkpoint_reading import Path, TornError, read, read_outline, verify
 
 log = logging.getLogger("ddpx")
-KEY = "ddpx"
-FORMAT_VERSION = 1
-Path = str | os.PathLike[str]
 
 
 def map_tensors(value: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -63,58 +58,37 @@ def write(checkpoint: dict[str, Any], path: Path, storage_options: dict[str, Any
         ) from error
 
 
-def read(path: Path, weights_only: bool = True) -> dict[str, Any]:
-    try:
-        with fsspec.open(os.fspath(path), "rb", expand=False) as file:
-            content = io.BytesIO(file.read())
-    except OSError as error:
-        cause = "there is no such file" if isinstance(error, FileNotFoundError) else str(error)
-        raise DDPXError(f"Cannot load the checkpoint {path}: {cause}.") from error
-    try:
-        if damaged := zipfile.ZipFile(content).testzip():
-            raise zipfile.BadZipFile(f"bad checksum in {damaged}")
-        content.seek(0)
-        checkpoint = torch.load(content, map_location="cpu", weights_only=weights_only)
-    except pickle.UnpicklingError as error:
-        raise DDPXError(
-            f"The checkpoint {path} holds objects that weights_only=True does not load. "
-            "If you trust the file, pass weights_only=False."
-        ) from error
-    except (zipfile.BadZipFile, RuntimeError, EOFError) as error:
-        raise DDPXError(
-            f"The checkpoint {path} is truncated, damaged or no checkpoint at all ({error})."
-        ) from error
-    if not isinstance(checkpoint, dict):
-        raise DDPXError(f"{path} holds a {type(checkpoint).__name__}, not a checkpoint.")
-    if (version := checkpoint.get(KEY, {}).get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
-        raise NewerFormatError(
-            f"The checkpoint {path} has ddpx format {version}, and this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade ddpx."
-        )
-    return checkpoint
-
-
-class NewerFormatError(DDPXError):
-    """The file is whole, so it must not be passed over for an older one."""
-
-
 def newest_whole(folder: Path) -> str | None:
-    """The checkpoint in `folder` that is furthest into training, of those that load."""
+    """The checkpoint in `folder` that is furthest into training. Only a torn file is passed over."""
     filesystem, root = fsspec.core.url_to_fs(os.fspath(folder))
-    names = filesystem.ls(root, detail=False) if filesystem.isdir(root) else []
+    try:
+        names = sorted(name for name in filesystem.ls(root, detail=False) if name.endswith(".ckpt"))
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise DDPXError(f"Cannot list the checkpoints in {folder}: {error}.") from error
     found = []
-    for name in (name for name in names if name.endswith(".ckpt")):
+    for name in names:
         path = name if isinstance(filesystem, LocalFileSystem) else filesystem.unstrip_protocol(name)
-        try:
-            checkpoint = read(path)
-        except NewerFormatError:
-            raise
-        except DDPXError as error:
-            log.warning(f"Passing over a checkpoint: {error}")
-            continue
-        if "optimizer_states" in checkpoint:
-            found.append((checkpoint["global_step"], filesystem.modified(name), path))
-    return max(found)[-1] if found else None
+        with _passing_over_if_torn():
+            outline = read_outline(path)
+            if "optimizer_states" in outline and "global_step" in outline:
+                found.append((outline["global_step"], filesystem.modified(name), path))
+            elif "state_dict" not in outline or posixpath.basename(name) == "last.ckpt":
+                raise DDPXError(f"{path} has no optimizer state, so training cannot go on from it.")
+    for *_, path in sorted(found, reverse=True):
+        with _passing_over_if_torn():
+            verify(path)
+            return path
+    return None
+
+
+@contextlib.contextmanager
+def _passing_over_if_torn() -> Iterator[None]:
+    try:
+        yield
+    except TornError as error:
+        log.warning(f"Passing over a checkpoint: {error}")
 
 
 class AtomicCheckpointIO(CheckpointIO):

@@ -1,28 +1,24 @@
-"""Every reach into Lightning's private parts. tests/lightning/test_internals.py fails when they move."""
+"""Reaches into Lightning's private parts. tests/lightning/test_internals.py fails when they move."""
 
 import contextlib
 import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import lightning.pytorch as pl
-import torch
 from hydra.core.hydra_config import HydraConfig
 from lightning.fabric.strategies.launchers.subprocess_script import (
     _basic_subprocess_cmd,
     _hydra_subprocess_cmd,
 )
 from lightning.fabric.utilities import imports
-from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
-from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.strategies.launchers.launcher import _Launcher
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
-from torch.utils.data import BatchSampler
 
 Launcher = _Launcher
 ResultCollection = _ResultCollection
@@ -89,6 +85,16 @@ def reopen_unfinished_epoch(checkpoint: dict[str, Any]) -> None:
     if batches and batches["current"]["ready"] and not batches["is_last_batch"]:
         for epochs in loop["epoch_progress"].values():
             epochs["processed"] = epochs["completed"] = epochs["started"] - 1
+
+
+def _validation_progress(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    return checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.val_loop.batch_progress", {})
+
+
+def is_in_validation(checkpoint: dict[str, Any]) -> bool:
+    """Whether it was saved in a validation step, which Lightning takes as a validation to run on resuming."""
+    batches = _validation_progress(checkpoint).get("total")
+    return batches is not None and batches["processed"] == batches["started"] - 1
 
 
 def called_by_lightning() -> bool:
@@ -235,7 +241,7 @@ class Loops:
 
         self.wrap(logging, "on_batch_end", on_batch_end)
         self._before(logging, "epoch_end_reached", catch_up)
-        self._before(self._epoch.val_loop, "run", catch_up)
+        self.before_validation(catch_up)
         self.catch_up_on_metrics = catch_up
         if not self.trainer.loggers:
             self.replace(logging, "update_train_step_metrics", lambda: None)
@@ -259,6 +265,21 @@ class Loops:
         """As Lightning does, but without the collective that it starts inside the signal handler."""
         self.on_sigterm(functools.partial(setattr, self.trainer._signal_connector, "received_sigterm", True))
 
+    def on_requeue_signal(self, handler: Callable[[], None]) -> Callable[[bool], None]:
+        """Return Lightning's own answer, which saves if told to, and has SLURM requeue the job."""
+        connector = self.trainer._signal_connector
+        stock = connector._slurm_sigusr_handler_fn
+
+        def requeue(should_save: bool) -> None:
+            with contextlib.ExitStack() as undo:
+                if not should_save:
+                    vars(self.trainer)["save_checkpoint"] = lambda path: None
+                    undo.callback(vars(self.trainer).pop, "save_checkpoint")
+                stock(self.trainer.strategy.cluster_environment.requeue_signal, None)  # type: ignore[attr-defined,arg-type]
+
+        self.replace(connector, "_slurm_sigusr_handler_fn", lambda *_: handler())
+        return requeue
+
     def after_batch(self, action: Callable[[], None]) -> None:
         """Call `action` where ModelCheckpoint saves, which is a state that Lightning can resume."""
         self._after(self._logging, "on_batch_end", lambda: action() if self.trainer.training else None)
@@ -266,8 +287,44 @@ class Loops:
     def after_epoch(self, action: Callable[[], None]) -> None:
         self._after(self._fit, "on_advance_end", action)
 
+    def before_epoch(self, action: Callable[[], None]) -> None:
+        self._before(self._fit, "on_advance_start", action)
+
+    def before_validation(self, action: Callable[[], None]) -> None:
+        self._before(self._epoch.val_loop, "run", action)
+
+    def end_epoch_as_usual(self) -> None:
+        """Lightning steps no plateau scheduler after a resumed epoch, lest its metric be missing."""
+        self._fit._restarting = False
+
+    def leave_finished_epoch(self) -> None:
+        """Resuming from an epoch's last batch, Lightning starts a new one only if it knows the length."""
+        if self._epoch.restarted_on_train_batch_end and self._epoch.batch_progress.is_last_batch:
+            self._epoch.batch_progress.reset_on_run()
+
     def write_step_metrics(self) -> None:
-        self._logging.update_train_step_metrics()
+        """After a training batch's hooks, which is before Lightning has written them."""
+        if self.trainer.training and self._logging._first_loop_iter is not None:
+            self._logging.update_train_step_metrics()
+
+    def training_epoch_metrics(self) -> dict[str, Any]:
+        """What callbacks would see if the epoch ended now. Every rank calls this."""
+        return self._logging._callback_metrics | self.training_results.metrics(on_step=False)["callback"]
+
+    def validate_from_the_start(self, checkpoint: dict[str, Any], metrics: dict[str, Any]) -> None:
+        """Lightning would validate on only as many batches as were left."""
+        progress = _validation_progress(checkpoint)
+        progress.update(current=dict.fromkeys(progress["current"], 0), is_last_batch=False)
+        pending = [metrics]
+
+        def before_first_validation() -> None:
+            if pending and not self.trainer.sanity_checking:
+                self._logging._callback_metrics.update(pending.pop())
+                self.end_epoch_as_usual()
+                # Or the batch that was begun would mark every later checkpoint of this epoch.
+                self._epoch.val_loop.batch_progress.total.reset_on_restart()
+
+        self.before_validation(before_first_validation)
 
     def around_checkpoint_choice(self, choose: Callable[[Any], Any]) -> None:
         """The Trainer loads `choose(path)` where it would have loaded `path`, which may be None."""
@@ -289,51 +346,3 @@ class Loops:
     def after_epoch_setup(self, action: Callable[[], None]) -> None:
         """Call `action` when an epoch's samplers are set and its first batch is next."""
         self._after(self._epoch, "on_run_start", action)
-
-    def _training_loaders(self) -> list[Any]:
-        return self._fit._combined_loader.flattened if self._fit._combined_loader is not None else []
-
-    @property
-    def next_batch_is_short_and_last(self) -> bool:
-        if self._epoch.batch_idx + 2 != self.trainer.num_training_batches:
-            return False
-        batchers = [getattr(loader, "batch_sampler", None) for loader in self._training_loaders()]
-        return any(
-            isinstance(each, BatchSampler)
-            and isinstance(each.sampler, Sized)
-            and len(each.sampler) < len(each) * each.batch_size
-            for each in batchers
-        )
-
-    def _training_samplers(self) -> list[Any]:
-        loaders = self._training_loaders()
-        owners = [*loaders, *(getattr(loader, "batch_sampler", None) for loader in loaders)]
-        return [getattr(owner, "sampler", None) for owner in owners]
-
-    @property
-    def loaders_can_resume(self) -> bool:
-        """Lightning's wrapper around a sampler hides that sampler's state from a stateful loader."""
-        is_wrapped = any(
-            isinstance(sampler, DistributedSamplerWrapper) for sampler in self._training_samplers()
-        )
-        return not is_wrapped and all(isinstance(loader, _Stateful) for loader in self._training_loaders())
-
-    def loader_generators(self) -> list[torch.Generator]:
-        """The generators that the training loaders and their samplers have of their own."""
-        samplers = self._training_samplers()
-        wrappers: list[Any] = [
-            sampler for sampler in samplers if isinstance(sampler, DistributedSamplerWrapper)
-        ]
-        owners = [*self._training_loaders(), *samplers, *(wrapper.dataset._sampler for wrapper in wrappers)]
-        found = (getattr(owner, "generator", None) for owner in owners)
-        return [generator for generator in found if isinstance(generator, torch.Generator)]
-
-    def restart_loader(self, states: list[dict[str, Any]], skip: int) -> None:
-        """Make a new iterator from `states`, and pass over its first `skip` batches."""
-        fetcher, loader = self._fit._data_fetcher, self._fit._combined_loader
-        assert fetcher is not None and loader is not None
-        loader._load_state_dicts(states)
-        iter(fetcher)
-        for _ in range(skip):
-            next(fetcher, None)
-        fetcher.fetched += self.batches_done_in_epoch - skip

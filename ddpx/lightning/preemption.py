@@ -1,7 +1,11 @@
-"""On SIGTERM to any one rank, stop all ranks at the same step and save."""
+"""On SIGTERM or SLURM's requeue signal to any one rank, stop all ranks at the same step and save."""
 
+import math
 import os
 import signal
+import time
+from multiprocessing.process import BaseProcess
+from typing import Any
 
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -10,45 +14,79 @@ from ddpx.collectives.group import Group
 from ddpx.collectives.job import Job
 from ddpx.lightning.checkpoints import AtomicCheckpointIO
 from ddpx.lightning.internals import Loops
+from ddpx.runtime import workers
 from ddpx.step.explain import log
 
+# A validation that ends this soon is worth the wait: a resumed run would do it all again.
+SECONDS_TO_FINISH_VALIDATING = 5.0
 
-def stop_on_sigterm(loops: Loops, job: Job, group: Group) -> None:
-    trainer, was_signalled = loops.trainer, False
 
-    def on_signal() -> None:
-        nonlocal was_signalled
-        was_signalled = True
+class Preemption:
+    """A signal's handler only takes note. It may run in the middle of a step, or of a collective."""
 
-    def should_stop() -> bool:
-        if trainer.global_step == trainer.max_steps or trainer.current_epoch == trainer.max_epochs:
-            return False
-        return job.stop.should_stop(was_signalled, job.timeout) if group.size > 1 else was_signalled
+    def __init__(self, loops: Loops, job: Job, group: Group) -> None:
+        self._loops, self._trainer, self._job, self._group = loops, loops.trainer, job, group
+        self._signalled_at, self._must_requeue = math.inf, False
+        self._is_fitting = self._trainer.state.fn == "fit"
+        strategy: Any = self._trainer.strategy
+        requeue_signal = getattr(strategy.cluster_environment, "requeue_signal", None)
+        signals = [signal.SIGTERM, requeue_signal] if requeue_signal else [signal.SIGTERM]
+        loops.replace(BaseProcess, "start", workers.sheltering_start(signals))
+        self._requeue = loops.on_requeue_signal(self._note_requeue_signal)
+        if self._is_fitting:
+            loops.on_sigterm(self._note_signal)
+            loops.after_batch(self._after_batch)
+            loops.after_epoch(self._after_epoch)
+        else:
+            loops.stop_evaluating_on_sigterm()
 
-    def after_batch() -> None:
+    def before_shared_validation_batch(self) -> None:
+        """Call before each batch that all ranks are known to have."""
+        if self._is_fitting and not self._trainer.sanity_checking and not self._loops.is_accumulating:
+            self._stop_if_agreed(SECONDS_TO_FINISH_VALIDATING)
+
+    def _note_signal(self) -> None:
+        self._signalled_at = min(self._signalled_at, time.monotonic())
+
+    def _note_requeue_signal(self) -> None:
+        if self._is_fitting:
+            self._must_requeue = True
+            self._note_signal()
+        else:
+            self._requeue(False)  # An evaluation has nothing to save.
+
+    @property
+    def _has_finished(self) -> bool:
+        trainer = self._trainer
+        return trainer.global_step == trainer.max_steps or trainer.current_epoch == trainer.max_epochs
+
+    def _after_batch(self) -> None:
         # Gradients are not saved, and an epoch's last batch is followed by work that a resume would skip.
-        if not loops.is_accumulating and not trainer.is_last_batch and should_stop():
-            loops.write_step_metrics()
-            save_and_exit()
+        if not (self._loops.is_accumulating or self._trainer.is_last_batch or self._has_finished):
+            self._stop_if_agreed()
 
-    def after_epoch() -> None:
-        if should_stop():
-            save_and_exit()
+    def _after_epoch(self) -> None:
+        if not self._has_finished:
+            self._stop_if_agreed()
 
-    def save_and_exit() -> None:
-        folders = [
-            saver.dirpath for saver in trainer.checkpoint_callbacks if isinstance(saver, ModelCheckpoint)
-        ]
-        path = os.path.join(next(filter(None, folders), trainer.default_root_dir), "last.ckpt")
-        trainer.save_checkpoint(path)
+    def _stop_if_agreed(self, patience: float = 0) -> None:
+        wants_to = time.monotonic() - self._signalled_at >= patience
+        if self._job.stop.should_stop(wants_to, self._job.timeout) if self._group.size > 1 else wants_to:
+            self._save_and_exit()
+
+    def _save_and_exit(self) -> None:
+        trainer = self._trainer
+        self._loops.write_step_metrics()
         if isinstance(io := trainer.strategy.checkpoint_io, AtomicCheckpointIO):
-            io.wait()
+            io.teardown()  # So that these saves are not left to the background.
+        savers = [saver for saver in trainer.checkpoint_callbacks if isinstance(saver, ModelCheckpoint)]
+        folder = next((saver.dirpath for saver in savers if saver.dirpath), trainer.default_root_dir)
+        trainer.save_checkpoint(path := os.path.join(folder, "last.ckpt"))
+        if must_requeue := any(self._group.gather_objects(self._must_requeue, "stopping on a signal")):
+            self._requeue(True)
         # No rank may exit sooner: a launcher would end the one that writes.
-        group.barrier("stopping on SIGTERM")
+        self._group.barrier("stopping on a signal")
         if trainer.is_global_zero:
-            log.info(f"Stopped on SIGTERM at step {trainer.global_step}, and saved {path}.")
+            cause = "SLURM's requeue signal" if must_requeue else "SIGTERM"
+            log.info(f"Stopped on {cause} at step {trainer.global_step}, and saved {path}.")
         raise SIGTERMException(128 + signal.SIGTERM)
-
-    loops.on_sigterm(on_signal)
-    loops.after_batch(after_batch)
-    loops.after_epoch(after_epoch)

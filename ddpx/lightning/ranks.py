@@ -136,8 +136,4 @@ class RankedStrategy(ParallelStrategy):
         return autograd.all_gather(tensor, members) if sync_grads else members.all_gather(tensor)
 
     def _members(self, group: Any) -> Group | None:
-        return (
-            self._group
-            if group is None or group is torch.distributed.group.WORLD
-            else backend.group_of(group)
-        )
+        return self._group and backend.members(group, self._group)

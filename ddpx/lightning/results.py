@@ -13,8 +13,11 @@ import torch
 from lightning.pytorch.utilities.data import extract_batch_size
 from torchmetrics import Metric
 
+from ddpx.collectives import backend
+from ddpx.collectives.group import Group
+from ddpx.lightning import named_sync
 from ddpx.lightning.internals import Loops, ResultCollection
-from ddpx.runtime import xla
+from ddpx.runtime import trace, xla
 
 _LONGEST_QUEUE = 1024
 
@@ -36,8 +39,9 @@ class Entry(NamedTuple):
 
 
 class DeferredResults(ResultCollection):
-    def __init__(self, training: bool) -> None:
+    def __init__(self, training: bool, group: Group) -> None:
         super().__init__(training)
+        self._group = group
         # False for a batch that not every rank has.
         self.can_sync_step = True
         self._queue: list[Entry] = []
@@ -47,7 +51,7 @@ class DeferredResults(ResultCollection):
         self._sync_on_host: Any = None
 
     def __bool__(self) -> bool:
-        return bool(self._queue) or len(self) > 0
+        return bool(self._queue or self._captured) or len(self) > 0
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[list[Entry]]:
@@ -69,8 +73,8 @@ class DeferredResults(ResultCollection):
             is_shared = options["sync_dist"] and not options["rank_zero_only"]
             if is_shared and options["on_step"]:
                 synced = value.to(torch.promote_types(value.dtype, torch.float32), copy=True)
-                if self.can_sync_step:
-                    synced = self._sync_on_host(synced, group=options["sync_dist_group"], reduce_op=reduction)
+                members = backend.members(options["sync_dist_group"], self._group)
+                synced = named_sync.reduce(name, synced, reduction, members if self.can_sync_step else None)
             is_weighted = options["on_epoch"] and reduction in ("mean", "avg")
             if options["batch_size"] is None and is_weighted and self.batch is not None:
                 options["batch_size"] = self.batch_size = self.batch_size or extract_batch_size(self.batch)
@@ -91,7 +95,46 @@ class DeferredResults(ResultCollection):
     def metrics(self, on_step: bool) -> Any:
         if self._has_step_values or not on_step:
             self._flush()
-        return super().metrics(on_step)
+        if not on_step:
+            self._compute_by_name()
+        found = super().metrics(on_step)
+        if self._captured is not None:
+            trace.prevent_replay("reads the Trainer's metrics")
+            self._add_values_of_this_step(found, self._captured)
+        return found
+
+    def _compute_by_name(self) -> None:
+        """Lightning syncs an epoch's values in the order of logging, which may be another on each rank."""
+        due = [
+            item for _, item in sorted(self.valid_items()) if item.meta.on_epoch and item._computed is None
+        ]
+        names_by_group: dict[Any, list[str]] = {}
+        for item in due:
+            sync = item.meta.sync
+            if sync.should and not sync.rank_zero_only if item.is_tensor else item.value.sync_on_compute:
+                group = sync.group if item.is_tensor else item.value.process_group
+                names_by_group.setdefault(group, []).append(item.meta.name)
+        for group, names in names_by_group.items():
+            members = backend.members(group, self._group)
+            named_sync.require_same_names(names, members)
+        for item in due:
+            self._get_cache(item, on_step=False)
+
+    def _add_values_of_this_step(self, found: Any, entries: list[Entry]) -> None:
+        """They stay on the device, since a read would cut the step's graph."""
+        for call, value, synced in entries:
+            if not call.options["on_step"] or value is None:
+                continue
+            value = value if synced is None else named_sync.value_of(synced)
+            value = value.to(torch.promote_types(value.dtype, torch.get_default_dtype()))
+            is_numbered = call.options["add_dataloader_idx"] and call.dataloader_idx is not None
+            suffix = self.DATALOADER_SUFFIX.format(call.dataloader_idx) if is_numbered else ""
+            forked = call.name + ("_step" if call.options["on_epoch"] else "") + suffix
+            if self.training:
+                found["callback"].update({call.name + suffix: value, forked: value})
+            for kind, option in (("log", "logger"), ("pbar", "prog_bar")):
+                if call.options[option]:
+                    found[kind][forked] = value
 
     def reset(self, metrics: bool | None = None, fx: str | None = None) -> None:
         if fx is None or any(entry.call.fx == fx for entry in self._queue):
@@ -110,7 +153,7 @@ class DeferredResults(ResultCollection):
         queue, self._queue, self._has_step_values = self._queue, [], False
         keys = [((call.fx, call.name, call.dataloader_idx), i) for i, (call, *_) in enumerate(queue)]
         # Of the values that are not accumulated, only the last can still be seen. The first keeps the names
-        # in the order of logging, in which all ranks must sync them, whenever each rank flushes.
+        # in the order of logging, whenever each rank flushes.
         ends = {*dict(keys).values(), *dict(reversed(keys)).values()}
         needed = [
             entry
@@ -122,7 +165,8 @@ class DeferredResults(ResultCollection):
         current_loader = self.dataloader_idx
         try:
             for call, value, synced in needed:
-                self.dataloader_idx, self._synced = call.dataloader_idx, read.get(id(synced))
+                self.dataloader_idx = call.dataloader_idx
+                self._synced = None if synced is None else named_sync.checked(call.name, read[id(synced)])
                 value = read.get(id(value), value)
                 super().log(call.fx, call.name, value if call.metric is None else call.metric, **call.options)
                 if call.metric is not None:

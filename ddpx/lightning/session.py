@@ -12,7 +12,7 @@ from ddpx.collectives.job import Job
 from ddpx.errors import DDPXError
 from ddpx.lightning.internals import Loops
 from ddpx.lightning.options import Options
-from ddpx.lightning.preemption import stop_on_sigterm
+from ddpx.lightning.preemption import Preemption
 from ddpx.lightning.report import RunClock
 from ddpx.lightning.resume import DataPosition
 from ddpx.lightning.steps import CompiledSteps, hook_inside_the_step
@@ -48,10 +48,7 @@ class Session:
         self.loops.around_checkpoint_choice(group.broadcast_object)
         self.loops.around_fetch(self.clock.start_fetch, self.clock.end_fetch)
         self.loops.publish_training_metrics_lazily()
-        if self.is_fitting:
-            stop_on_sigterm(self.loops, job, group)
-        else:
-            self.loops.stop_evaluating_on_sigterm()
+        self.steps.before_shared_batch = Preemption(self.loops, job, group).before_shared_validation_batch
 
     def _folder(self, folder: Any) -> Path | None:
         return None if folder is None else Path(folder, f"rank{self.group.index}")

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import os
 import time
 import warnings
@@ -18,10 +19,11 @@ from torch.utils.data import DistributedSampler
 
 from ddpx.collectives.group import Group
 from ddpx.lightning.internals import Loops
+from ddpx.lightning.loaders import TrainingLoaders
 from ddpx.lightning.progress import BatchIndex, watch_trainers
 from ddpx.lightning.results import DeferredResults
 from ddpx.parallel import replicas
-from ddpx.runtime import trace, xla
+from ddpx.runtime import generator, trace, xla
 from ddpx.runtime.devices.base import Device
 from ddpx.step.arguments import named_leaves
 from ddpx.step.explain import Journal
@@ -51,11 +53,14 @@ class CompiledSteps:
         self, loops: Loops, group: Group, device: Device, journal: Journal, replay: bool, hlo_dir: Path | None
     ) -> None:
         self._loops, self._trainer, self._group, self._journal = loops, loops.trainer, group, journal
+        self._loaders = TrainingLoaders(loops)
         self._module = loops.trainer.lightning_module
         # Like eager dropout, each call of `predict` or `test` draws anew unless it is seeded anew.
         is_seeded = self._trainer.state.fn == "fit" or "PL_GLOBAL_SEED" in os.environ
         self.seed = torch.initial_seed() if is_seeded else int(torch.randint(2**62, (), device="cpu"))
+        generator.forget_seeding()
         self._seed_at()
+        self.before_shared_batch: Callable[[], None] = lambda: None
         self._buffers_may_differ = False
         self._shared_batches: list[float] = []
         self._callback_hook = hook_inside_the_step(self._trainer)
@@ -70,7 +75,7 @@ class CompiledSteps:
         loops.around_optimization(self._train)
         loops.around_sampler_choice(self._without_repeats)
         loops.evaluate_without_inference_mode()
-        loops.use_results(DeferredResults)
+        loops.use_results(functools.partial(DeferredResults, group=group))
         if (bar := self._trainer.progress_bar_callback) is not None:
             self._bar_metrics: tuple[float, Any] = (0.0, None)
             loops.wrap(bar, "get_metrics", self._metrics_for_bar)
@@ -106,7 +111,9 @@ class CompiledSteps:
         is_last = trainer.is_last_batch
         # A short batch has a recording of its own, so the one before it is the last chance for a check.
         is_at_an_end = (
-            is_last or loops.next_batch_is_short_and_last or trainer.global_step + 1 == trainer.max_steps
+            is_last
+            or self._loaders.next_batch_is_short_and_last
+            or trainer.global_step + 1 == trainer.max_steps
         )
         inputs = {name: value for name, value in arguments.items() if name != "batch_idx"}
         self._journal.calls["samples"] += _samples(inputs) * self._group.size
@@ -137,6 +144,8 @@ class CompiledSteps:
         batch_idx = indexes[0] if indexes else self._loops.evaluation_batch_idx
         remaining = self._loops.evaluation_batch_counts()[loader] - batch_idx - 1
         is_shared = name == "predict step" or batch_idx < self._shared_batches[loader]
+        if name == "validation step" and batch_idx < self._shared_batches[loader] < math.inf:
+            self.before_shared_batch()
         if isinstance(results := self._loops.active_results, DeferredResults):
             results.can_sync_step = is_shared
         call = Call(
@@ -172,8 +181,12 @@ class CompiledSteps:
         self._seed_at(len(_STEP_NAMES), loops.batches_trained + 1, *(index + 1 for index in position))
 
     def _seed_at(self, *position: int) -> None:
-        """From the position alone, so that a resumed run draws what the unbroken one did."""
-        xla.set_seed(hash((self.seed, self._group.rank, *position)))
+        """From the position alone, so that a resumed run draws what the unbroken one did.
+
+        Once a hook or a step has seeded torch, the draws follow from that instead, as they do in eager.
+        """
+        if generator.users_origin() is None:
+            xla.set_seed(hash((self.seed, self._group.rank, *position)))
 
     def _without_repeats(
         self, choose: Callable[..., Any], loader: Any, shuffle: bool, mode: Any = None

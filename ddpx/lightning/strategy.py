@@ -20,6 +20,7 @@ from ddpx.collectives import backend, job
 from ddpx.errors import DDPXError
 from ddpx.lightning import checkpoints, report
 from ddpx.lightning.accelerator import DDPXAccelerator
+from ddpx.lightning.checkpoint_reading import FORMAT_VERSION, KEY, require_state_dict
 from ddpx.lightning.launcher import Launcher
 from ddpx.lightning.options import Folder, Options
 from ddpx.lightning.ranks import RankedStrategy
@@ -201,7 +202,10 @@ class DDPXStrategy(RankedStrategy):
         self._checkpoint_io = io
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        own: dict[str, Any] = {"format_version": checkpoints.FORMAT_VERSION, "world_size": self.world_size}
+        own: dict[str, Any] = checkpoint.get(KEY, {}) | {
+            "format_version": FORMAT_VERSION,
+            "world_size": self.world_size,
+        }
         if "optimizer_states" in checkpoint:
             session = self._session
             own |= (
@@ -212,15 +216,16 @@ class DDPXStrategy(RankedStrategy):
         else:
             self.barrier("saving a checkpoint")  # Where a rank that met a bad value says so.
         if self.is_global_zero:
-            self.checkpoint_io.save_checkpoint(
-                _on_host(checkpoint | {checkpoints.KEY: own}), filepath, storage_options
-            )
+            self.checkpoint_io.save_checkpoint(_on_host(checkpoint | {KEY: own}), filepath, storage_options)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         """Rank 0 reads the file and sends it on, so hosts need not share a disk."""
         loaded: Any = None
         if self.is_global_zero:
             try:
+                if self.checkpoint_io is self._own_io:
+                    self._own_io.wait()
+                    require_state_dict(checkpoint_path)
                 loaded = super().load_checkpoint(checkpoint_path, weights_only)
                 if "state_dict" not in loaded:
                     raise DDPXError(f"{checkpoint_path} is not a Lightning checkpoint: it has no state_dict.")
@@ -230,7 +235,7 @@ class DDPXStrategy(RankedStrategy):
         if isinstance(loaded, DDPXError):
             raise loaded
         if self._session is not None and self._session.is_fitting:
-            self._session.resume(loaded, loaded.get(checkpoints.KEY, {}))
+            self._session.resume(loaded, loaded.get(KEY, {}))
         return loaded
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:

@@ -4,12 +4,14 @@ import codecs
 from pathlib import Path
 
 import pytest
+import yaml
 from torchvision import models
 
 from ddpx import DDPXError
 from ddpx.cli import build, sources
 from ddpx.cli.compose import load
 from ddpx.cli.run_folder import RunFolder
+from tests.harness import FORMAT_1
 
 RECIPE = "# café\ndefaults: [digits, _self_]\noptimizer:\n  lr: 1e-3\n"
 
@@ -48,8 +50,10 @@ def test_a_mistake_is_refused_by_name(overrides, message):
         RECIPE.encode("utf-16"),
         codecs.BOM_UTF16_BE + RECIPE.encode("utf-16-be"),
         RECIPE.encode("utf-16-le"),
+        b"defaults: digits\noptimizer.lr: 1e-3\n",
+        b"defaults: [digits]\noptimizer: {eps: 1e-8}\noptimizer.lr: 1e-3\n",
     ],
-    ids=["bom", "crlf", "utf-16", "utf-16-be", "utf-16-no-bom"],
+    ids=["bom", "crlf", "utf-16", "utf-16-be", "utf-16-no-bom", "dotted", "dotted and nested"],
 )
 def test_a_recipe_reads_the_same_however_it_was_saved(tmp_path, content):
     (tmp_path / "mine.yaml").write_bytes(content)
@@ -64,6 +68,11 @@ def test_a_recipe_reads_the_same_however_it_was_saved(tmp_path, content):
         (b"trainer:\n\tmax_epochs: 1\n", "mine.yaml is not a valid recipe.*line 2"),
         (b"seed: 1\nseed: 2\n", "duplicate key seed"),
         (b"- digits\n", "mine.yaml holds a list"),
+        (b"optimizer: {lr: 1}\noptimizer.lr: 2\n", "sets optimizer.lr twice"),
+        (b"defaults: digits\noptimizer: sgd\n", "override /optimizer: sgd"),
+        (b"defaults: {optimizer: sgd}\n", "override /optimizer: sgd"),
+        (b"defaults: [3]\n", "has 3 in its defaults"),
+        (b"defaults: digts\n", "recipe=digts does not exist"),
         (b"seed: 1\n", "The recipe has no task"),
         (b"defaults: [digits, _self_]\ntrainer: {max_epoch: 1}\n", "trainer.max_epoch is not a key"),
     ],
@@ -82,6 +91,11 @@ def test_only_recipes_with_pure_steps_are_replayed(tmp_path):
 
 def test_the_models_on_offer_are_torchvisions():
     assert sources.torchvision_classifiers() == models.list_models(module=models)
+
+
+def test_a_config_of_format_1_opens_whole():
+    saved = yaml.safe_load((FORMAT_1 / "config.yaml").read_text())
+    assert RunFolder(FORMAT_1).read_config().model_dump() == saved
 
 
 def test_the_saved_config_keeps_users_text(tmp_path):

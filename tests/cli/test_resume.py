@@ -21,6 +21,7 @@ class Faults(Callback):
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
         if attempt is None and trainer.global_step == 26 and trainer.is_global_zero:
             psutil.Process().parent().terminate()
+            os.killpg(0, signal.SIGTERM)  # As systemd does: both ranks too, and their loaders' workers.
         if attempt == "0" and trainer.global_step == 42 and trainer.global_rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
 """
@@ -67,10 +68,11 @@ def test_hosts_started_by_hand_resume_with_no_shared_disk(tmp_path):
         job = [
             f"trainer.max_steps={steps}",
             "trainer.limit_val_batches=0",
-            "resume=auto",
             "hydra.run.dir=run",
         ]
         given = {name: value for name, value in environment.items() if not name.startswith("LOCAL_")}
+        if steps == 3:  # It stands for `resume=auto`.
+            given["SLURM_RESTART_COUNT"] = "1"
         return run(*TRAIN, *job, cwd=home, env=given)
 
     with concurrent.futures.ThreadPoolExecutor(2) as hosts:

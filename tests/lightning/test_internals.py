@@ -6,6 +6,7 @@ import torch_xla
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
 
 from ddpx.lightning.internals import Loops
+from ddpx.lightning.loaders import TrainingLoaders
 from tests.harness import ROOT
 from tests.lightning.modules import trainer
 
@@ -28,6 +29,10 @@ def test_every_hook_finds_its_place_in_lightning_and_is_undone():
         loops.after_batch,
         loops.after_epoch,
         loops.on_sigterm,
+        loops.on_requeue_signal,
+        loops.before_epoch,
+        loops.before_validation,
+        TrainingLoaders(loops).hold_back_while,
         loops.before_loader_starts,
         loops.after_epoch_setup,
     ):

@@ -79,7 +79,7 @@ def wait_until(condition, seconds, complaint):
         ("rank 1 raises", None, None, 'raise ValueError("a bad sample")'),
         ("rank 0 is busy", 1, signal.SIGKILL, "rank 1 was killed by signal 9"),
         ("rank 0 dies", 0, signal.SIGKILL, "rank 0 died"),
-        ("Ctrl-C", "all", signal.SIGINT, ""),
+        ("Ctrl-C", "all", signal.SIGINT, "KeyboardInterrupt"),
     ],
 )
 def test_a_failed_or_interrupted_job_ends_everywhere(tmp_path, fault, victim, signal_number, expected):

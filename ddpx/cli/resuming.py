@@ -1,0 +1,54 @@
+"""Choose the checkpoint that a job resumes from, and see that it overwrites no other."""
+
+import argparse
+import collections
+import datetime
+import itertools
+import os
+import pathlib
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+from lightning import Trainer
+
+from ddpx.cli.run_folder import RunFolder
+from ddpx.errors import DDPXError
+from ddpx.lightning.checkpoints import newest_whole
+
+
+def allow_plain_data() -> None:
+    """Let `weights_only=True` load the values that modules and callbacks commonly save. None runs code."""
+    numbers = {type(np.dtype(code)) for code in "?bhilqBHILQefdFDUS"}
+    arrays = np.dtype, np.ndarray, np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0]
+    times = datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone
+    others = pathlib.PosixPath, pathlib.PurePosixPath, argparse.Namespace, range, slice, frozenset
+    containers = collections.defaultdict, dict, list, int, float
+    torch.serialization.add_safe_globals([*numbers, *arrays, *times, *others, *containers])  # type: ignore[list-item]
+
+
+def choose(resume: str | None, folder: RunFolder, trainer: Trainer, lightnings_choice: Any) -> Any:
+    """Every rank calls this once the job has met. Only the first looks at the folder."""
+    path: Any = None
+    if trainer.is_global_zero:
+        try:
+            path = (newest_whole(folder.checkpoints) if resume == "auto" else resume) or lightnings_choice
+        except DDPXError as error:
+            path = DDPXError(f"{error} Nothing was changed. To go on without that file, move it away.")
+        else:
+            if resume:
+                afresh = f"No checkpoint in {folder.checkpoints}: starting afresh."
+                print(f"Resuming from {path}." if path else afresh, file=sys.stderr)
+    if isinstance(path := trainer.strategy.broadcast(path), DDPXError):
+        raise path
+    return path
+
+
+def set_aside_unless_resumed(last: pathlib.Path, resumed: Any) -> None:
+    """A run replaces only the checkpoint that it goes on from."""
+    if not last.exists() or (resumed and os.path.exists(resumed) and last.samefile(resumed)):
+        return
+    names = (last.with_name(f"{last.name}.kept-{number}") for number in itertools.count(1))
+    kept = last.rename(next(name for name in names if not name.exists()))
+    print(f"This run did not resume from {last}, which is kept as {kept.name}.", file=sys.stderr)

@@ -1,0 +1,136 @@
+"""Signals that reach every process of a rank, its loaders' workers too, as torchrun's and SLURM's do."""
+
+import multiprocessing
+import os
+import signal
+import time
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch.utils.data import DataLoader
+
+from ddpx.lightning import preemption
+from ddpx.lightning.internals import is_in_validation
+from tests.harness import assert_close, environments, run_processes, run_ranks, show
+from tests.lightning.modules import REPLAYED, Dropping, dataset, trainer
+
+
+class Scheduled(Dropping):
+    def __init__(self):
+        super().__init__()
+        self.validated = 0
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.loss(batch), sync_dist=True)
+
+    def on_validation_batch_end(self, *_):
+        self.validated += 1
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 0.1)
+        # No loss improves by that much, so the rate halves after each epoch but the first.
+        schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "min", 0.5, 0, threshold=0.99)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "monitor": "val_loss"}}
+
+
+class Signalling(L.Callback):
+    """Has another process signal this rank's whole group, in the second epoch."""
+
+    def __init__(self, stage, number=signal.SIGTERM, ranks=(0, 1)):
+        self.stage, self.number, self.ranks = stage, number, ranks
+
+    def send(self, stage, trainer, batch_idx):
+        if (stage, trainer.current_epoch, batch_idx) == (
+            self.stage,
+            1,
+            2,
+        ) and trainer.global_rank in self.ranks:
+            os.system(f"kill -{int(self.number)} -{os.getpgrp()}")
+            time.sleep(0.5)  # Long enough for a worker to die of it.
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        self.send("training", trainer, batch_idx)
+
+    def on_validation_batch_start(self, trainer, module, batch, batch_idx):
+        self.send("validation", trainer, batch_idx)
+
+
+def fit(*callbacks, source=None, **options):
+    L.seed_everything(0, workers=True, verbose=False)
+    callbacks = [EarlyStopping("loss_epoch", patience=9, check_on_train_epoch_end=True), *callbacks]
+    module, fitter = Scheduled(), trainer(REPLAYED, max_epochs=3, callbacks=callbacks, **options)
+    loaders = [DataLoader(dataset(size), 4, shuffle=size == 96, num_workers=1) for size in (96, 100)]
+    try:
+        fitter.fit(module, *loaders, ckpt_path=source)
+    except SIGTERMException as stop:
+        assert stop.code == 143
+        return fitter.global_step, module.validated
+    return module.state_dict(), fitter.callback_metrics["val_loss"]
+
+
+def stops_and_resumes(_):
+    os.setpgrp()
+    stock_start, expected = multiprocessing.Process.start, fit()
+    for stage, patience, steps, validated in (
+        ("training", 60, range(15, 18), [13]),
+        ("validation", 60, [24], [26]),
+        ("validation", 0, [24], range(15, 19)),
+    ):
+        preemption.SECONDS_TO_FINISH_VALIDATING = patience
+        step, batches = fit(Signalling(stage))
+        assert step in steps and batches in validated, (stage, step, batches)
+        saver = ModelCheckpoint(stage + str(patience), "{epoch}", save_top_k=-1)
+        assert_close(fit(saver, source="last.ckpt", enable_checkpointing=True), expected, 0)
+    assert not is_in_validation(torch.load("validation0/epoch=1.ckpt", weights_only=True))
+    assert multiprocessing.Process.start is stock_start
+
+
+def test_a_signal_to_the_group_saves_in_training_and_in_validation():
+    run_ranks(stops_and_resumes, 2, deadline=300)
+
+
+def requeued(_):
+    os.setpgrp()
+    if os.environ["SLURM_PROCID"] == "0":
+        Path("scontrol").write_text('#!/bin/sh\necho "$@" $(ls *.ckpt) >> requests\n')
+        Path("scontrol").chmod(0o755)
+    os.environ["PATH"] = f"{os.getcwd()}:{os.environ['PATH']}"
+    step, _ = fit(Signalling("training", signal.SIGUSR1, ranks=[1]), plugins=[SLURMEnvironment()])
+    assert Path("requests").read_text() == "requeue 77 hpc_ckpt_1.ckpt last.ckpt\n"
+    assert torch.load("hpc_ckpt_1.ckpt", weights_only=True)["global_step"] == step
+    resumed = fit(plugins=[SLURMEnvironment()])  # Lightning finds that file by itself.
+    assert_close(resumed, fit(plugins=[SLURMEnvironment()], default_root_dir="afresh"), 0)
+    return step
+
+
+def test_slurms_requeue_signal_to_one_rank_stops_all_at_one_step():
+    job = {"SLURM_JOB_ID": "77", "SLURM_JOB_NAME": "train", "SLURM_NTASKS": "2", "SLURM_NODEID": "0"}
+    job["SLURM_NTASKS_PER_NODE"] = "2"
+    tasks = [
+        own | job | dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID"), own["RANK"]) for own in environments(2)
+    ]
+    outcomes = run_processes(requeued, tasks)
+    assert outcomes[0].result == outcomes[1].result in range(15, 18), show(outcomes)
+
+
+def ends_when_its_parent_says(_, method):
+    from ddpx.runtime.workers import sheltering_start
+
+    worker = multiprocessing.get_context(method).Process(target=time.sleep, args=(600,), daemon=True)
+    sheltering_start([signal.SIGTERM])(worker)
+    os.system(f"kill {worker.pid}")
+    worker.join(1)
+    assert worker.is_alive()
+    worker.terminate()
+    worker.join(60)
+    assert worker.exitcode == 0
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_worker_obeys_its_parent_alone(method):
+    run_ranks(ends_when_its_parent_says, 1, method, join=False)
