@@ -23,13 +23,32 @@ _EXTENSIONS = (
     ".tiff",
     ".webp",
 )
+_BITS_PER_SAMPLE, _SAMPLE_FORMAT, _UNSIGNED = 258, 339, 1
+# What NAS boxes, desktops and archivers leave among the images, in lower case. Most hold thumbnails.
+_DROPPINGS = (
+    "@eadir",
+    "@__thumb",
+    "@recycle",
+    "@recently-snapshot",
+    "@sharebin",
+    "@tmp",
+    "#recycle",
+    "#snapshot",
+    "$recycle.bin",
+    "system volume information",
+    "lost+found",
+    "__macosx",
+    "__pycache__",
+)
 
 
 def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
     """What a folder holds, less the droppings of file managers and notebooks, in one order on any disk."""
     try:
         with os.scandir(folder) as entries:
-            kept = [entry for entry in entries if entry.name[0] != "." and entry.name != "__MACOSX"]
+            kept = [
+                entry for entry in entries if entry.name[0] != "." and entry.name.lower() not in _DROPPINGS
+            ]
     except OSError as error:
         raise DDPXError(f"Cannot list {folder}: {error.strerror}.") from error
     for entry in kept:
@@ -70,6 +89,19 @@ def list_images(folder: str, ancestors: tuple[str, ...] = ()) -> tuple[list[str]
     return images, others
 
 
+def _from_deep_grey(image: Image.Image, path: str) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns nearly all of a 16-bit image white."""
+    tags = getattr(image, "tag_v2", {})
+    # Pillow widens a PGM's 16 bits to its 32-bit mode, and leaves a TIFF's 12 bits unscaled.
+    (bits, *_), (kind, *_) = tags.get(_BITS_PER_SAMPLE, (16,)), tags.get(_SAMPLE_FORMAT, (_UNSIGNED,))
+    if image.mode == "F" or bits > 16 or kind != _UNSIGNED:
+        depth = "32-bit" if image.mode == "F" or bits > 16 else "signed"
+        raise DDPXError(
+            f"The image {path} has {depth} pixels, of unknown range. Save it with 8 or 16 bits, unsigned."
+        )
+    return Image.fromarray((np.asarray(image) >> (bits - 8)).astype(np.uint8))
+
+
 def read_image(path: str) -> Image.Image:
     """Decode to 8-bit RGB as a viewer shows it: upright, and on white where it is transparent."""
     try:
@@ -81,11 +113,7 @@ def read_image(path: str) -> Image.Image:
         cause = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else error
         raise DDPXError(f"Cannot read the image {path}: {cause}. Replace it or remove it.") from error
     if image.mode[0] in "IF":
-        pixels = np.asarray(image)
-        if image.mode == "F" or pixels.min() < 0 or pixels.max() > 0xFFFF:
-            raise DDPXError(f"The image {path} has 32-bit pixels, of unknown range. Save it with 8 or 16.")
-        # Pillow's own conversion clips at 255, which turns nearly all of a 16-bit image white.
-        image = Image.fromarray((pixels >> 8).astype(np.uint8))
+        image = _from_deep_grey(image, path)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -39,16 +39,34 @@ def labels(split):
     [
         (Image.fromarray(GREY), "png", GREY[..., None]),
         (Image.fromarray(GREY.astype(np.uint16) * 257), "png", GREY[..., None]),
+        (Image.fromarray(GREY.astype(np.uint16) * 257), "tif", GREY[..., None]),
+        (Image.fromarray(GREY.astype(np.uint16) * 257), "pgm", GREY[..., None]),
         (Image.fromarray(RGB).convert("CMYK"), "tif", RGB),
         (Image.fromarray(RGB).convert("RGBA"), "png", RGB),
         (Image.fromarray(RGB).quantize(), "png", RGB),
         (Image.new("RGBA", (8, 6), (9, 9, 9, 0)), "png", 255),
     ],
-    ids=["grey", "16-bit", "cmyk", "rgba", "palette", "transparent"],
+    ids=["grey", "16-bit", "16-bit tiff", "16-bit pgm", "cmyk", "rgba", "palette", "transparent"],
 )
 def test_every_mode_gives_the_same_pixels(tmp_path, image, suffix, expected):
     image.save(tmp_path / f"a.{suffix}")
     np.testing.assert_array_equal(read_image(tmp_path / f"a.{suffix}"), np.broadcast_to(expected, RGB.shape))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+def test_32_bit_pixels_are_refused_however_small_their_values(tmp_path, dtype):
+    with pytest.raises(DDPXError, match=r"a\.tif has 32-bit pixels"):
+        read_image(save(tmp_path / "a.tif", GREY.astype(dtype)))
+
+
+def test_thumbnail_and_recycling_folders_are_neither_classes_nor_images(tmp_path):
+    for split in ("train", "val"):
+        for name in ("ant/a.png", "bee/b.png", "ant/@eaDir/a.png/SYNOPHOTO_THUMB_M.jpg", "@eaDir/ant/c.jpg"):
+            save(tmp_path / split / name)
+        for name in ("#recycle/d.png", "$RECYCLE.BIN/e.png", "bee/@__thumb/b.png", "@home/f.png"):
+            save(tmp_path / split / name)
+    data = folder(tmp_path)
+    assert (data.classes, labels(data.read()["train"])) == (["@home", "ant", "bee"], [0, 1, 2])
 
 
 def test_a_photo_is_turned_upright(tmp_path):
