@@ -120,11 +120,15 @@ def uv_install(*arguments: str) -> bool:
     options = ["--compile-bytecode"] if sys.dont_write_bytecode else []
     UNFINISHED.touch()
     command = [str(UV), "pip", "install", "--python", str(PYTHON), *PINNED, *options, *arguments]
-    succeeded = subprocess.run(command, cwd=ROOT, stdout=sys.stderr).returncode == 0
-    if not succeeded and installed_files() != before:
+    succeeded = False
+    try:
+        succeeded = subprocess.run(command, cwd=ROOT, stdout=sys.stderr).returncode == 0
+    finally:  # After Ctrl-C too.
+        is_untouched = installed_files() == before
+        if succeeded or (is_untouched and not was_unfinished):
+            UNFINISHED.unlink()
+    if not succeeded and not is_untouched:
         sys.exit("Installing stopped halfway, for the reason above. Run the same command again to carry on.")
-    if succeeded or not was_unfinished:
-        UNFINISHED.unlink()
     return succeeded
 
 
@@ -161,7 +165,8 @@ def install_extra(extra: str, *options: str) -> bool:
 
 def main(arguments: list[str]) -> int:
     required = {name for name in arguments if not name.endswith("?")}
-    wanted = {name.removesuffix("?") for name in arguments} | hardware_extras()
+    for_this_host = hardware_extras()
+    wanted = {name.removesuffix("?") for name in arguments} | for_this_host
     with open(__file__) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Two first runs at once would install over each other.
         stamped, present, failed = read_stamp()
@@ -172,7 +177,7 @@ def main(arguments: list[str]) -> int:
             install_ddpx(*options)
             wanted, present, failed = wanted | present, set(), set()
             write_stamp(present, failed)
-        for extra in sorted(wanted - present - (failed - required)):
+        for extra in sorted(wanted - present - (failed - required - for_this_host)):
             get_uv()
             (present if install_extra(extra, *options) else failed).add(extra)
             write_stamp(present, failed - present)

@@ -84,7 +84,7 @@ class ChangedSettings(Callback):
         if checkpoint is None:
             return
         saved = [group for state in checkpoint.get("optimizer_states", []) for group in state["param_groups"]]
-        if len(saved) != len(self._now["groups"]):
+        if self._before and len(self._before["groups"]) != len(self._now["groups"]):
             return  # Lightning or the strategy refuses it.
         if self._before:
             self._apply_changes(trainer, checkpoint, saved)
@@ -99,7 +99,7 @@ class ChangedSettings(Callback):
         else:
             kept = [
                 f"optimizer.{key}={old.get(f'initial_{key}', old[key])}"
-                for old, new in zip(_plain(saved), self._now["groups"], strict=True)
+                for old, new in zip(_plain(saved), self._now["groups"], strict=False)
                 for key in new.keys() & old.keys()
                 if f"optimizer.{key}" in self._now["config"]
                 and old.get(f"initial_{key}", old[key]) != new.get(f"initial_{key}", new[key])
@@ -120,14 +120,21 @@ class ChangedSettings(Callback):
                     f"optimizer.{name} is {new.get(fixed[0])}, but the checkpoint's optimizer state is for "
                     f"{old.get(fixed[0])}. It cannot change in the middle of a run."
                 )
+        is_changed = any(changes) or before["schedulers"] != now["schedulers"]
+        if len(saved) != len(changes):  # Training added groups, as fine-tuning does.
+            if named := self._described(_WITH_SETTINGS) or (
+                is_changed and self._described(_SHAPING_A_SCHEDULE)
+            ):
+                raise DDPXError(
+                    f"{', '.join(named)} cannot apply to the parameter groups that were added during the run."
+                )
+            return
         schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
         # A function's settings are in no state.
         may_differ = self._described(_SHAPING_A_SCHEDULE) and any(
             isinstance(each, LambdaLR) for each in schedulers
         )
-        is_rescheduled = False
-        if any(changes) or before["schedulers"] != now["schedulers"] or may_differ:
-            is_rescheduled = self._reschedule(trainer, checkpoint)
+        is_rescheduled = (is_changed or bool(may_differ)) and self._reschedule(trainer, checkpoint)
         built = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
         for old, new, at_start, keys in zip(saved, built, now["groups"], changes, strict=True):
             driven = ["lr", *_differing(at_start, _plain(new))] if is_rescheduled else []

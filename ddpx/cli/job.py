@@ -59,11 +59,11 @@ def _trainer(config: Config, folder: RunFolder, *callbacks: lightning.Callback) 
         default_root_dir=folder.path,
         logger=[MetricsFile(folder.path), *build.instantiate(config.logger, "logger").values()],
         callbacks=[
+            ChangedSettings(config, users),  # First, since others may add to the optimizers.
             LastCheckpoint(folder.checkpoints, config.checkpoint_every_n_steps),
             *bar,
             *callbacks,
             *users.values(),
-            ChangedSettings(config, users),
         ],
         enable_model_summary=False,
         num_sanity_val_steps=0,
@@ -96,6 +96,8 @@ def train(config: Config, folder: RunFolder) -> None:
     loops.around_checkpoint_choice(functools.partial(resuming.choose, config.resume, folder, trainer))
     trainer.fit(task, datamodule=data, weights_only=True)
     loops.restore()
+    # Under SLURM, Lightning would evaluate the weights that it saved when the job was requeued.
+    loops.around_checkpoint_choice(lambda _: None)
     report = trainer.strategy.report() if hasattr(trainer.strategy, "report") else None
     metrics = _scalars(trainer)
     # Lightning does not validate when max_steps ends a run mid-epoch.

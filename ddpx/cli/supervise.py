@@ -42,12 +42,14 @@ def run_job(folder: RunFolder, code: Path | None) -> int:
     # In a one-task SLURM job, Lightning would otherwise wait for srun to start the other ranks.
     environment.pop("SLURM_NTASKS", None)
     prctl = ctypes.CDLL(None).prctl
-    job = subprocess.Popen(
-        command,
-        env=environment,
-        start_new_session=True,
-        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
-    )
+    slurm_job = os.environ.get("SLURM_JOB_ID")
+
+    def in_the_job() -> None:
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if slurm_job:  # The requeue signal may reach every process, and this one answers for all.
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+
+    job = subprocess.Popen(command, env=environment, start_new_session=True, preexec_fn=in_the_job)
     received: list[int] = []
 
     def signal_all(number: int) -> None:
@@ -57,7 +59,7 @@ def run_job(folder: RunFolder, code: Path | None) -> int:
     def forward(number: int, frame: object) -> None:
         received.append(number)
         if number != signal.SIGINT:
-            job.terminate()  # Rank 0 alone: the loader's workers must live until the checkpoint is saved.
+            job.terminate()  # Rank 0 tells the others.
         elif len(received) > 1:
             signal_all(signal.SIGKILL)
         else:
@@ -65,9 +67,8 @@ def run_job(folder: RunFolder, code: Path | None) -> int:
             signal.alarm(_SECONDS_TO_OBEY_CTRL_C)  # A compile cannot be interrupted.
 
     # A signal that is ignored, as under nohup, stays so.
-    heeded = [
-        n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN
-    ]
+    stopping = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *([signal.SIGUSR1] if slurm_job else [])]
+    heeded = [number for number in stopping if signal.getsignal(number) != signal.SIG_IGN]
     previous = {number: signal.signal(number, forward) for number in heeded}
     previous[signal.SIGALRM] = signal.signal(signal.SIGALRM, lambda *_: signal_all(signal.SIGKILL))
     try:
@@ -77,6 +78,8 @@ def run_job(folder: RunFolder, code: Path | None) -> int:
         signal_all(signal.SIGKILL)
         for number, handler in previous.items():
             signal.signal(number, handler)
+    if slurm_job and signal.SIGUSR1 in received and status != 0:
+        subprocess.run(["scontrol", "requeue", slurm_job])
     if received:
         raise Stopped(received[0])
     return status

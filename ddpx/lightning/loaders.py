@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.fabric.utilities.types import _Stateful
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
@@ -40,11 +41,12 @@ def _next_epoch_of(loader: Any) -> Iterator[Any]:
         yield from loader
 
 
-def _spans_epochs(loader: Any) -> bool:
-    """Whether this loader's state may be a place in a stream, and not only one within an epoch."""
+def _spans_epochs(loader: Any, batches: float) -> bool:
+    """Whether this loader's state after an epoch of `batches` may be a place in a stream."""
     if isinstance(loader, DataLoader):
         return isinstance(loader.dataset, IterableDataset) and isinstance(loader.dataset, _Stateful)
-    return isinstance(loader, _Stateful)
+    # One with a length, and batches left, would go on with the epoch that was cut short.
+    return (sized_len(loader) or 0) <= batches
 
 
 class TrainingLoaders:
@@ -128,7 +130,7 @@ class TrainingLoaders:
         pairs = zip(stateful, states, strict=True) if len(stateful) == len(states) else ()
         restored = []
         for loader, state in pairs:
-            if _spans_epochs(loader):
+            if _spans_epochs(loader, self._loops.trainer.num_training_batches):
                 loader.load_state_dict(state)
                 restored.append(loader)
         return restored

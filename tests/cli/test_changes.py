@@ -1,6 +1,7 @@
 """Resuming from the command line loses no checkpoint, and ignores no override."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -9,11 +10,11 @@ import torch
 
 from ddpx.cli import compose, job, placement
 from ddpx.cli.run_folder import RunFolder
-from tests.cli.commands import TRAIN, run
+from tests.cli.commands import TRAIN, run, summary
 from tests.harness import run_ranks
 
 MODULE = """
-import pathlib, lightning as L, numpy as np, torch
+import os, pathlib, signal, time, lightning as L, numpy as np, torch
 
 class Model(L.LightningModule):
     def __init__(self, optimizer, scheduler=None, scale=1.0, root=pathlib.Path("data")):
@@ -36,7 +37,7 @@ class Model(L.LightningModule):
         assert (checkpoint["mine"]["root"].name, checkpoint["mine"]["counts"].sum()) == ("data", 3)
 
     def configure_optimizers(self):
-        optimizer = self.hparams.optimizer(self.parameters())
+        optimizer = self.hparams.optimizer(self.net.parameters())
         optimizer.param_groups[0]["lr"] *= self.hparams.scale
         if self.hparams.scheduler is None:
             return optimizer
@@ -44,6 +45,26 @@ class Model(L.LightningModule):
 
     def train_dataloader(self):
         return torch.utils.data.DataLoader(torch.ones(8, 4), 4)
+
+    def test_step(self, x):
+        self.log("bias", self.net.bias.sum())
+
+    test_dataloader = train_dataloader
+
+class Thawing(L.pytorch.callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        module.extra = torch.nn.Linear(1, 1).requires_grad_(False)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 0:
+            optimizer.add_param_group({"params": list(module.extra.parameters())})
+
+class Signalling(L.Callback):
+    def on_train_batch_start(self, trainer, *args):
+        if trainer.global_step == 2 and "SLURM_RESTART_COUNT" not in os.environ:
+            os.kill(os.getppid(), signal.SIGUSR1)
+            os.killpg(0, signal.SIGUSR1)
+            time.sleep(1)
 """
 RECIPE = """
 defaults: [override /optimizer: adam]
@@ -103,6 +124,12 @@ def resumes(_, strategy):
         with pytest.raises(job.DDPXError, match=message):
             go_on("plain", override)
 
+    thawing = "+callbacks.thaw._target_=mine.Thawing"
+    train("thawed", strategy, thawing)
+    assert go_on("thawed", thawing) == [(2, 0.08, 0), (3, 0.08, 0)]
+    with pytest.raises(job.DDPXError, match=r"optimizer\.lr=0\.5 .* groups that were added"):
+        go_on("thawed", thawing, "optimizer.lr=0.5")
+
     del saved["ddpx"]["settings"]  # As in a file from a Trainer of the user's own.
     torch.save(saved, "plain/checkpoints/last.ckpt")
     go_on("plain", "optimizer.lr=1e-5")
@@ -135,3 +162,30 @@ def test_a_file_that_cannot_be_read_stops_the_run_and_a_torn_one_is_kept(tmp_pat
     }
     assert "last.ckpt is no checkpoint at all" in run(*command, "seed=1", cwd=tmp_path, status=1)
     assert {path: path.read_bytes() for path in before} == before
+
+
+def test_a_slurm_job_of_one_task_saves_and_asks_to_be_requeued(tmp_path):
+    write_job(tmp_path)
+    (tmp_path / "scontrol").write_text('#!/bin/sh\necho "$@" > request\n')
+    (tmp_path / "scontrol").chmod(0o755)
+    slurm = {"SLURM_JOB_ID": "77", "SLURM_NTASKS": "1", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    signalling = ["+callbacks.signal._target_=mine.Signalling", "trainer.max_epochs=9", "hydra.run.dir=run"]
+    run(*TRAIN, "recipe=mine.yaml", *signalling, cwd=tmp_path, env=slurm, status=138)
+    assert (tmp_path / "request").read_text() == "requeue 77\n"
+    assert torch.load(tmp_path / "run/checkpoints/last.ckpt", weights_only=False)["global_step"] == 3
+
+
+def requeued(_):
+    write_job(".")
+    sys.path.insert(0, os.getcwd())
+    train("run")
+    shutil.copy("run/checkpoints/last.ckpt", "run/hpc_ckpt_1.ckpt")
+    os.environ.update(SLURM_NTASKS="1", SLURM_JOB_NAME="train", SLURM_PROCID="0", SLURM_LOCALID="0")
+    os.environ.update(SLURM_NODEID="0")
+    train("run", "resume=auto", "trainer.max_epochs=3")
+    final = torch.load("run/checkpoints/last.ckpt", weights_only=False)["state_dict"]["net.bias"]
+    assert summary("run")["metrics"]["bias"] == final.item()
+
+
+def test_a_requeued_job_evaluates_its_final_weights():
+    run_ranks(requeued, 1, join=False)

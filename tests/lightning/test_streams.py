@@ -39,6 +39,27 @@ class Endless(IterableDataset):
         self.place = state["place"]
 
 
+class Restarting:
+    """Its state is a place within one epoch."""
+
+    place = resume_at = 0
+
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        self.place, self.resume_at = self.resume_at, 0
+        while self.place < 6:
+            self.place += 1
+            yield torch.tensor([self.place - 1.0])
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.resume_at = state["place"]
+
+
 class Seeing(L.LightningModule):
     def __init__(self):
         super().__init__()
@@ -76,6 +97,11 @@ def streams(_):
             resumed = fit(DataLoader(queue := Queue(4), None), source, **limit)
             assert (resumed.seen, queue.starts) == ([4, 5, 6, 7], 1), (limit, source)
             assert source.startswith("step") or resumed.drawn == unbroken.drawn, limit
+
+    for batches in (4, 6):
+        fit(Restarting(), max_epochs=1, limit_train_batches=batches)
+        resumed = fit(Restarting(), "epoch=0.ckpt", max_epochs=2, limit_train_batches=batches)
+        assert resumed.seen == list(range(batches))
 
     for make in (Endless, lambda: StatefulDataLoader(Endless(), batch_size=None)):
         assert fit(make(), max_steps=6).seen == list(range(6))
