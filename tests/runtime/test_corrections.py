@@ -1,7 +1,6 @@
 """Cases in which stock torch_xla differs from eager PyTorch. The CPU kernels are off, as on a TPU."""
 
 import copy
-from collections.abc import Iterator
 from functools import partial
 
 import pytest
@@ -15,23 +14,12 @@ import ddpx
 # isort: split
 import torch_xla
 
-from ddpx.runtime import corrections, cpu_kernels, xla
+from ddpx.runtime import cpu_kernels, xla
 from tests.devices import fakes
 from tests.harness import assert_close, run_ranks
 from tests.runtime.against_eager import case, check
 
-
-@pytest.fixture(autouse=True)
-def corrected() -> Iterator[None]:
-    torch_xla.sync(wait=True)
-    was_enabled = cpu_kernels.is_enabled()
-    cpu_kernels.disable()
-    corrections.install()
-    torch.manual_seed(0)
-    # As ddpx does: after an earlier test's backward pass on the CPU, autograd has no thread for XLA.
-    with torch.autograd.set_multithreading_enabled(False):
-        yield
-    (cpu_kernels.enable if was_enabled else cpu_kernels.disable)()
+pytestmark = pytest.mark.usefixtures("corrected")
 
 
 def test_activation_gradients() -> None:
@@ -377,41 +365,3 @@ def lookups(rank):
 
 def test_lookups_take_the_indexes_of_topk() -> None:
     run_ranks(lookups, 1)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_a_half_precision_mean_of_ones_is_one(dtype: torch.dtype) -> None:
-    ones = torch.ones(1, 200_000, dtype=dtype).to("xla")
-    means = torch.stack([ones.mean(), ones.mean(1)[0]])
-    assert (means.dtype, means.tolist()) == (dtype, [1, 1])
-
-
-def of_many_values(x):
-    reduced = [(x + 100).var(1), (x + 100).std(), *torch.var_mean(x, 1), x.cumsum(1), x.softmax(1)]
-    return [*reduced, *x.cummax(1), F.mse_loss(x, x * 0), F.adaptive_avg_pool2d(x.view(1, 2, 50, 100), 1)]
-
-
-def test_long_reductions_in_bfloat16_round_once() -> None:
-    x = (torch.rand(2, 5000) + 1).bfloat16()
-    actual = of_many_values(x.to("xla"))
-    torch_xla.sync()
-    torch.testing.assert_close([each.cpu() for each in actual], of_many_values(x), rtol=2**-6, atol=0)
-
-
-def test_native_dropout_scales_its_gradient_once() -> None:
-    ones = torch.ones(1000).to("xla").requires_grad_()
-    output = torch.native_dropout(ones, 0.75, True)[0]
-    output.sum().backward()
-    torch_xla.sync()
-    assert output.mean().item() == pytest.approx(1, abs=0.3)
-    assert torch.equal(ones.grad.cpu(), output.cpu())
-
-
-def test_attention_takes_mixed_types_under_autocast() -> None:
-    query, value = torch.randn(1, 2, 4, 8), torch.randn(1, 2, 4, 8).bfloat16()
-    outputs = []
-    for device in ("xla", "cpu"):
-        with torch.autocast(device, torch.bfloat16):
-            inputs = query.to(device), query.to(device), value.to(device)
-            outputs.append(F.scaled_dot_product_attention(*inputs, is_causal=True).cpu())
-    torch.testing.assert_close(*outputs, rtol=0, atol=2**-5)

@@ -39,7 +39,8 @@ def _weighted(x: Tensor, dim: int, weights: Tensor | None) -> Tensor:
 def _axes(
     old: Sequence[int], new: Sequence[int], options: Sequence[Any], is_linear: bool, dtype: torch.dtype
 ) -> Any:
-    aligns_corners, *scales = [*([] if is_linear else [None]), *options, None, None]
+    padded: list[Any] = [*([] if is_linear else [None]), *options, None, None]
+    aligns_corners, *scales = padded
     return [(dim, _terms(old[dim], new[dim - 2], dtype, aligns_corners, scales[dim - 2])) for dim in (2, 3)]
 
 
