@@ -6,7 +6,8 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,16 @@ from benchmarks.runner import Run, measure
 from benchmarks.workloads import STACKS, WORKLOADS
 
 _WARM_UP_STEPS = 10
-_TABLES = {"speed": report.speed, "growth": report.growth, "scaling": report.scaling}
+_TABLES: dict[str, Callable[..., str]] = {
+    "speed": report.speed,
+    "growth": report.growth,
+    "scaling": report.scaling,
+}
+_FOR_THE_MANUAL: dict[str, Callable[..., str]] = {
+    "speed": report.expectations,
+    "growth": partial(report.growth, is_judged=False),
+    "scaling": partial(report.scaling, is_judged=False),
+}
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -31,7 +41,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--repeats", type=int, help="default: 3 for speed, else 1")
     add("--steps", type=int, help="steps to time, after the warm-up")
     add("--json", type=Path, help="where to write every run (default: outputs/benchmark-MODE.json)")
-    add("--markdown", type=Path, help="a page whose marked section for this mode gets the tables")
+    add("--markdown", type=Path, help="a page whose marked section for this mode gets a summary")
     options = parser.parse_args(arguments)
     for name in ("repeats", "steps"):
         if getattr(options, name) is not None and getattr(options, name) < 1:
@@ -104,10 +114,12 @@ def main(arguments: Sequence[str]) -> int:
     problems += report.disagreements(records)
     if complete or (records and options.mode != "scaling"):
         heading = "`{command}` on {cores} cores ({cpu}), with {versions}.".format(**conditions)
-        text = f"{heading}\n\n{_TABLES[options.mode](records)}\n"
-        print(text)
+        print(f"{heading}\n\n{_TABLES[options.mode](records)}\n")
         if options.markdown and not problems:
-            page = options.markdown.read_text()
+            page, text = (
+                options.markdown.read_text(),
+                f"{heading}\n\n{_FOR_THE_MANUAL[options.mode](records)}\n",
+            )
             options.markdown.write_text(_section(options.mode).sub(lambda _: text, page))
     for problem in problems:
         print(f"FAILED: {problem}", file=sys.stderr)

@@ -148,6 +148,7 @@ CONTENDERS = {
     "ddpx-traced": Contender(partial(_ddpx, replay=False)),
     "ddpx-zero": Contender(partial(_ddpx, replay=True, zero=True), replicas=(2,)),
     "ddpx-no-kernels": Contender(partial(_ddpx, replay=True, cpu_kernels=False), by_default=False),
+    "ddpx-eager": Contender(partial(_ddpx, backend="eager"), xla=False),
     # Stock torch_xla has no collectives between CPU processes.
     "lightning-xla": Contender(_lightning_xla, replicas=(1,)),
     "xla-loop": Contender(_hand_written_loop, replicas=(1,)),

@@ -44,8 +44,21 @@ TARGETS = (
     Target("Peak memory ÷ `lightning-xla`", "peak_mb", 1, _XLA, (1.25, 1.25, 1.25)),
     Target("Traced: steps a second ÷ `lightning-xla`", "step_ms", 1, _XLA, (1, 1, 1), "ddpx-traced", True),
     Target("ZeRO: step time ÷ unsharded", "step_ms", 2, ("ddpx-replay",), (1.1, 1.1, 1.1), "ddpx-zero"),
+    Target("Eager: steps a second ÷ `ddp`", "step_ms", 1, ("ddp",), (0.97, 0.97, 0.97), "ddpx-eager", True),
+    Target("Eager: steps a second ÷ `ddp`", "step_ms", 2, ("ddp",), (0.97, 0.97, 0.97), "ddpx-eager", True),
     Target("Aim: steps a second ÷ the faster `ddp`", "step_ms", 1, _EAGER, (1.25, 1.25, 1.25), as_speed=True),
     Target("Aim: steps a second ÷ the faster `ddp`", "step_ms", 2, _EAGER, (1.25, 1.25, 1.25), as_speed=True),
+)
+
+
+# What the manual shows: one of ours, a peer, and the number of replicas.
+_COMPARISONS = (
+    ("ddpx-replay", "lightning-xla", 1),
+    ("ddpx-traced", "lightning-xla", 1),
+    ("ddpx-replay", "xla-loop", 1),
+    *((ours, "ddp", count) for ours in ("ddpx-replay", "ddpx-traced", "ddpx-eager") for count in (1, 2)),
+    ("ddpx-replay", "ddp-compile", 1),
+    ("ddpx-zero", "ddpx-replay", 2),
 )
 
 
@@ -143,20 +156,62 @@ def speed(records: Sequence[Record]) -> str:
     return "\n\n".join(parts)
 
 
-def growth(records: Sequence[Record]) -> str:
+def _speed_ratio(records: Sequence[Record], ours: str, peer: str, **job: Any) -> str:
+    """Each run is set against the peer's run of the same round, which met the machine in the same state."""
+    times = (_values(records, "step_ms", contender=name, **job) for name in (ours, peer))
+    ratios = [theirs / own for own, theirs in zip(*times, strict=False)]
+    return (
+        f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else "not run"
+    )
+
+
+def expectations(records: Sequence[Record]) -> str:
+    """For the manual, which has no use for our targets."""
+    workloads = [name for name in _WORKLOADS if _values(records, "step_ms", workload=name)]
+    ratios = [
+        [
+            f"`{ours}`",
+            f"`{peer}`",
+            count,
+            *(_speed_ratio(records, ours, peer, workload=name, replicas=count) for name in workloads),
+        ]
+        for ours, peer, count in _COMPARISONS
+    ]
+    measures = {key: _COLUMNS[key] for key in ("step_ms", "host_ms", "warm_up_s", "peak_mb")}
+
+    def cell(measure: str, contender: str) -> str:
+        medians = (
+            _median(records, measure, contender=contender, workload=name, replicas=1) for name in workloads
+        )
+        return ", ".join("not run" if value is None else _number(value) for value in medians)
+
+    names = sorted({record["contender"] for record in records if record["replicas"] == 1})
+    costs = [[f"`{name}`", *(cell(measure, name) for measure in measures)] for name in names]
+    return "\n\n".join(
+        [
+            "Steps a second, as a multiple of the peer's: the median over the rounds, then their range.",
+            _table(["ddpx", "Peer", "Replicas", *workloads], ratios),
+            f"Medians on 1 replica. Each cell lists {', '.join(workloads)}.",
+            _table(["Contender", *measures.values()], costs),
+        ]
+    )
+
+
+def growth(records: Sequence[Record], is_judged: bool = True) -> str:
     rows = [
         [
             record["workload"],
             record["replicas"],
             f"{record['warm_up_steps']} to {record['steps']}",
-            f"{record['growth_percent']:+.2f}% (< 2%) {_verdict(record['growth_percent'] < 2)}",
+            f"{record['growth_percent']:+.2f}%"
+            + (f" (< 2%) {_verdict(record['growth_percent'] < 2)}" if is_judged else ""),
         ]
         for record in records
     ]
-    return "### Memory growth\n\n" + _table(["Workload", "Replicas", "Steps", "Resident memory"], rows)
+    return _table(["Workload", "Replicas", "Steps", "Resident memory"], rows)
 
 
-def scaling(records: Sequence[Record]) -> str:
+def scaling(records: Sequence[Record], is_judged: bool = True) -> str:
     rows = []
     for measure, title in {
         "setup_s": "Setup, s",
@@ -166,6 +221,6 @@ def scaling(records: Sequence[Record]) -> str:
         few, many = (_values(records, measure, workload=name) for name in ("stack200", "stack2000"))
         ratio = statistics.median(many) / statistics.median(few)
         # The time to step 10 is mostly XLA's compiler, and has no target.
-        judged = "" if measure == "warm_up_s" else f" (≤ 10) {_verdict(ratio <= 10)}"
+        judged = "" if measure == "warm_up_s" or not is_judged else f" (≤ 10) {_verdict(ratio <= 10)}"
         rows.append([title, _with_spread(few), _with_spread(many), f"{ratio:.1f}{judged}"])
-    return "### Scaling\n\n" + _table(["Parameter tensors", "200", "2,000", "Ratio"], rows)
+    return _table(["Parameter tensors", "200", "2,000", "Ratio"], rows)

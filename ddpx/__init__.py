@@ -7,9 +7,8 @@ import importlib as _importlib
 import typing as _typing
 
 from ddpx.errors import DDPXError
-from ddpx.runtime import hardware as _hardware
-from ddpx.runtime import stock_torch as _stock_torch
-from ddpx.runtime.imports import when_imported as _when_imported
+from ddpx.host.imports import when_imported as _when_imported
+from ddpx.xla import on_import as _on_import
 
 if _typing.TYPE_CHECKING:
     from ddpx.api import compile, init, launch, shard_optimizer
@@ -56,11 +55,8 @@ def __dir__() -> list[str]:
 
 
 def _register_with_lightning() -> None:
-    _importlib.import_module("ddpx.lightning.registration").register()
+    _importlib.import_module("ddpx.lightning.registration").strategies.keep()
 
 
-_hardware.prevent_metadata_query()
-_hardware.load_libpython()
-_when_imported("torch", _stock_torch.allow_bfloat16_regions_for_cuda)
-_when_imported("torch_xla", _stock_torch.restore)
+_on_import.prepare()
 _when_imported("lightning.pytorch", _register_with_lightning)

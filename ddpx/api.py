@@ -3,57 +3,77 @@
 import functools
 import inspect
 import itertools
-import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from ddpx.collectives import backend, functional, job
+from ddpx import backends
+from ddpx.backend import Backend, Call, Step
+from ddpx.collectives import job, process_group
 from ddpx.errors import DDPXError
+from ddpx.host import hardware, processes
+from ddpx.host.spawn import spawn
+from ddpx.journal import Journal
+from ddpx.membership import identity
+from ddpx.membership.identity import Placement
 from ddpx.parallel.ddp import DistributedDataParallel
-from ddpx.runtime import devices, hardware, placement, processes, reads, xla
-from ddpx.runtime.placement import Placement
-from ddpx.runtime.spawn import spawn
-from ddpx.step import libraries, optimizers
-from ddpx.step.explain import Journal
-from ddpx.step.runner import Call, StepRunner
+from ddpx.parallel.zero import Zero
+from ddpx.patches import Changes
 
 P = ParamSpec("P")
 R = TypeVar("R")
+# The runs that have not ended, oldest first. That of `init` ends only at the next `init` of its back end.
+_runs: dict[object, Backend] = {}
+_run_of_init: dict[str, Changes] = {}
 
 
-def start(
-    kind: str, place: Placement, timeout: float, cache_dir: str | os.PathLike[str] | None = None
-) -> job.Job:
-    """Start the device and join the job, for `init` and for the Lightning strategy alike."""
-    processes.follow_parent()
-    device = devices.describe(kind)
-    joined = job.join(device, device.place(place), timeout)
-    joined.device.use_compile_cache(cache_dir, joined.placement)
-    functional.install()
-    optimizers.install()
-    libraries.install()
+def start(run: Changes, backend: Backend, place: Placement, /, timeout: float, **options: Any) -> job.Job:
+    """Join the job and make ready to train until `run` is closed, for `init` and for Lightning alike."""
+    processes.follow_parent(place.rank)
+    joined = job.join(backend, backend.place(place), timeout)
+    _runs[key := object()] = joined.backend
+    run.callback(_end_run, key)
+    joined.backend.prepare_run(run, joined.placement, **options)
+    process_group.make_default(run)
     return joined
 
 
-def init(device: str = "auto", timeout: float | timedelta = 1800) -> torch.device:
+def _running() -> Backend | None:
+    return next(reversed(_runs.values()), None)
+
+
+def _end_run(key: object) -> None:
+    del _runs[key]
+    if (earlier := _running()) in job.current().transports and earlier is not None:
+        job.current().use(earlier)
+
+
+def init(
+    device: str = "auto", timeout: float | timedelta = 1800, *, backend: str | None = None
+) -> torch.device:
     """Join the job that the environment describes, or be a job of one, and return this rank's device.
 
-    `timeout` bounds the wait for the other ranks, now and in every collective.
+    `timeout` bounds the wait for the other ranks, now and in every collective. `backend` is "xla" or "eager":
+    by default the one that is running, and otherwise "xla".
     """
     limit, joined = job.seconds(timeout), job.current_or_none()
-    kind = joined.device.kind if joined and device == "auto" else hardware.choose_device(device)
-    start(kind, joined.placement if joined and joined.world.size > 1 else placement.from_environment(), limit)
-    backend.install()
-    return xla.device()
+    name = backend if backend is not None else getattr(_running(), "name", "xla")
+    kinds = [each.kind for each in joined.transports if each.name == name] if joined else []
+    kind = kinds[-1] if kinds and device == "auto" else backends.choose_device(name, device)
+    place = joined.placement if joined and joined.placement.world_size > 1 else identity.from_environment()
+    with Changes() as run:
+        joined = start(run, backends.create(name, kind), place, timeout=limit)
+        _run_of_init.pop(name, Changes()).close()
+        _run_of_init[name] = run.pop_all()
+    return joined.backend.device
 
 
-def _run_rank(function: Callable[..., R], args: Sequence[Any], kind: str, timeout: float) -> R:
-    init(kind, timeout)
+def _run_rank(function: Callable[..., R], args: Sequence[Any], kind: str, timeout: float, backend: str) -> R:
+    init(kind, timeout, backend=backend)
     result = function(job.current().placement.rank, *args)
-    reads.check_values()
+    job.current().backend.wait()
     return torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.cpu(), result)
 
 
@@ -63,16 +83,18 @@ def launch(
     device: str = "auto",
     devices: int | None = None,
     timeout: float | timedelta = 1800,
+    *,
+    backend: str = "xla",
 ) -> list[R]:
     """Call `fn(rank, *args)` in `devices` new processes that have joined one job, and return their results.
 
     Under torchrun or SLURM the processes exist already: this one calls `fn`, and returns just its own result.
     """
-    kind, limit = hardware.choose_device(device), job.seconds(timeout)
+    kind, limit = backends.choose_device(backend, device), job.seconds(timeout)
     if devices is not None and (isinstance(devices, bool) or not isinstance(devices, int) or devices < 1):
         raise DDPXError(f"devices={devices!r} is not a positive whole number.")
-    run = functools.partial(_run_rank, fn, args, kind, limit)
-    given = placement.from_environment()
+    run = functools.partial(_run_rank, fn, args, kind, limit, backend)
+    given = identity.from_environment()
     if given != Placement():
         if devices not in (None, given.local_world_size):
             raise DDPXError(
@@ -82,7 +104,7 @@ def launch(
     count = devices or hardware.device_count(kind)
     if kind != "cpu" and count > hardware.device_count(kind):
         raise DDPXError(f"devices={count}, but this host has {hardware.device_count(kind)} of kind {kind}.")
-    return spawn(run, [place.as_environment() for place in placement.on_this_host(count)])
+    return spawn(run, [place.as_environment() for place in identity.on_this_host(count)])
 
 
 def compile(step: Callable[P, R], replay: bool = False, strict: bool = False) -> Callable[P, R]:
@@ -90,6 +112,7 @@ def compile(step: Callable[P, R], replay: bool = False, strict: bool = False) ->
 
     With `replay`, calls that are known to trace the same graph run it without tracing.
     With `strict`, a further compile, a cut in the graph or a fallback to the CPU raises `DDPXError`.
+    The eager back end calls `step` as it is, and refuses both.
     """
     if not callable(step):
         raise DDPXError(f"ddpx.compile takes a function, not {step!r}.")
@@ -98,22 +121,19 @@ def compile(step: Callable[P, R], replay: bool = False, strict: bool = False) ->
     numbers = itertools.count()
 
     @functools.cache
-    def runner() -> StepRunner:
-        # Not before the first call: a decorator runs before `ddpx.init()` does.
-        if job.current_or_none() is None:
-            init()
-        joined = job.current()
-        journal = Journal(strict=strict, speaks=joined.placement.rank == 0)
-        return StepRunner(
-            name=name, device=joined.device, journal=journal, roots={"step": step}, replay=replay
-        )
+    def runner(backend: Backend) -> Callable[[Call], Any]:
+        backends.check(backend.name, {"replay": replay, "strict": strict})
+        journal = Journal(strict=strict, speaks=job.current().placement.rank == 0)
+        return backend.runner(Step(name=name, journal=journal, roots={"step": step}, replay=replay))
 
     @functools.wraps(step, updated=())
     def compiled(*args: P.args, **kwargs: P.kwargs) -> R:
+        if not _runs:  # Not before the first call: a decorator runs before `ddpx.init()` does.
+            joined = job.current_or_none()
+            init(timeout=joined.timeout, backend=joined.backend.name) if joined else init()
         arguments = parameters.bind(*args, **kwargs).arguments
-        return runner().run(
-            Call(function=lambda: step(*args, **kwargs), arguments=arguments, number=next(numbers))
-        )
+        call = Call(function=lambda: step(*args, **kwargs), arguments=arguments, number=next(numbers))
+        return runner(job.current().backend)(call)
 
     return compiled
 
@@ -127,4 +147,6 @@ def shard_optimizer(
     """
     if not isinstance(model, DistributedDataParallel):
         raise DDPXError("shard_optimizer needs a model wrapped in ddpx.DistributedDataParallel.")
-    optimizers.shard(optimizer, model._reducer, group_size)
+    layout = Zero.of(model._synchronizer.layout, group_size)
+    layout.attach(optimizer)
+    model._synchronizer.layout = layout

@@ -9,8 +9,9 @@ from importlib import metadata
 from pathlib import Path
 
 import ddpx
+from ddpx import backends
 from ddpx.errors import DDPXError
-from ddpx.runtime import hardware, placement
+from ddpx.membership import identity
 
 Row = tuple[str, str, str]
 _CPU_REPLICAS = 2
@@ -32,22 +33,22 @@ def _version_row(package: str, wanted: str) -> Row:
     return package, "FAIL", f"{found}; needs {wanted}"
 
 
-def _device_rows(kind: str, devices: int | None, timeout: float) -> list[Row]:
+def _device_rows(backend: str, kind: str, devices: int | None, timeout: float) -> list[Row]:
     from ddpx.checking import suite
 
-    if devices is None and kind == "cpu" and placement.from_environment().world_size == 1:
+    if devices is None and kind == "cpu" and identity.from_environment().world_size == 1:
         devices = _CPU_REPLICAS
     crash = None
     with tempfile.TemporaryDirectory(prefix="ddpx-check-") as folder:
         try:
-            ddpx.launch(suite.run, (Path(folder),), kind, devices, timeout)
+            ddpx.launch(suite.run, (Path(folder),), kind, devices, timeout, backend=backend)
         except RuntimeError as error:
             crash = _last_line(error)
         written = Path(folder, "verdicts")
         lines = written.read_text().splitlines() if written.exists() else []
     rows = [(name, "pass" if passed else "FAIL", detail) for name, passed, detail in map(json.loads, lines)]
     if crash is not None:
-        first, *others = list(suite.CHECKS)[len(rows) :] or ["exit"]
+        first, *others = list(suite.checks(backend))[len(rows) :] or ["exit"]
         rows += [(first, "FAIL", crash), *((name, "not run", "") for name in others)]
     return rows
 
@@ -56,12 +57,14 @@ def _last_line(error: Exception) -> str:
     return str(error).strip().splitlines()[-1]
 
 
-def _rows(device: str, devices: int | None, timeout: float) -> list[Row]:
+def _rows(backend: str, device: str, devices: int | None, timeout: float) -> list[Row]:
     rows = [_version_row(*pin) for pin in _PINNED["cpu"].items()]
+    if backend == "eager":
+        rows = [("torch", "pass", metadata.version("torch")), rows[-1]]
     try:
-        kind = hardware.choose_device(device)
-        rows += [_version_row(*pin) for pin in _PINNED[kind].items() if kind != "cpu"]
-        return rows + _device_rows(kind, devices, timeout)
+        kind = backends.choose_device(backend, device)
+        rows += [_version_row(*pin) for pin in _PINNED[kind].items() if kind != "cpu" and backend == "xla"]
+        return rows + _device_rows(backend, kind, devices, timeout)
     except (DDPXError, ImportError) as error:
         return [*rows, ("start", "FAIL", _last_line(error))]
 
@@ -76,6 +79,7 @@ def _table(rows: list[Row]) -> str:
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m ddpx.check", description=__doc__)
+    parser.add_argument("--backend", choices=("xla", "eager"), default="xla")
     parser.add_argument("--device", choices=("auto", "cpu", "tpu", "gpu"), default="auto")
     parser.add_argument(
         "--devices", type=int, help="processes on this host: by default one a device, or 2 on a CPU"
@@ -84,9 +88,9 @@ def main(arguments: list[str] | None = None) -> int:
         "--timeout", type=float, default=120, help="the longest wait for another rank, in seconds"
     )
     options = parser.parse_args(arguments)
-    rows = _rows(options.device, options.devices, options.timeout)
+    rows = _rows(options.backend, options.device, options.devices, options.timeout)
     failed = [name for name, result, _ in rows if result == "FAIL"]
-    if failed or placement.from_environment().local_rank == 0:
+    if failed or identity.from_environment().local_rank == 0:
         print(f"ddpx {ddpx.__version__}, Python {platform.python_version()}, {platform.platform()}\n")
         print(_table(rows))
         print(f"\nFailed: {', '.join(failed)}." if failed else "\nAll checks passed.")

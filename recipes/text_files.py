@@ -5,33 +5,21 @@ import io
 from collections.abc import Iterator
 from pathlib import Path
 
+import chardet
+
 from ddpx.errors import DDPXError
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-
-
-def _encoding(head: bytes) -> str:
-    for mark, name in _MARKS.items():
-        if head.startswith(mark):
-            return name
-    # With no mark, UTF-16 shows by the zero half of each ASCII character.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 and min(even, odd) <= len(head) / 100:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 
 
 def read_pieces(path: Path, size: int = 1 << 16) -> Iterator[str]:
     """Yield a file's text, `size` bytes at a time, with line ends as "\\n" and no byte-order marks."""
     try:
         with open(path, "rb") as file:
-            encoding = _encoding(file.peek(4096)[:4096])
+            found = chardet.detect(
+                file.peek(4096)[:4096], include_encodings=_ENCODINGS, no_match_encoding="utf-8"
+            )
+            encoding = found["encoding"] or "utf-8"  # None for what is no text, which is named below.
             decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
             line, more = 1, True
             while more:

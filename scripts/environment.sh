@@ -4,7 +4,8 @@ root=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.." && pwd)
 
 prepare() {
     if [ "$(uname -sm)" != "Linux x86_64" ]; then
-        echo "ddpx needs Linux on x86-64, the only platform that torch_xla supports; this is $(uname -sm)." >&2
+        echo "These scripts need torch_xla, which needs Linux on x86-64; this is $(uname -sm)." \
+            "For the eager back end, run \`pip install .\`, then \`python -m ddpx.train strategy.backend=eager\`." >&2
         exit 1
     fi
     local python candidates=("$root/.venv/bin/python" python3 python3.12 python3.11)

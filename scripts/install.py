@@ -35,8 +35,10 @@ NEEDED_FOR = {
 def hardware_extras() -> set[str]:
     """The extra for this host's accelerator. Exits if this Python cannot load torch_xla."""
     sys.path.insert(0, str(ROOT))
-    from ddpx.runtime import hardware  # Importing ddpx loads libpython from wherever this Python keeps it.
+    from ddpx.host import hardware
+    from ddpx.xla.on_import import load_libpython
 
+    load_libpython()
     version = f"{sys.version_info.major}.{sys.version_info.minor}"
     try:
         ctypes.CDLL(f"libpython{version}.so.1.0")

@@ -18,8 +18,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from ddpx.lightning.checkpoints import newest_whole
-from ddpx.runtime.placement import on_this_host
+from ddpx.checkpoint.finding import newest_whole
+from ddpx.membership.identity import on_this_host
 
 STEPS_PER_EPOCH, BATCH_SIZE = 20, 8
 EXIT_SECONDS, RUN_SECONDS = 40, 600

@@ -1,5 +1,7 @@
 import collections
+import importlib.util
 import os
+import re
 import signal
 
 # Before anything imports torch_xla: no test may ask a cloud metadata server about TPUs.
@@ -13,6 +15,29 @@ import ddpx  # noqa: F401  It loads libpython, which torch_xla needs.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest.register_assert_rewrite("tests.harness", "tests.lightning.modules")
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("contract"):
+        metafunc.parametrize(
+            "backend", ["xla", pytest.param("eager", marks=pytest.mark.eager)], indirect=True
+        )
+
+
+@pytest.fixture(autouse=True)
+def backend(request, monkeypatch):
+    name = "eager" if request.node.get_closest_marker("eager") else "xla"
+    monkeypatch.setattr("tests.harness.BACKEND", name)
+    return name
+
+
+def pytest_ignore_collect(collection_path):
+    """Without torch_xla, a file that has no test for the eager back end may not even import."""
+    if importlib.util.find_spec("torch_xla") is None:
+        if collection_path.match("test_*.py"):
+            return not re.search(r"mark\.(eager|contract)", collection_path.read_text())
+        return collection_path.match("tests/xla")
+    return None
 
 
 def pytest_terminal_summary(terminalreporter):

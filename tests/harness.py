@@ -18,19 +18,21 @@ from pathlib import Path
 import pytest
 
 import ddpx
-from ddpx.runtime import hardware
-from ddpx.runtime.placement import on_this_host
+from ddpx.host import hardware
+from ddpx.membership.identity import on_this_host
 
 ROOT = Path(__file__).parent.parent
 # Files that the first release wrote.
 FORMAT_1 = ROOT / "tests/format_1"
 DEADLINE = 150
+# That of the present test, here and in its processes. conftest.py sets it from the test's marks.
+BACKEND = "xla"
 needs_libtpu = pytest.mark.skipif(
     not hardware.has_libtpu(), reason="libtpu, the real TPU compiler, is not installed (the extra `tpu`)"
 )
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["ddpx", "lightning.pytorch", "ddpx.lightning.strategy", "torchvision", "pytest"]
+    ["ddpx", "lightning.pytorch", "ddpx.lightning.strategy", "ddpx.xla.backend", "torchvision", "pytest"]
 )
 
 
@@ -42,7 +44,22 @@ class Outcome:
     error: str | None = None
 
 
-def _main(folder, index, environment, join, function, args):
+def is_xla():
+    return BACKEND == "xla"
+
+
+def init(timeout=60):
+    return ddpx.init("cpu", timeout, backend=BACKEND)
+
+
+def compiled(step, **options):
+    """`ddpx.compile`, with those options that this back end has."""
+    return ddpx.compile(step, **options if is_xla() else {})
+
+
+def _main(folder, index, environment, join, function, args, backend):
+    global BACKEND
+    BACKEND = backend
     with open(folder / f"{index}.output", "w") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
@@ -53,7 +70,7 @@ def _main(folder, index, environment, join, function, args):
     code = 0
     try:
         if join:
-            ddpx.init("cpu", timeout=60)
+            init()
         result = {"result": function(index, *args)}
     except BaseException as error:
         sys.excepthook(type(error), error, error.__traceback__)
@@ -72,7 +89,7 @@ def run_processes(function, environments, *args, join=False, deadline=DEADLINE, 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         processes = [
-            _context.Process(target=_main, args=(folder, index, environment, join, function, args))
+            _context.Process(target=_main, args=(folder, index, environment, join, function, args, BACKEND))
             for index, environment in enumerate(environments)
         ]
         awaited = [
@@ -127,6 +144,8 @@ class Counts:
 
     @staticmethod
     def _now():
+        if not is_xla():
+            return 0, 0
         import torch_xla.core.xla_model as xm
         import torch_xla.debug.metrics as metrics
 
@@ -147,7 +166,7 @@ def collective_calls(kind):
     from ddpx.collectives import job
 
     current = job.current()
-    current.transport.drain()
+    current.backend.wait()
     return current.channel(current.world.ranks).calls[kind]
 
 
@@ -155,7 +174,7 @@ def assert_close(actual, expected, tolerance=1e-5):
     """Compare nested tensors, on whichever devices, to an absolute tolerance."""
     import torch
 
-    from ddpx.lightning.checkpoints import map_tensors
+    from ddpx.nested import map_tensors
 
     actual, expected = map_tensors((actual, expected), lambda tensor: tensor.detach().cpu())
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0, equal_nan=True)

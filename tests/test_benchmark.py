@@ -38,6 +38,8 @@ def test_targets_are_judged_on_medians_in_the_right_direction() -> None:
     assert "1.20 (≥ 1.25) **miss**" in row(text, "Aim")
     assert "not run" in row(text, "Steps a second ÷ `ddp`")
     assert "| 3 | 10 (9 to 50) |" in row(text, "`ddpx-replay` |")
+    page = report.expectations([*ours, *(run("ddp", step_ms) for step_ms in (18, 30, 50))])
+    assert "2.00 (1.00 to 3.00)" in row(page, "`ddpx-replay` | `ddp` | 1")
 
 
 @pytest.mark.parametrize("loss", [2.01, float("nan")])
@@ -81,4 +83,5 @@ def test_a_short_run_writes_its_tables_and_agrees_with_ddp(tmp_path: Path) -> No
     assert runs["lightning-xla", 1]["compiles"] > 1
     text = page.read_text()
     assert text.startswith("before\n") and text.endswith("<!-- /speed -->\nafter\n")
-    assert "stale" not in text and "| `ddpx-replay` | 2 | 1 |" in text
+    assert "stale" not in text and "| `ddpx-replay` | `ddp` | 2 |" in text
+    assert "≥" in result.stdout and "≥" not in text

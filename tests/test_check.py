@@ -18,9 +18,9 @@ def results(output):
 def test_everything_passes_on_the_cpu(capsys):
     status = check.main(["--device", "cpu"])
     output = capsys.readouterr().out
-    assert results(output) == dict.fromkeys(["torch", "torch_xla", "lightning", *suite.CHECKS], "pass"), (
-        output
-    )
+    assert results(output) == dict.fromkeys(
+        ["torch", "torch_xla", "lightning", *suite.checks("xla")], "pass"
+    ), output
     assert status == 0 and "2 x CPU" in output
 
 
@@ -36,7 +36,7 @@ def with_broken_collective(rank, folder, crashes):
 
 @pytest.mark.parametrize("crashes", [False, True])
 def test_a_broken_collective_fails_its_rows(capsys, monkeypatch, crashes):
-    def launch(function, arguments, *_):  # On ranks that start sooner.
+    def launch(function, arguments, *_, **__):  # On ranks that start sooner.
         try:
             run_ranks(with_broken_collective, 2, *arguments, crashes)
         except AssertionError as error:
@@ -50,7 +50,7 @@ def test_a_broken_collective_fails_its_rows(capsys, monkeypatch, crashes):
 
 
 def test_a_wrong_version_and_a_missing_device_fail(capsys, monkeypatch, tmp_path):
-    monkeypatch.setattr("ddpx.runtime.hardware._PCI_DEVICES", tmp_path)
+    monkeypatch.setattr("ddpx.host.hardware._PCI_DEVICES", tmp_path)
     monkeypatch.setattr(
         metadata, "version", {"torch": "2.9.0+cpu", "torch_xla": "2.8.1", "lightning": "2.60"}.get
     )

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from ddpx.runtime.placement import free_port
+from ddpx.membership.identity import free_port
 from tests.harness import ROOT
 from tests.lightning.test_launching import started
 

@@ -1,4 +1,5 @@
 name: ddpx
+backend: xla
 bucket_cap_mb: 25
 find_unused_parameters: false
 zero: false

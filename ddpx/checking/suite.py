@@ -5,13 +5,13 @@ import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 import ddpx
 from ddpx.collectives import job
-from ddpx.runtime import xla
 
 _STEPS, _BATCH = 6, 8
 # Float32 in another order of summation. Products in bfloat16 or TF32 miss it.
@@ -36,7 +36,8 @@ def _expect(actual: torch.Tensor, expected: torch.Tensor) -> str:
 
 
 def _in_graph(function: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
-    return ddpx.compile(lambda tensor: function(tensor), strict=True)(tensor.to(xla.device()))
+    backend = job.current().backend
+    return ddpx.compile(lambda tensor: function(tensor), strict=backend.compiles)(tensor.to(backend.device))
 
 
 def _collective(name: str) -> str:
@@ -74,12 +75,13 @@ def _host() -> str:
     world = job.current().world
     ranks = torch.tensor(world.gather_objects(world.rank))
     _expect(ranks, torch.arange(world.size))
-    rows = ddpx.all_gather_uneven(torch.full((world.rank % 3,), world.rank).to(xla.device()))
+    rows = ddpx.all_gather_uneven(torch.full((world.rank % 3,), world.rank).to(world.backend.device))
     return _expect(rows, ranks.repeat_interleave(ranks % 3))
 
 
 def _train(replay: bool = False, zero: bool = False) -> str:
-    world, device = job.current().world, xla.device()
+    world, backend = job.current().world, job.current().backend
+    device = backend.device
     torch.manual_seed(0)
     eager = nn.Sequential(nn.Linear(16, 33), nn.Tanh(), nn.Linear(33, 4))
     model = ddpx.DistributedDataParallel(copy.deepcopy(eager).to(device), bucket_cap_mb=0.001)
@@ -98,17 +100,18 @@ def _train(replay: bool = False, zero: bool = False) -> str:
         update(model, optimizers[1], batch)
 
     compiled = ddpx.compile(step, replay=replay)
-    xla.launch_pending()
-    xla.wait_for_device()
+    backend.submit()
+    backend.wait()
     graphs = _graphs_built()
     for batch in torch.randn(_STEPS, world.size, _BATCH, 16):
         update(eager, optimizers[0], batch.flatten(0, 1))
         compiled(batch[world.rank].to(device))
     graphs = _graphs_built() - graphs
-    pairs = zip(xla.download(list(model.parameters())), eager.parameters(), strict=True)
+    pairs = zip(backend.read(list(model.parameters())), eager.parameters(), strict=True)
     error = float(torch.stack([(ours - theirs.detach()).abs().max() for ours, theirs in pairs]).max())
-    detail = f"{error:.0e} from eager; {_STEPS} steps, {traces.value} traced, {graphs} compiled"
-    if not error <= _TOLERANCE or graphs != 1 or (replay and traces.value == _STEPS):
+    detail = f"{error:.0e} from eager; {_STEPS} steps"
+    detail += f", {traces.value} traced, {graphs} compiled" if backend.compiles else ""
+    if not error <= _TOLERANCE or graphs != int(backend.compiles) or (replay and traces.value == _STEPS):
         raise Mismatch(detail)
     return detail
 
@@ -123,11 +126,12 @@ class _Count:
 
 
 def _graphs_built() -> int:
-    return xla.compiles() + xla.counter("PersistentCacheHit")
+    counts = job.current().backend.statistics()
+    return counts.compiles + counts.compile_cache_hits
 
 
-CHECKS: dict[str, Callable[[], str]] = {
-    "start": lambda: f"{job.current().world.size} x {job.current().device.kind.upper()}",
+_COLLECTIVES: dict[str, Callable[[], str]] = {
+    "start": lambda: f"{job.current().world.size} x {job.current().backend.kind.upper()}",
     **{
         name: functools.partial(_collective, name)
         for name in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
@@ -135,16 +139,19 @@ CHECKS: dict[str, Callable[[], str]] = {
     "broadcast": _broadcast,
     "sub-groups": _subgroups,
     "host collectives": _host,
-    "one compile": _train,
-    "replay": functools.partial(_train, replay=True),
-    "ZeRO": functools.partial(_train, zero=True),
 }
+
+
+def checks(backend: str) -> dict[str, Callable[[], str]]:
+    compiled: dict[str, Any] = {"one compile": _train, "replay": functools.partial(_train, replay=True)}
+    training = compiled if backend == "xla" else {"training": _train}
+    return {**_COLLECTIVES, **training, "ZeRO": functools.partial(_train, zero=True)}
 
 
 def run(rank: int, folder: Path) -> None:
     """Each verdict is written at once, so that it outlives a crash in a later check."""
     world = job.current().world
-    for name, check in CHECKS.items():
+    for name, check in checks(world.backend.name).items():
         try:
             own = True, check()
         except Mismatch as mismatch:

@@ -8,9 +8,9 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
+from ddpx.checkpoint.reading import FORMAT_VERSION, KEY
 from ddpx.cli.schema import Config
 from ddpx.errors import DDPXError
-from ddpx.lightning.checkpoint_reading import FORMAT_VERSION, KEY
 
 # What these sections set up is partly state, which is the point of resuming.
 _WITH_STATE = ("seed", "model", "task", "data", "callbacks")

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from ddpx import backends
 from ddpx.cli import schema
 from ddpx.errors import DDPXError
 
@@ -103,6 +104,8 @@ def _check_combinations(config: schema.Config) -> None:
     trainer, optimizer = config.trainer, config.optimizer or {}
     if trainer.max_epochs == trainer.max_steps == -1:
         raise DDPXError("trainer.max_epochs and trainer.max_steps are both -1, so the run would never end.")
+    if config.strategy.get("backend") == "eager":
+        backends.check("eager", config.strategy)
     if config.strategy.get("zero_group_size") and not config.strategy["zero"]:
         raise DDPXError("strategy.zero_group_size needs strategy=zero.")
     if optimizer.get("nesterov") and not optimizer.get("momentum"):

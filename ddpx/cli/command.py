@@ -15,6 +15,7 @@ from ddpx.cli.checks import suggestion
 from ddpx.cli.run_folder import RunFolder
 from ddpx.cli.schema import Config
 from ddpx.errors import DDPXError
+from ddpx.membership import identity
 
 
 class Failed(BaseException):
@@ -41,7 +42,7 @@ def _run(composed: DictConfig, folder: RunFolder) -> float:
     with compose.plain_errors():
         rehearsal = placement.rehearse(composed, hydra.overrides.task)
     config = placement.place(compose.resolve(composed))
-    if os.environ.get("SLURM_RESTART_COUNT") and any(folder.checkpoints.glob("*.ckpt")):
+    if identity.was_requeued() and any(folder.checkpoints.glob("*.ckpt")):
         config.resume = "auto"  # SLURM runs a requeued job's command again, and it is to go on.
     _check_resume(config, folder)
     if rehearsal:
@@ -57,7 +58,7 @@ def _run(composed: DictConfig, folder: RunFolder) -> float:
     folder.error.unlink(missing_ok=True)
     recipe = sources.recipe_file(hydra.runtime.choices.get("recipe") or "")
     code = Path(hydra.runtime.cwd, recipe).parent if recipe else None
-    if placement.external_layout():
+    if identity.external_layout():
         supervise.become_job(folder, code)
     status = supervise.run_job(folder, code)
     if status != 0:
@@ -69,7 +70,7 @@ def _run(composed: DictConfig, folder: RunFolder) -> float:
 
 def _discard_if_unused(folder: RunFolder) -> None:
     """Hydra makes the folder before the config is checked, so each typo would leave one."""
-    if placement.external_layout() or not folder.path.name.endswith(f"-{os.getpid()}"):
+    if identity.external_layout() or not folder.path.name.endswith(f"-{os.getpid()}"):
         return
     if [entry.name for entry in folder.path.iterdir()] == [".hydra"]:
         shutil.rmtree(folder.path)

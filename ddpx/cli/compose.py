@@ -31,6 +31,10 @@ def resolve(composed: DictConfig) -> Config:
     with plain_errors():
         values = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     values.pop("rehearsal", None)
+    strategy = values.get("strategy")
+    is_eager = isinstance(strategy, dict) and strategy.get("backend") == "eager"
+    if is_eager and OmegaConf.is_interpolation(composed.strategy, "replay"):
+        values["strategy"]["replay"] = False  # `pure_steps` allows replay, and does not ask for it.
     return check(values)
 
 

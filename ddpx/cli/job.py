@@ -21,18 +21,19 @@ from ddpx.cli.callbacks import LastCheckpoint, LastValidation, RunProgress
 from ddpx.cli.changed_settings import ChangedSettings
 from ddpx.cli.checks import suggestion
 from ddpx.cli.metrics_file import MetricsFile
-from ddpx.cli.placement import external_layout
 from ddpx.cli.run_folder import RunFolder
 from ddpx.cli.schema import Config
 from ddpx.errors import DDPXError
+from ddpx.host.processes import without_stdout
 from ddpx.lightning.checkpoints import AtomicCheckpointIO
 from ddpx.lightning.internals import Loops
+from ddpx.membership import identity
 from ddpx.recipes.data import RecipeData
 
 
 class _EagerDDP(DDPStrategy):
     def setup_distributed(self) -> None:
-        with quiet.no_stdout():
+        with without_stdout():
             super().setup_distributed()
 
 
@@ -147,7 +148,7 @@ def main(folder: RunFolder) -> int:
         message = str(error).rpartition(f"{DDPXError.__name__}: ")[2].strip()
         folder.write_error(message)
         quiet.note(traceback.format_exc())
-        if external_layout():  # Otherwise the supervising command prints it, once for all ranks.
+        if identity.external_layout():  # Otherwise the supervising command prints it, once for all ranks.
             print(f"error: {message}", file=sys.stderr)
         return 1
     except Exception as error:

@@ -1,11 +1,8 @@
 """Keep the screen for ddpx and the user's code. What libraries say goes to the run's `libraries.log`."""
 
-import contextlib
 import logging
 import os
-import sys
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -54,17 +51,3 @@ def divert_libraries(log_file: Path, first_rank: bool) -> None:
 def note(message: str) -> None:
     """Write to the log file alone."""
     logging.getLogger(_NOTES).warning(message)
-
-
-@contextlib.contextmanager
-def no_stdout() -> Iterator[None]:
-    """Drop what C++ code prints, such as gloo's greeting from each rank."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    try:
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), 1)
-        yield
-    finally:
-        os.dup2(saved, 1)
-        os.close(saved)

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from ddpx.cli.run_folder import RunFolder
-from ddpx.runtime import imports
+from ddpx.host import imports
 
 if __name__ == "__main__":
     with imports.uncollected():

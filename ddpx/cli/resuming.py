@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from lightning import Trainer
 
+from ddpx.checkpoint.finding import newest_whole
 from ddpx.cli.run_folder import RunFolder
 from ddpx.errors import DDPXError
-from ddpx.lightning.checkpoints import newest_whole
 
 
 def allow_plain_data() -> None:

@@ -78,6 +78,7 @@ class _Ddp(Section):
 
 
 class _Ddpx(_Ddp):
+    backend: Literal["xla", "eager"] = "xla"
     zero: bool
     zero_group_size: Count | None
     replay: bool

@@ -1,9 +1,6 @@
 """The options that `conf/` does not hold: users' recipe files, and torchvision's classifiers."""
 
-import functools
-import importlib.util
 import io
-import re
 from pathlib import Path
 from typing import Any
 
@@ -78,18 +75,14 @@ def _nested(values: dict[Any, Any], path: Path) -> dict[Any, Any]:
     return values
 
 
-@functools.cache
-def torchvision_classifiers() -> list[str]:
-    """Read from torchvision's source, since importing it would import torch."""
-    package = importlib.util.find_spec("torchvision")
-    assert package is not None and package.origin is not None
-    files = Path(package.origin).with_name("models").glob("*.py")
-    registered = re.compile(r"^@register_model\(\).*?^def (\w+)", re.MULTILINE | re.DOTALL)
-    return sorted(name for file in files for name in registered.findall(file.read_text(encoding="utf-8")))
+def _torchvision_classifiers() -> list[str]:
+    from torchvision import models
+
+    return models.list_models(module=models)
 
 
 class _Options(ConfigSource):
-    """Serves `recipe=PATH.yaml` and `model=TORCHVISION_NAME`.
+    """Serves `recipe=PATH.yaml` under the path `recipe`, and `model=TORCHVISION_NAME` under `model`.
 
     Hydra's file source reads only UTF-8 from a group's own folder, and its ConfigStore is copied whole at
     each look-up, which 80 models would slow by a second.
@@ -103,13 +96,13 @@ class _Options(ConfigSource):
         return True
 
     def is_group(self, config_path: str) -> bool:
-        return config_path == "model"
+        return config_path == self.path == "model"
 
     def is_config(self, config_path: str) -> bool:
         group, _, option = config_path.partition("/")
-        if group == "recipe":
-            return recipe_file(option) is not None
-        return group == "model" and option in torchvision_classifiers()
+        if group != self.path:
+            return False
+        return recipe_file(option) is not None if group == "recipe" else option in _torchvision_classifiers()
 
     def load_config(self, config_path: str) -> ConfigResult:
         group, _, option = config_path.partition("/")
@@ -121,13 +114,15 @@ class _Options(ConfigSource):
         return ConfigResult(provider=self.provider, path=option, config=config, header={"package": package})
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
-        wanted = config_path == "model" and results_filter != ObjectType.GROUP
-        return torchvision_classifiers() if wanted else []
+        wanted = self.is_group(config_path) and results_filter != ObjectType.GROUP
+        return _torchvision_classifiers() if wanted else []
 
 
 class _SearchOptions(SearchPathPlugin):
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
-        search_path.prepend(provider="ddpx", path=f"{_Options.scheme()}://")
+        search_path.prepend(provider="ddpx", path=f"{_Options.scheme()}://recipe")
+        # Last, so that torch is imported only for a model that `conf/` lacks.
+        search_path.append(provider="ddpx", path=f"{_Options.scheme()}://model")
 
 
 def register() -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ddpx.cli.run_folder import RunFolder
+from ddpx.membership import identity
 
 _PR_SET_PDEATHSIG = 1
 _SECONDS_TO_OBEY_CTRL_C = 10
@@ -41,8 +42,8 @@ def run_job(folder: RunFolder, code: Path | None) -> int:
     command, environment = _job(folder, code)
     # In a one-task SLURM job, Lightning would otherwise wait for srun to start the other ranks.
     environment.pop("SLURM_NTASKS", None)
-    prctl = ctypes.CDLL(None).prctl
-    slurm_job = os.environ.get("SLURM_JOB_ID")
+    prctl = getattr(ctypes.CDLL(None), "prctl", lambda *_: None)  # Only Linux has it.
+    slurm_job = identity.slurm_job()
 
     def in_the_job() -> None:
         prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

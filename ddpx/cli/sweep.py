@@ -12,8 +12,8 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, read_write
 
 from ddpx.cli.csv_text import as_text
-from ddpx.cli.placement import external_layout, is_started_by_hand
 from ddpx.cli.run_folder import RunFolder
+from ddpx.membership import identity
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +92,7 @@ class SweepStart(Callback):
     started: ClassVar[Sweep | None] = None
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        if external_layout() or is_started_by_hand():
+        if identity.external_layout() or identity.is_started_by_hand():
             sys.exit("error: A sweep starts its own processes. Run it without torchrun, srun or RANK.")
         if config.hydra.output_subdir != ".hydra":
             sys.exit("error: The sweep's table needs hydra.output_subdir=.hydra.")

@@ -1,1 +1,1 @@
-"""Collectives: one interface, two transports, and the job that they run in."""
+"""The job, its groups, and the collectives among them."""

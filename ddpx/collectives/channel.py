@@ -6,13 +6,11 @@ aborts the process if they do not.
 
 import collections
 import concurrent.futures
-import contextlib
 import ctypes
 import itertools
 import os
-import sys
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -20,11 +18,12 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from ddpx.collectives.monitor import Monitor
-from ddpx.collectives.rendezvous import Meeting, in_background, name_ranks
-from ddpx.collectives.transport import COMBINE
-from ddpx.collectives.waiting import POLL_SECONDS, Wait
 from ddpx.errors import DDPXError
+from ddpx.host.processes import without_stdout
+from ddpx.membership.monitor import Monitor
+from ddpx.membership.rendezvous import Meeting, in_background, name_ranks
+from ddpx.membership.waiting import POLL_SECONDS, Wait
+from ddpx.transport import COMBINE, Collective
 
 _HEADER_BYTES = 256
 _POLL = timedelta(seconds=POLL_SECONDS)
@@ -61,18 +60,6 @@ def _keep_forever(value: Any) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
-@contextlib.contextmanager
-def _without_stdout() -> Iterator[None]:
-    """gloo prints a line for each rank that connects, and has no switch for it."""
-    sys.stdout.flush()
-    with open(os.devnull, "w") as nothing, open(os.dup(1), "w") as stdout:
-        os.dup2(nothing.fileno(), 1)
-        try:
-            yield
-        finally:
-            os.dup2(stdout.fileno(), 1)
-
-
 class Channel:
     """Each method fills `result`. Tensors are contiguous, and one thread calls at a time."""
 
@@ -83,6 +70,13 @@ class Channel:
         self.calls: collections.Counter[str] = collections.Counter()
         self._meeting, self._monitor, self._timeout = meeting, monitor, timeout
         self._gloo: Any = None
+
+    @property
+    def is_connected(self) -> bool:
+        return self._gloo is not None
+
+    def run(self, call: Collective, tensor: torch.Tensor, result: torch.Tensor) -> None:
+        getattr(self, call.kind)(call.label, tensor, result, *call.options)
 
     def barrier(self, description: str) -> None:
         self._agree("barrier", description)
@@ -228,7 +222,7 @@ class Channel:
                 self._gloo = connecting.result()
             return self._gloo is not None
 
-        with _without_stdout():
+        with without_stdout():
             connecting = in_background(connect)
             wait.until(is_connected)
         _keep_forever(self._gloo)

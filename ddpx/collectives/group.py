@@ -1,16 +1,18 @@
 """Some ranks of the job, and the collectives among them."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
 
+from ddpx import trace
+from ddpx.backend import Backend
 from ddpx.collectives.channel import REDUCE_OPS, Channel, describe
-from ddpx.collectives.transport import Members, Transport
+from ddpx.collectives.host import HostTransport
 from ddpx.errors import DDPXError
-from ddpx.runtime import reads, trace, xla
+from ddpx.transport import Collective, Members, Transport
 
 T = TypeVar("T")
 
@@ -19,17 +21,18 @@ T = TypeVar("T")
 class Group:
     """Collectives that return new tensors, without gradients.
 
-    Inside a compiled step, those on XLA tensors become part of the graph. All others run at once.
+    Each goes to the back end's transport if that takes it, and otherwise runs at once on the host.
     """
 
     members: Members
     # This process's rank in the job.
     rank: int
-    graph: Transport
-    host: Transport
+    backend: Backend
+    transport: Transport
     channel_of: Callable[[tuple[int, ...]], Channel]
-    # Trace collectives on XLA tensors outside a compiled step too, as `xm`'s are.
-    is_lazy: bool = False
+    # Those of every back end that this process has started. They share the channels.
+    all_transports: Collection[Transport] = ()
+    may_queue: bool = False
 
     @property
     def ranks(self) -> tuple[int, ...]:
@@ -43,8 +46,9 @@ class Group:
     def index(self) -> int:
         return self.members.ranks.index(self.rank)
 
-    def lazy(self) -> "Group":
-        return replace(self, is_lazy=True)
+    def queued(self) -> "Group":
+        """The same ranks, for calls that may wait their turn on the device outside a step too."""
+        return replace(self, may_queue=True)
 
     def subgroup(self, partition: list[list[int]]) -> "Group":
         """The part that holds this rank, of a partition given by positions in this group."""
@@ -59,43 +63,48 @@ class Group:
         return self
 
     def all_reduce(self, tensor: torch.Tensor, op: str = "sum") -> torch.Tensor:
-        label = f"all_reduce({op}) of {describe(tensor)}"
-        return self._reducing("all_reduce", label, tensor, op) if self.size > 1 else _copy(tensor)
+        return self.begin_reducing("all_reduce", tensor, op)()
 
     def reduce_scatter(self, tensor: torch.Tensor, op: str = "sum") -> torch.Tensor:
         """For the member at position `i`, the reduction of all members' `tensor[i]`."""
-        label = f"reduce_scatter({op}) of {describe(tensor)}"
-        return self._reducing("reduce_scatter", label, tensor, op) if self.size > 1 else _copy(tensor[0])
+        return self.begin_reducing("reduce_scatter", tensor, op)()
+
+    def begin_reducing(
+        self, kind: str, tensor: torch.Tensor, op: str = "sum", in_background: bool = False
+    ) -> Callable[[], torch.Tensor]:
+        """Start an `all_reduce` or a `reduce_scatter`, and return what waits for its result."""
+        label, is_whole = f"{kind}({op}) of {describe(tensor)}", kind == "all_reduce"
+        if self.size == 1:
+            return _ready(_copy(tensor if is_whole else tensor[0]))
+        is_inexact = tensor.is_floating_point() or tensor.is_complex()
+        if op not in REDUCE_OPS or (op == "avg" and not is_inexact) or (op.startswith("b") and is_inexact):
+            raise DDPXError(f"{label} is not defined.")
+        shape = tensor.shape if is_whole else tensor.shape[1:]
+        call = Collective(kind, label, self.members, tuple(shape), ("sum" if op == "avg" else op,))
+        transport = self._transport(call, tensor)
+        finish = transport.begin(call, tensor) if in_background else _ready(transport.run(call, tensor))
+        return (lambda: finish() / self.size) if op == "avg" else finish
 
     def broadcast(self, tensor: torch.Tensor, source: int = 0) -> torch.Tensor:
         """The tensor of the member at position `source`."""
         label = f"broadcast(from rank {self.ranks[source]}) of {describe(tensor)}"
-        if self.size == 1:
-            return _copy(tensor)
-        return self._transport(tensor).broadcast(label, self.members, tensor, source)
+        return self._move(Collective("broadcast", label, self.members, tensor.shape, (source,)), tensor)
 
     def all_gather(self, tensor: torch.Tensor, label: str | None = None) -> torch.Tensor:
         """The members' tensors, stacked along a new first dimension."""
-        if self.size == 1:
-            return _copy(tensor[None])
-        return self._transport(tensor).all_gather(
-            label or f"all_gather of {describe(tensor)}", self.members, tensor
-        )
+        label = label or f"all_gather of {describe(tensor)}"
+        return self._move(Collective("all_gather", label, self.members, (self.size, *tensor.shape)), tensor)
 
     def all_to_all(self, tensor: torch.Tensor) -> torch.Tensor:
         """Send `tensor[i]` to the member at position `i`, and stack what arrives."""
-        if self.size == 1:
-            return _copy(tensor)
         counts, label = [tensor.numel() // self.size] * self.size, f"all_to_all of {describe(tensor)}"
-        flat = self._transport(tensor).all_to_all(label, self.members, tensor.flatten(), counts, counts)
-        return flat.view(tensor.shape)
+        call = Collective("all_to_all", label, self.members, (tensor.numel(),), (counts, counts))
+        return self._move(call, tensor.flatten()).view(tensor.shape)
 
     def exchange(self, flat: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
         """All-to-all of a flat tensor, with counts of elements that may differ from rank to rank."""
-        if self.size == 1:
-            return _copy(flat)
-        transport = self._transport(flat, graph_can=self.graph.carries_uneven_exchange)
-        return transport.all_to_all(f"all_to_all of {flat.dtype}", self.members, flat, sent, received)
+        label, shape = f"all_to_all of {flat.dtype}", (sum(received),)
+        return self._move(Collective("all_to_all", label, self.members, shape, (sent, received), True), flat)
 
     def barrier(self, label: str = "barrier") -> None:
         if self.size > 1:
@@ -121,33 +130,34 @@ class Group:
         payload = self.broadcast(payload if self.index == source else payload.new_empty(length), source)
         return value if self.index == source else pickle.loads(payload.numpy().tobytes())
 
-    def _reducing(self, method: str, label: str, tensor: torch.Tensor, op: str) -> torch.Tensor:
-        is_inexact = tensor.is_floating_point() or tensor.is_complex()
-        if op not in REDUCE_OPS or (op == "avg" and not is_inexact) or (op.startswith("b") and is_inexact):
-            raise DDPXError(f"{label} is not defined.")
-        transport = self._transport(tensor)
-        if op != "avg":
-            return getattr(transport, method)(label, self.members, tensor, op)
-        return getattr(transport, method)(label, self.members, tensor, "sum") / self.size
+    def _move(self, call: Collective, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size == 1:
+            return _copy(tensor if tensor.shape == call.shape else tensor.reshape(call.shape))
+        return self._transport(call, tensor).run(call, tensor)
 
-    def _transport(self, tensor: torch.Tensor, graph_can: bool = True) -> Transport:
-        if tensor.is_sparse or tensor.device.type not in ("cpu", "xla"):
+    def _transport(self, call: Collective, tensor: torch.Tensor) -> Transport:
+        if tensor.is_sparse or not (tensor.is_cpu or self.backend.holds(tensor)):
             raise DDPXError(
-                f"Collectives take dense CPU or XLA tensors, not {tensor.layout} on {tensor.device}."
+                f"Collectives take dense tensors on the CPU or on {self.backend.device}, "
+                f"not {tensor.layout} on {tensor.device}."
             )
-        traceable = xla.on_device(tensor) and graph_can and self.graph.carries(self.members)
-        if traceable and (self.is_lazy or xla.in_compiled_step()):
-            return self.graph
-        self._prepare_host()
-        return self.host
+        if not self.transport.takes(call, tensor, self.may_queue):
+            self._prepare_host()
+            return HostTransport(self.backend, self.channel_of)
+        for other in self.all_transports:
+            if other is not self.transport:
+                other.make_way()
+        return self.transport
 
     def _prepare_host(self) -> None:
         """All of a rank's collectives must reach the channels in the order of the program."""
         trace.prevent_replay("runs a collective on the host")
-        if not xla.in_compiled_step() and self.graph.has_unlaunched():
-            xla.launch_pending()
-        self.graph.drain()
-        reads.check_values()  # Before the other ranks go on to report or save what this one spoiled.
+        for transport in self.all_transports:
+            transport.make_way()
+
+
+def _ready(result: torch.Tensor) -> Callable[[], torch.Tensor]:
+    return lambda: result
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,6 @@
 """This process's membership in a job: joining it, its groups, and leaving it."""
 
 import atexit
-import contextlib
 import math
 import os
 import sys
@@ -11,23 +10,22 @@ from collections.abc import Sequence
 from datetime import timedelta
 from types import TracebackType
 
-import torch
 import torch.distributed as dist
 
-from ddpx.collectives import rendezvous
+from ddpx.backend import Backend
 from ddpx.collectives.channel import Channel
-from ddpx.collectives.gloo import GraphTransport, HostTransport
 from ddpx.collectives.group import Group
-from ddpx.collectives.monitor import Monitor
-from ddpx.collectives.native import NativeTransport
-from ddpx.collectives.stopping import StopAgreement
-from ddpx.collectives.transport import Members, Transport
+from ddpx.collectives.host import HostTransport
 from ddpx.errors import DDPXError
-from ddpx.runtime import devices, processes, reads, xla, xm_routing
-from ddpx.runtime.devices.base import Device
-from ddpx.runtime.placement import Placement
+from ddpx.host import processes
+from ddpx.membership import rendezvous
+from ddpx.membership.identity import Placement
+from ddpx.membership.monitor import Monitor
+from ddpx.membership.stopping import StopAgreement
+from ddpx.patches import Changes, Span, patch
+from ddpx.transport import Members, Transport
 
-# How long a rank may stay inside XLA, where nothing can interrupt it, after another rank has failed.
+# How long a rank may wait for its device, where nothing can interrupt it, after another rank has failed.
 _STUCK_SECONDS = 10.0
 _current: "Job | None" = None
 
@@ -40,10 +38,12 @@ def seconds(timeout: float | timedelta) -> float:
 
 
 class Job:
-    def __init__(
-        self, device: Device, placement: Placement, timeout: float, store: dist.Store | None
-    ) -> None:
+    # The back end in use. One process may start several, which take turns.
+    backend: Backend
+
+    def __init__(self, placement: Placement, timeout: float, store: dist.Store | None = None) -> None:
         self.placement, self.timeout = placement, timeout
+        self.transports: dict[Backend, Transport] = {}
         self._pid = os.getpid()
         self._channels: dict[tuple[int, ...], Channel] = {}
         self._cpu_clock = (time.monotonic(), time.process_time(), True)
@@ -53,25 +53,29 @@ class Job:
         self.monitor = Monitor(placement.rank, self.meeting.links, self._is_compiling)
         self.monitor.on_tick = self._exit_if_stuck
         self.stop = StopAgreement(self.monitor, placement.world_size)
-        device.agree(placement, self.meeting.store)
-        self.device = devices.start(device, placement)
-        self._host = HostTransport(self.channel)
-        self.transport: Transport = self._host
-        self.transport = self._graph_transport()
-        self.world = self.group(range(placement.world_size))
-        reads.access.has_unlaunched_collectives = self.transport.has_unlaunched
-        reads.access.raise_if_collective_failed = self.transport.raise_if_failed
-        self.world.barrier("joining the job")
+
+    def use(self, backend: Backend) -> None:
+        """Go on with this back end, or with the one like it that has started already."""
+        started = {(each.name, each.kind): each for each in self.transports}
+        if (backend := started.get((backend.name, backend.kind), backend)) not in self.transports:
+            self.transports[backend] = backend.start(self)
+        self.backend = backend
+
+    @property
+    def world(self) -> Group:
+        return self.group(range(self.placement.world_size))
 
     def channel(self, ranks: tuple[int, ...]) -> Channel:
         if ranks not in self._channels:
             self._channels[ranks] = Channel(ranks, self.meeting, self.monitor, lambda: self.timeout)
         return self._channels[ranks]
 
-    def group(self, ranks: Sequence[int]) -> Group:
-        ranks = tuple(ranks)
+    def group(self, ranks: Sequence[int], backend: Backend | None = None) -> Group:
+        """A back end that is still starting has the host's transport."""
+        ranks, backend = tuple(ranks), backend or self.backend
         members = Members(ranks, (ranks,) if len(ranks) == self.placement.world_size else None)
-        return Group(members, self.placement.rank, self.transport, self._host, self.channel)
+        transport = self.transports.get(backend) or HostTransport(backend, self.channel)
+        return Group(members, self.placement.rank, backend, transport, self.channel, self.transports.values())
 
     def fail(self, error: BaseException) -> None:
         """Tell the other ranks that this one will not call any more collectives, and why."""
@@ -83,37 +87,26 @@ class Job:
     def has_failed(self) -> bool:
         return self.monitor.rank in self.monitor.departures
 
-    def _graph_transport(self) -> Transport:
-        if self.placement.world_size > 1:
-            xm_routing.install(self.placement, lambda groups: self._xm_group(groups).lazy())
-        if self.device.has_collectives:
-            return NativeTransport(self._replica_ids(), self.placement.rank)
-        return GraphTransport(self.channel, lambda reason: self.monitor.leave(reason, is_failure=True))
-
-    def _replica_ids(self) -> list[int]:
-        everyone = self.group(range(self.placement.world_size))
-        return everyone.gather_objects(self.device.replica_id(self.placement), "joining the job")
-
-    def _xm_group(self, groups: list[list[int]]) -> Group:
-        return self.world.subgroup(groups) if groups else self.world
-
     def _is_compiling(self) -> bool:
-        """XLA's counters say so, and the process is busy: a user may have reset only some of the counters."""
+        """A back end says so, and the process is busy: a user may have reset some of its counters."""
         since, used, was_busy = self._cpu_clock
         if (now := time.monotonic()) - since > 0.5:
             was_busy = time.process_time() - used > 0.02 * (now - since)
             self._cpu_clock = (now, time.process_time(), was_busy)
-        return was_busy and xla.is_compiling()
+        return was_busy and any(backend.is_compiling() for backend in list(self.transports))
 
     def _exit_if_stuck(self) -> None:
-        """XLA's own collectives, and its compiler, wait with no way out but to end the process."""
-        since, now = reads.access.blocked_since, time.monotonic()
-        if since is None:
-            return
+        """A device's own collectives, and its compiler, wait with no way out but to end the process."""
+        for transport in list(self.transports.values()):
+            if (since := transport.blocked_since()) is not None:
+                self._limit_wait(since, transport.waits_unseen)
+
+    def _limit_wait(self, since: float, is_unseen: bool) -> None:
+        now = time.monotonic()
         failure = self.monitor.first_failure()
         if failure is not None and now - max(since, failure.at) > _STUCK_SECONDS:
             processes.exit_now(f"Rank {self.placement.rank} gave up waiting for its device: {failure.reason}")
-        if not self.device.has_collectives:
+        if not is_unseen:
             return
         self.monitor.is_waiting = now - since > 1
         peers = list(self.monitor.peers.items())
@@ -130,26 +123,11 @@ class Job:
             )
 
     def leave(self) -> None:
-        if os.getpid() != self._pid or self.placement.world_size == 1:
+        if os.getpid() != self._pid:
             return
-        transport, monitor = self.transport, self.monitor
-        if not self.has_failed:
-            # The other ranks may be waiting in a collective that this one traced and never needed.
-            with contextlib.suppress(RuntimeError):
-                if transport.has_unlaunched():
-                    xla.launch_pending()
-        # torch_xla's own exit handler waits with the GIL held, and exits with code 1 on a stored error.
-        reads.access.raise_if_collective_failed = lambda: None
-        for _ in range(2):
-            with contextlib.suppress(RuntimeError):
-                xla.wait_for_device()
-        if isinstance(transport, GraphTransport) and transport.failure and not transport.failure_was_raised:
-            processes.exit_now(transport.failure)
-        if not self.has_failed and reads.access.kernel_failure is None:
-            try:
-                reads.check_values()
-            except DDPXError as error:
-                processes.exit_now(str(error))
+        for transport in self.transports.values():
+            transport.close(self.has_failed)
+        monitor = self.monitor
         monitor.leave(f"rank {monitor.rank} has exited", is_failure=False)
         # Rank 0 holds the store and passes on the news, which the others need for as long as they run.
         deadline = time.monotonic() + self.timeout
@@ -159,41 +137,46 @@ class Job:
             time.sleep(0.02)
 
 
-def _report_uncaught_errors(job: Job) -> None:
+@patch("`sys.excepthook`, in a job of several ranks", Span.PROCESS, "The others must hear why a rank ended")
+def _report_uncaught_errors(changes: Changes, job: Job) -> None:
     previous = sys.excepthook
 
     def report(kind: type[BaseException], error: BaseException, stack: TracebackType | None) -> None:
         previous(kind, error, stack)
         job.fail(error)
 
-    sys.excepthook = report
+    changes.set(sys, "excepthook", report)
 
 
-def join(device: Device, placement: Placement, timeout: float) -> Job:
+def join(backend: Backend, placement: Placement, timeout: float) -> Job:
     """Join the job, or return the one that this process is in. A job of one can give way to a larger one."""
-    global _current
     if _current is not None:
-        devices.start(device, placement)
         have = _current.placement
-        if placement.world_size == 1 or (have.rank, have.world_size) == (
-            placement.rank,
-            placement.world_size,
-        ):
+        is_same = (have.rank, have.world_size) == (placement.rank, placement.world_size)
+        if placement.world_size == 1 or is_same:
+            _current.use(backend)
             _current.timeout = timeout
             return _current
-        if have.world_size > 1 or device.has_collectives:
+        if have.world_size > 1 or any(each.starts_once for each in _current.transports):
             raise DDPXError(
                 f"This process is rank {have.rank} of {have.world_size}, and cannot become "
                 f"rank {placement.rank} of {placement.world_size}. Start a new process."
             )
     # An earlier `init_process_group` has the port. Its store serves as well.
     shares_store = dist.is_initialized() and dist.get_world_size() == placement.world_size > 1
-    store = dist.distributed_c10d._get_default_store() if shares_store else None
-    _current = Job(device, placement, timeout, store)
-    xla.set_seed(torch.initial_seed() + placement.rank)
-    _report_uncaught_errors(_current)
-    atexit.register(_current.leave)
-    return _current
+    job = Job(placement, timeout, dist.distributed_c10d._get_default_store() if shares_store else None)
+    job.use(backend)
+    job.world.barrier("joining the job")
+    make_current(job)
+    if placement.world_size > 1:
+        _report_uncaught_errors.keep(job)
+        atexit.register(job.leave)
+    return job
+
+
+def make_current(job: Job) -> None:
+    global _current
+    _current = job
 
 
 def current() -> Job:

@@ -5,11 +5,11 @@ from typing import Any, overload
 import torch
 import torch.distributed as dist
 
-from ddpx.collectives import autograd, backend
+from ddpx import trace
+from ddpx.collectives import autograd, process_group
 from ddpx.collectives.channel import describe, list_by_rank
 from ddpx.collectives.group import Group
 from ddpx.errors import DDPXError
-from ddpx.runtime import trace, xla
 
 
 def _padded(tensor: torch.Tensor, dim: int, length: int) -> torch.Tensor:
@@ -45,21 +45,21 @@ class _GatherOnHost(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, dim: int, lengths: list[int], group: Group) -> torch.Tensor:
         ctx.layout = dim, lengths, group
-        (values,) = xla.download([tensor])
+        (values,) = group.backend.read([tensor])
         rows = group.all_gather(_padded(values, dim, max(lengths)))
         whole = torch.cat(
             [row.narrow(dim, 0, length) for row, length in zip(rows, lengths, strict=True)], dim
         )
-        return xla.upload([whole])[0] if xla.on_device(tensor) else whole
+        return whole if tensor.is_cpu else group.backend.upload([whole])[0]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
         dim, lengths, group = ctx.layout
-        (values,) = xla.download([gradient])
+        (values,) = group.backend.read([gradient])
         parts = torch.stack([_padded(part, dim, max(lengths)) for part in values.split(lengths, dim)])
         own = group.reduce_scatter(parts).narrow(dim, 0, lengths[group.index])
-        return xla.upload([own])[0] if xla.on_device(gradient) else own, None, None, None
+        return own if gradient.is_cpu else group.backend.upload([own])[0], None, None, None
 
 
 def _gather_padded(
@@ -73,7 +73,7 @@ def _gather_padded(
     dim, length = dim % tensor.dim(), torch.tensor(tensor.shape[dim], device="cpu")
     padded = _padded(tensor, dim, max_size)
     rows = autograd.all_gather(padded, group, f"all_gather_uneven(dim={dim}), padded to {describe(padded)}")
-    lengths = group.all_gather(trace.feed(lambda: length) if xla.on_device(tensor) else length)
+    lengths = group.all_gather(length if tensor.is_cpu else trace.feed(lambda: length, group.backend.upload))
     return torch.cat(rows.unbind(), dim), lengths
 
 
@@ -97,7 +97,7 @@ def all_gather_uneven(
     With `max_size`, the result has a static shape and does not cut a compiled step: it is
     `(rows, lengths)`, where each rank's part of `rows` is padded with zeros to `max_size`.
     """
-    members = backend.group_of(group)
+    members = process_group.group_of(group)
     if max_size is not None:
         return _gather_padded(tensor, dim, members, max_size)
     lengths = _agree_on_lengths(tensor, dim, members)

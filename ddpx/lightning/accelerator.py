@@ -1,18 +1,19 @@
-"""Accelerators that stand for an XLA device of each kind. Lightning's own accept only its own strategies."""
+"""Accelerators that stand for ddpx's devices. Lightning's own accept only its own strategies."""
 
-import os
-import warnings
 from typing import Any
 
 import torch
 from lightning.pytorch.accelerators import Accelerator
 
+from ddpx import backends
 from ddpx.errors import DDPXError
-from ddpx.runtime import hardware
+from ddpx.host import hardware
+from ddpx.membership import identity
 
 
 class DDPXAccelerator(Accelerator):
     kind: str
+    backend = "xla"
 
     def setup_device(self, device: torch.device) -> None:
         pass
@@ -21,9 +22,7 @@ class DDPXAccelerator(Accelerator):
         pass
 
     def get_device_stats(self, device: Any) -> dict[str, Any]:
-        from ddpx.runtime import devices
-
-        return dict(devices.describe(self.kind).memory_stats())
+        return backends.create(self.backend, self.kind).memory()
 
     @classmethod
     def name(cls) -> str:  # type: ignore[override]
@@ -35,7 +34,7 @@ class DDPXAccelerator(Accelerator):
 
     @classmethod
     def auto_device_count(cls) -> int:  # type: ignore[override]
-        return int(os.environ.get("LOCAL_WORLD_SIZE") or hardware.device_count(cls.kind))
+        return identity.local_world_size() or hardware.device_count(cls.kind)
 
     @classmethod
     def parse_devices(cls, devices: Any) -> int:  # type: ignore[override]
@@ -49,7 +48,8 @@ class DDPXAccelerator(Accelerator):
 
     @staticmethod
     def get_parallel_devices(devices: int) -> list[torch.device]:
-        return [torch.device("xla", index) for index in range(devices)]
+        """Lightning asks the class, which knows no back end. The strategy corrects the type."""
+        return [torch.device("cpu")] * devices
 
 
 class CpuAccelerator(DDPXAccelerator):
@@ -64,11 +64,10 @@ class GpuAccelerator(DDPXAccelerator):
     kind = "gpu"
 
 
-def accelerator_for(requested: str | Accelerator) -> DDPXAccelerator:
-    if isinstance(requested, DDPXAccelerator):
-        return requested
+def accelerator_for(requested: str | Accelerator, backend: str) -> DDPXAccelerator:
     name = requested if isinstance(requested, str) else requested.name()
-    kind = hardware.choose_device({"cuda": "gpu", "xla": "tpu"}.get(name, name))
-    if kind != "cpu":  # Lightning knows only its own accelerators.
-        warnings.filterwarnings("ignore", f"{kind.upper()} available but not used")
-    return {"cpu": CpuAccelerator, "tpu": TpuAccelerator, "gpu": GpuAccelerator}[kind]()
+    kind = backends.choose_device(backend, {"cuda": "gpu", "xla": "tpu"}.get(name, name))
+    kinds = {"cpu": CpuAccelerator, "tpu": TpuAccelerator, "gpu": GpuAccelerator}
+    accelerator = requested if isinstance(requested, DDPXAccelerator) else kinds[kind]()
+    accelerator.backend = backend
+    return accelerator

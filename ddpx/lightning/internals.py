@@ -1,10 +1,10 @@
 """Reaches into Lightning's private parts. tests/lightning/test_internals.py fails when they move."""
 
-import contextlib
 import dataclasses
 import functools
 import inspect
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,16 +17,21 @@ from lightning.fabric.strategies.launchers.subprocess_script import (
 from lightning.fabric.utilities import imports
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.strategies.launchers.launcher import _Launcher
+from lightning.pytorch.trainer import setup
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
 
+from ddpx.patches import Changes
+
 Launcher = _Launcher
 ResultCollection = _ResultCollection
-_MISSING = object()
 
 
-def choose_plugins_for(
-    is_ours: Callable[[Any], bool], accelerator_for: Callable[[Any], Any], precision_for: Callable[[Any], Any]
+def choose_plugins(
+    changes: Changes,
+    backend_of: Callable[[Any], str | None],
+    accelerator_for: Callable[[Any, str], Any],
+    precision_for: Callable[[Any, Any], Any],
 ) -> None:
     """Let a strategy pick its accelerator and precision plugin from the Trainer's flags.
 
@@ -34,24 +39,33 @@ def choose_plugins_for(
     """
     connector: Any = _AcceleratorConnector
     initialize, init_precision = connector.__init__, connector._check_and_init_precision
+    log_device_info = setup._log_device_info
 
     @functools.wraps(initialize)
     def with_accelerator(*args: Any, **kwargs: Any) -> None:
         call = inspect.signature(initialize).bind(*args, **kwargs)
         call.apply_defaults()
-        if is_ours(strategy := call.arguments["strategy"]):
-            call.arguments["accelerator"] = accelerator_for(call.arguments["accelerator"])
+        if backend := backend_of(strategy := call.arguments["strategy"]):
+            call.arguments["accelerator"] = accelerator_for(call.arguments["accelerator"], backend)
             if not isinstance(strategy, str):  # Left by an earlier Trainer.
                 strategy._accelerator = strategy._precision_plugin = strategy.parallel_devices = None
                 strategy.cluster_environment = None
         initialize(*call.args, **call.kwargs)
 
     def with_precision(self: Any) -> Any:
-        if is_ours(self.strategy):
-            return precision_for(self._precision_plugin_flag or self._precision_flag)
+        if backend_of(self.strategy):
+            return precision_for(self._precision_plugin_flag or self._precision_flag, self.accelerator)
         return init_precision(self)
 
-    connector.__init__, connector._check_and_init_precision = with_accelerator, with_precision
+    def with_device_info(trainer: pl.Trainer) -> None:
+        with warnings.catch_warnings():
+            if backend_of(trainer.strategy):  # Lightning knows only its own accelerators.
+                warnings.filterwarnings("ignore", f"{trainer.accelerator.name().upper()} available but not")
+            log_device_info(trainer)
+
+    changes.set(connector, "__init__", with_accelerator)
+    changes.set(connector, "_check_and_init_precision", with_precision)
+    changes.set(setup, "_log_device_info", with_device_info)
 
 
 def is_interactive() -> bool:
@@ -108,23 +122,19 @@ def called_by_lightning() -> bool:
 class Loops:
     """One Trainer's loops and connectors. `restore` undoes every change made through this object."""
 
-    def __init__(self, trainer: pl.Trainer) -> None:
+    def __init__(self, trainer: pl.Trainer, changes: Changes | None = None) -> None:
         self.trainer = trainer
         self._fit, self._epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._logging = trainer._logger_connector
         self._evaluating = (self._epoch.val_loop, trainer.validate_loop, trainer.test_loop)
-        self._undo = contextlib.ExitStack()
+        self.changes = changes or Changes()
 
     def restore(self) -> None:
-        self._undo.close()
+        self.changes.close()
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
         getattr(owner, name)  # Fails here if Lightning has renamed it.
-        before = vars(owner).get(name, _MISSING)
-        setattr(owner, name, value)
-        self._undo.callback(
-            lambda: delattr(owner, name) if before is _MISSING else setattr(owner, name, before)
-        )
+        self.changes.set(owner, name, value)
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Calls of the method go to `wrapper(original, *args)`."""
@@ -271,10 +281,9 @@ class Loops:
         stock = connector._slurm_sigusr_handler_fn
 
         def requeue(should_save: bool) -> None:
-            with contextlib.ExitStack() as undo:
+            with Changes() as changes:
                 if not should_save:
-                    vars(self.trainer)["save_checkpoint"] = lambda path: None
-                    undo.callback(vars(self.trainer).pop, "save_checkpoint")
+                    changes.set(self.trainer, "save_checkpoint", lambda path: None)
                 stock(self.trainer.strategy.cluster_environment.requeue_signal, None)  # type: ignore[attr-defined,arg-type]
 
         self.replace(connector, "_slurm_sigusr_handler_fn", lambda *_: handler())

@@ -7,20 +7,18 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import lightning.pytorch as pl
 import torch
 
 from ddpx.collectives import job
 from ddpx.errors import DDPXError
+from ddpx.host import processes
+from ddpx.host.spawn import spawn
 from ddpx.lightning import internals
-from ddpx.runtime import processes
-from ddpx.runtime.placement import Placement
-from ddpx.runtime.spawn import spawn
-
-if TYPE_CHECKING:
-    from ddpx.lightning.strategy import DDPXStrategy
+from ddpx.lightning.ranks import RankedStrategy
+from ddpx.membership.identity import Placement
 
 
 class Launcher(internals.Launcher):
@@ -29,7 +27,7 @@ class Launcher(internals.Launcher):
     A notebook cannot be run again, so there each call sends the Trainer to new processes.
     """
 
-    def __init__(self, strategy: "DDPXStrategy") -> None:
+    def __init__(self, strategy: RankedStrategy) -> None:
         self._strategy = strategy
         self._has_fitted = False
 

@@ -4,11 +4,10 @@ import zlib
 
 import torch
 
-from ddpx.collectives import backend
+from ddpx.collectives import process_group
 from ddpx.collectives.channel import list_by_rank
 from ddpx.collectives.group import Group
 from ddpx.errors import DDPXError
-from ddpx.runtime import xla
 
 _ADVICE = "With sync_dist=True, every rank must log the same keys"
 
@@ -26,9 +25,9 @@ def reduce(name: str, value: torch.Tensor, reduction: str, members: Group | None
     """
     if members is None or members.size == 1:
         return value
-    if not xla.in_compiled_step():  # On the host it compiles nothing.
-        (value,) = xla.download([value])
-    op = backend.op_name(reduction).replace("mean", "avg")
+    if members.backend.prefers_host:
+        (value,) = members.backend.read([value])
+    op = process_group.op_name(reduction).replace("mean", "avg")
     tagged = torch.cat([value.reshape(1), _tag(name).to(value.device, value.dtype)])
     combined = members.all_reduce(tagged, op)
     return torch.cat([combined[:1], combined[1:] / members.size]) if op == "sum" else combined

@@ -4,6 +4,7 @@ import dataclasses
 import os
 from dataclasses import dataclass
 
+from ddpx import backends
 from ddpx.errors import DDPXError
 from ddpx.parallel.buckets import check_cap
 
@@ -25,12 +26,14 @@ class Options:
     hlo_dir: Folder
     profile_dir: Folder
     cache_dir: Folder
+    backend: str = "xla"
 
     def __post_init__(self) -> None:
         check_cap(self.bucket_cap_mb)
         for field in dataclasses.fields(self):
             if field.type is bool and not isinstance(value := getattr(self, field.name), bool):
                 raise DDPXError(f"{field.name}={value!r} is neither True nor False.")
+        backends.check(self.backend, vars(self))
         if self.zero_group_size is not None and not self.zero:
             raise DDPXError("zero_group_size is set, but zero is not.")
 
@@ -40,5 +43,12 @@ class Options:
             raise DDPXError(f"zero_group_size={size!r} does not divide the {world_size} ranks.")
 
     def that_ranks_must_share(self) -> dict[str, object]:
-        names = ("bucket_cap_mb", "find_unused_parameters", "zero", "zero_group_size", "skip_nonfinite")
+        names = (
+            "bucket_cap_mb",
+            "find_unused_parameters",
+            "zero",
+            "zero_group_size",
+            "skip_nonfinite",
+            "backend",
+        )
         return {name: getattr(self, name) for name in names}

@@ -1,4 +1,4 @@
-"""Lightning's own precision plugins, pointed at XLA, with clipping that knows of ZeRO and skipped steps."""
+"""Lightning's own precision plugins, with clipping that knows of layouts and skipped steps."""
 
 from lightning.pytorch.plugins.precision import HalfPrecision, MixedPrecision, Precision
 from lightning.pytorch.utilities import GradClipAlgorithmType
@@ -14,20 +14,11 @@ class FullPrecision(Precision):
         clip_val: float = 0.0,
         gradient_clip_algorithm: GradClipAlgorithmType = GradClipAlgorithmType.NORM,
     ) -> None:
-        from ddpx.step import optimizers
+        from ddpx.optim import updates
 
-        optimizer = getattr(optimizer, "optimizer", optimizer)
-        if clip_val > 0 and (update := optimizers.update_of(optimizer)) is not None:
-            update.check_gradients(optimizer)
-            parameters = [p for p in optimizers.parameters_of(optimizer) if p.grad is not None]
-            if (sharding := update.state.sharding) and sharding.holds_only_shards_of(parameters):
-                if gradient_clip_algorithm == GradClipAlgorithmType.NORM:
-                    sharding.clip_by_norm(parameters, clip_val)
-                else:
-                    for parameter in parameters:
-                        sharding.gradient_of(parameter).clamp_(-clip_val, clip_val)
-                return
-        Precision.clip_gradients(self, optimizer, clip_val, gradient_clip_algorithm)
+        if clip_val > 0:
+            by_norm = gradient_clip_algorithm == GradClipAlgorithmType.NORM
+            updates.clip(getattr(optimizer, "optimizer", optimizer), clip_val, by_norm)
 
 
 class MixedBfloat16(FullPrecision, MixedPrecision):
@@ -43,9 +34,14 @@ class TrueBfloat16(FullPrecision, HalfPrecision):
 _PLUGINS = {"32-true": FullPrecision, "bf16-mixed": MixedBfloat16, "bf16-true": TrueBfloat16}
 
 
-def precision_for(requested: str | Precision) -> Precision:
-    if isinstance(requested, FullPrecision):
-        return requested
+def precision_for(requested: str | Precision, device_type: str) -> Precision:
+    plugin = requested if isinstance(requested, FullPrecision) else _named(requested)
+    if isinstance(plugin, MixedPrecision):
+        plugin.device = device_type
+    return plugin
+
+
+def _named(requested: str | Precision) -> Precision:
     if isinstance(requested, Precision):
         if type(requested) not in (Precision, MixedPrecision, HalfPrecision):
             raise DDPXError(

@@ -4,7 +4,6 @@ import math
 import os
 import signal
 import time
-from multiprocessing.process import BaseProcess
 from typing import Any
 
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -12,10 +11,10 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from ddpx.collectives.group import Group
 from ddpx.collectives.job import Job
+from ddpx.host import workers
 from ddpx.lightning.checkpoints import AtomicCheckpointIO
 from ddpx.lightning.internals import Loops
-from ddpx.runtime import workers
-from ddpx.step.explain import log
+from ddpx.log import log
 
 # A validation that ends this soon is worth the wait: a resumed run would do it all again.
 SECONDS_TO_FINISH_VALIDATING = 5.0
@@ -31,7 +30,7 @@ class Preemption:
         strategy: Any = self._trainer.strategy
         requeue_signal = getattr(strategy.cluster_environment, "requeue_signal", None)
         signals = [signal.SIGTERM, requeue_signal] if requeue_signal else [signal.SIGTERM]
-        loops.replace(BaseProcess, "start", workers.sheltering_start(signals))
+        loops.changes.enter_context(workers.sheltered.applied(signals))
         self._requeue = loops.on_requeue_signal(self._note_requeue_signal)
         if self._is_fitting:
             loops.on_sigterm(self._note_signal)

@@ -6,8 +6,9 @@ from typing import Any
 
 import lightning.pytorch as pl
 
+from ddpx import trace
 from ddpx.lightning import internals
-from ddpx.runtime import trace
+from ddpx.patches import Changes, Span, patch
 
 _OPERATIONS = "eq ne lt le gt ge bool hash index int float neg abs str repr format"
 _ARITHMETIC = "add sub mul truediv floordiv mod divmod pow and or xor lshift rshift"
@@ -47,7 +48,7 @@ def _watched(name: str, original: Any) -> property:
     return property(read, original.fset, doc=original.__doc__)
 
 
-@functools.cache
-def watch_trainers() -> None:
+@patch("The Trainer's progress, under replay", Span.RUN, "A replay would freeze what a step read of it")
+def watched_trainers(changes: Changes) -> None:
     for name in ("global_step", "current_epoch", "is_last_batch", "sanity_checking"):
-        setattr(pl.Trainer, name, _watched(name, getattr(pl.Trainer, name)))
+        changes.wrap(pl.Trainer, name, functools.partial(_watched, name))

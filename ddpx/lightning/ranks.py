@@ -1,6 +1,5 @@
 """The part of the strategy that joins a job and talks to its other ranks."""
 
-import os
 from typing import Any, TypeVar
 
 import torch
@@ -8,11 +7,10 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities import rank_zero_only
 
-from ddpx.collectives import autograd, backend, job
+from ddpx.collectives import autograd, job, process_group
 from ddpx.collectives.group import Group
-from ddpx.errors import DDPXError
-from ddpx.runtime import xla
-from ddpx.runtime.placement import Placement
+from ddpx.membership import identity
+from ddpx.membership.identity import Placement
 
 T = TypeVar("T")
 
@@ -20,12 +18,15 @@ T = TypeVar("T")
 class RankedStrategy(ParallelStrategy):
     is_distributed = True
     num_nodes = 1
+    last_report: dict[str, Any]
     # None until this process has joined, which in a notebook it never does.
     _group: Group | None = None
 
     @property
     def root_device(self) -> torch.device:
-        return torch.device("xla", 0)
+        return (
+            self._group.backend.device if self._group else (self.parallel_devices or [torch.device("cpu")])[0]
+        )
 
     @property
     def num_processes(self) -> int:
@@ -42,14 +43,9 @@ class RankedStrategy(ParallelStrategy):
     @property
     def node_rank(self) -> int:
         # A compose file gives RANK, where Lightning looks for NODE_RANK.
-        is_unsaid = (
-            isinstance(self.cluster_environment, LightningEnvironment) and "NODE_RANK" not in os.environ
-        )
-        if is_unsaid and os.environ.get("RANK", "").isdigit():
-            counts_hosts = os.environ.get("WORLD_SIZE") == str(self.num_nodes)
-            stride = 1 if counts_hosts else self.num_processes
-            return int(os.environ["RANK"]) // stride if self.num_nodes > 1 else 0
-        return super().node_rank
+        is_plain = isinstance(self.cluster_environment, LightningEnvironment)
+        derived = identity.node_rank_from_rank(self.num_processes, self.num_nodes) if is_plain else None
+        return super().node_rank if derived is None else derived
 
     @property
     def world_size(self) -> int:
@@ -72,32 +68,11 @@ class RankedStrategy(ParallelStrategy):
         environment = self.cluster_environment
         assert environment is not None
         # With LOCAL_RANK, this is a script being run again, which may use one replica before it uses several.
-        is_settled = job.current_or_none() is not None or "LOCAL_RANK" in os.environ
-        if environment.world_size() == 1 and (is_settled or os.environ.get("WORLD_SIZE", "1") == "1"):
+        is_settled = job.current_or_none() is not None or identity.has_local_rank()
+        if environment.world_size() == 1 and (is_settled or identity.is_alone()):
             return Placement()
         if isinstance(environment, LightningEnvironment):
-            if (size := os.environ.get("WORLD_SIZE")) not in (
-                None,
-                str(environment.world_size()),
-                str(self.num_nodes),
-            ):
-                raise DDPXError(
-                    f"WORLD_SIZE={size} contradicts devices={self.num_processes} "
-                    f"and num_nodes={self.num_nodes}."
-                )
-            if self.num_nodes == 1 and "LOCAL_RANK" not in os.environ and os.environ.get("RANK", "0") != "0":
-                raise DDPXError(
-                    f"RANK={os.environ['RANK']} contradicts num_nodes=1, where this process starts the other "
-                    f"ranks. For one replica a host, pass devices=1 and num_nodes={environment.world_size()}."
-                )
-            if self.num_nodes > 1 and (
-                lacking := [n for n in ("MASTER_ADDR", "MASTER_PORT") if n not in os.environ]
-            ):
-                raise DDPXError(
-                    f"num_nodes={self.num_nodes}, but the environment lacks {', '.join(lacking)}."
-                )
-            if self.num_nodes > 1 and not {"NODE_RANK", "GROUP_RANK", "RANK"} & os.environ.keys():
-                raise DDPXError(f"num_nodes={self.num_nodes}, but the environment lacks NODE_RANK.")
+            identity.check_layout(self.num_processes, self.num_nodes)
         return Placement(
             rank=environment.global_rank(),
             world_size=environment.world_size(),
@@ -115,16 +90,17 @@ class RankedStrategy(ParallelStrategy):
         return self._group.broadcast_object(obj, src) if self._group else obj
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        """In place, as in DDP. Outside a step a scalar returns on the host, where it compiles nothing."""
+        """In place, as in DDP. A scalar returns on the host where the back end prefers that."""
         if not isinstance(tensor, torch.Tensor) or (members := self._members(group)) is None:
             return tensor
-        op = backend.op_name(reduce_op or "sum").replace("mean", "avg")
-        values = xla.download([tensor])[0] if tensor.dim() == 0 and not xla.in_compiled_step() else tensor
+        op = process_group.op_name(reduce_op or "sum").replace("mean", "avg")
+        backend = members.backend
+        values = backend.read([tensor])[0] if tensor.dim() == 0 and backend.prefers_host else tensor
         if op == "avg" and not tensor.is_floating_point():
             return members.all_reduce(values) / members.size
         result = members.all_reduce(values, op)
-        xla.overwrite(tensor, result)
-        return tensor if xla.on_device(result) else result
+        backend.write(tensor, result)
+        return tensor if backend.holds(result) else result
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         vote = torch.tensor(bool(decision), device="cpu")
@@ -136,4 +112,4 @@ class RankedStrategy(ParallelStrategy):
         return autograd.all_gather(tensor, members) if sync_grads else members.all_gather(tensor)
 
     def _members(self, group: Any) -> Group | None:
-        return self._group and backend.members(group, self._group)
+        return self._group and process_group.members(group, self._group)

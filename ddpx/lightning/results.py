@@ -13,11 +13,11 @@ import torch
 from lightning.pytorch.utilities.data import extract_batch_size
 from torchmetrics import Metric
 
-from ddpx.collectives import backend
+from ddpx import trace
+from ddpx.collectives import process_group
 from ddpx.collectives.group import Group
 from ddpx.lightning import named_sync
 from ddpx.lightning.internals import Loops, ResultCollection
-from ddpx.runtime import trace, xla
 
 _LONGEST_QUEUE = 1024
 
@@ -73,7 +73,7 @@ class DeferredResults(ResultCollection):
             is_shared = options["sync_dist"] and not options["rank_zero_only"]
             if is_shared and options["on_step"]:
                 synced = value.to(torch.promote_types(value.dtype, torch.float32), copy=True)
-                members = backend.members(options["sync_dist_group"], self._group)
+                members = process_group.members(options["sync_dist_group"], self._group)
                 synced = named_sync.reduce(name, synced, reduction, members if self.can_sync_step else None)
             is_weighted = options["on_epoch"] and reduction in ("mean", "avg")
             if options["batch_size"] is None and is_weighted and self.batch is not None:
@@ -115,7 +115,7 @@ class DeferredResults(ResultCollection):
                 group = sync.group if item.is_tensor else item.value.process_group
                 names_by_group.setdefault(group, []).append(item.meta.name)
         for group, names in names_by_group.items():
-            members = backend.members(group, self._group)
+            members = process_group.members(group, self._group)
             named_sync.require_same_names(names, members)
         for item in due:
             self._get_cache(item, on_step=False)
@@ -141,10 +141,9 @@ class DeferredResults(ResultCollection):
             self._flush()
         super().reset(metrics, fx)
 
-    @staticmethod
-    def _get_cache(result_metric: Any, on_step: bool) -> torch.Tensor | None:
+    def _get_cache(self, result_metric: Any, on_step: bool) -> torch.Tensor | None:  # type: ignore[override]
         value = ResultCollection._get_cache(result_metric, on_step)
-        return None if value is None else xla.download([value])[0]
+        return None if value is None else self._group.backend.read([value])[0]
 
     def _sync(self, value: torch.Tensor, **options: Any) -> torch.Tensor:
         return self._sync_on_host(value, **options) if self._synced is None else self._synced
@@ -161,7 +160,7 @@ class DeferredResults(ResultCollection):
             if i in ends or (entry.call.options["on_epoch"] and entry.call.metric is None)
         ]
         tensors = [value for entry in needed for value in entry[1:] if isinstance(value, torch.Tensor)]
-        read = dict(zip(map(id, tensors), xla.download(tensors), strict=True))
+        read = dict(zip(map(id, tensors), self._group.backend.read(tensors), strict=True))
         current_loader = self.dataloader_idx
         try:
             for call, value, synced in needed:

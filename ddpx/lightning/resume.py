@@ -1,39 +1,39 @@
 """What each rank must save, beyond Lightning's own state, to go on exactly where it stopped."""
 
+import functools
 import random
 from typing import Any
 
 import numpy as np
 import torch
 
+from ddpx.backend import Backend
 from ddpx.lightning import internals
 from ddpx.lightning.internals import Loops
 from ddpx.lightning.loaders import TrainingLoaders
-from ddpx.runtime import generator
-from ddpx.step.explain import log
+from ddpx.log import log
 
 _QUIET_SKIP = 100
 
 
-def _random_state(loaders: TrainingLoaders) -> dict[str, Any]:
+def _random_state(loaders: TrainingLoaders, backend: Backend) -> dict[str, Any]:
     """In types that `weights_only=True` loads."""
     kind, keys, *rest = np.random.get_state()
     version, words, spare = random.getstate()
     return {
         "loaders": [each.get_state() for each in loaders.generators()],
         "torch": torch.default_generator.get_state(),
-        "device": list(generator.state()),
+        **backend.random_state(),
         "numpy": [kind, torch.from_numpy(np.asarray(keys, dtype=np.int64)), *rest],
         "python": [version, torch.tensor(words), spare],
     }
 
 
-def _set_random_state(loaders: TrainingLoaders, state: dict[str, Any]) -> None:
+def _set_random_state(loaders: TrainingLoaders, backend: Backend, state: dict[str, Any]) -> None:
     for each, saved in zip(loaders.generators(), state["loaders"], strict=False):
         each.set_state(saved)
     torch.default_generator.set_state(state["torch"])
-    if "device" in state:
-        generator.restore(generator.State(*state["device"]))
+    backend.set_random_state(state)
     kind, keys, *rest = state["numpy"]
     np.random.set_state((kind, keys.numpy().astype(np.uint32), *rest))
     version, words, spare = state["python"]
@@ -43,9 +43,11 @@ def _set_random_state(loaders: TrainingLoaders, state: dict[str, Any]) -> None:
 class DataPosition:
     """Lightning saves rank 0's loader alone, and restarts it before the sampler knows its epoch."""
 
-    def __init__(self, loops: Loops) -> None:
+    def __init__(self, loops: Loops, backend: Backend) -> None:
         self._loops, self._loaders = loops, TrainingLoaders(loops)
-        self._at_epoch_start = self._at_validation_start = _random_state(self._loaders)
+        self._random_state = functools.partial(_random_state, self._loaders, backend)
+        self._set_random_state = functools.partial(_set_random_state, self._loaders, backend)
+        self._at_epoch_start = self._at_validation_start = self._random_state()
         self._resuming: dict[str, Any] | None = None
         loops.before_loader_starts(self._note_epoch_start)
         loops.before_validation(self._note_validation_start)
@@ -59,7 +61,7 @@ class DataPosition:
             return self._resuming
         own = {
             "loaders": self._loaders.states_after_trained_batches(internals.loader_states(checkpoint)),
-            "random": _random_state(self._loaders),
+            "random": self._random_state(),
             "random_at_epoch_start": self._at_epoch_start,
         }
         if internals.is_in_validation(checkpoint):
@@ -76,15 +78,15 @@ class DataPosition:
         self._resuming = of_this_rank or {"loaders": loaders}
 
     def _note_epoch_start(self) -> None:
-        self._at_epoch_start = _random_state(self._loaders)
+        self._at_epoch_start = self._random_state()
 
     def _note_validation_start(self) -> None:
-        self._at_validation_start = _random_state(self._loaders)
+        self._at_validation_start = self._random_state()
 
     def _restore_generators(self) -> None:
         """Before the epoch's hooks, which may draw or seed."""
         if self._resuming is not None and "random" in self._resuming:
-            _set_random_state(self._loaders, self._resuming["random"])
+            self._set_random_state(self._resuming["random"])
 
     def _resume(self) -> None:
         saved, self._resuming = self._resuming, None
@@ -102,7 +104,7 @@ class DataPosition:
             return
         self._loops.end_epoch_as_usual()
         if is_own:
-            _set_random_state(loaders, saved["random_at_epoch_start"])
+            self._set_random_state(saved["random_at_epoch_start"])
         self._note_epoch_start()
         if loaders.can_resume and saved["loaders"]:
             loaders.continue_epoch(saved["loaders"], skip=0)
@@ -114,4 +116,4 @@ class DataPosition:
                 )
             loaders.continue_epoch([], skip=done)
         if is_own:
-            _set_random_state(loaders, saved["random"])
+            self._set_random_state(saved["random"])

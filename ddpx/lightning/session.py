@@ -10,16 +10,18 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from ddpx.collectives.group import Group
 from ddpx.collectives.job import Job
 from ddpx.errors import DDPXError
+from ddpx.journal import Journal
 from ddpx.lightning.internals import Loops
 from ddpx.lightning.options import Options
 from ddpx.lightning.preemption import Preemption
 from ddpx.lightning.report import RunClock
 from ddpx.lightning.resume import DataPosition
-from ddpx.lightning.steps import CompiledSteps, hook_inside_the_step
-from ddpx.parallel.reducer import Reducer
-from ddpx.runtime import xla
-from ddpx.step import optimizers
-from ddpx.step.explain import Journal
+from ddpx.lightning.steps import Steps, hook_inside_the_step
+from ddpx.optim import updates
+from ddpx.parallel.layout import Layout
+from ddpx.parallel.synchronizer import Synchronizer
+from ddpx.parallel.zero import Zero
+from ddpx.patches import Changes
 
 _HOOKS_THAT_SEE_GRADIENTS = (
     "backward",
@@ -31,19 +33,16 @@ _HOOKS_THAT_SEE_GRADIENTS = (
 
 
 class Session:
-    def __init__(self, trainer: pl.Trainer, job: Job, group: Group, options: Options) -> None:
+    def __init__(self, trainer: pl.Trainer, job: Job, group: Group, options: Options, run: Changes) -> None:
         self.trainer, self.job, self.group, self.options = trainer, job, group, options
-        self.loops = Loops(trainer)
+        self.backend, self.loops = group.backend, Loops(trainer, run)
         self.is_fitting = trainer.state.fn == "fit"
         self.journal = Journal(strict=options.strict, speaks=group.index == 0)
-        self.clock = RunClock(self.journal, self._folder(options.profile_dir))
-        self.steps = CompiledSteps(
-            self.loops, group, job.device, self.journal, options.replay, self._folder(options.hlo_dir)
-        )
-        self.position = DataPosition(self.loops)
-        self.reducer: Reducer | None = None
+        self.clock = RunClock(self.journal, self.backend, self._folder(options.profile_dir))
+        self.steps = Steps(self.loops, group, self.journal, options.replay, self._folder(options.hlo_dir))
+        self.position = DataPosition(self.loops, self.backend)
+        self.synchronizer: Synchronizer | None = None
         self.skipped_before: list[int] = []
-        self._needs_whole_gradients = False
         # Only rank 0 need have the files from which Lightning picks "last" or "best".
         self.loops.around_checkpoint_choice(group.broadcast_object)
         self.loops.around_fetch(self.clock.start_fetch, self.clock.end_fetch)
@@ -55,49 +54,38 @@ class Session:
 
     def prepare_to_train(self) -> None:
         module, options = self.trainer.lightning_module, self.options
-        if sparse := [
-            name for name, layer in module.named_modules() if getattr(layer, "sparse", False) is True
-        ]:
-            raise DDPXError(
-                f"{sparse[0]} has sparse=True, and XLA has no sparse gradients. Set sparse=False."
-            )
-        self.reducer = Reducer(module, self.group, options.bucket_cap_mb, options.find_unused_parameters)
+        layout = Layout(module, self.group, options.bucket_cap_mb, options.find_unused_parameters)
+        layout = Zero(layout, options.zero_group_size) if options.zero else layout
         # A hook may read gradients on one rank alone, which must not start a collective.
-        self._needs_whole_gradients = (
+        keep_whole = (
             not module.automatic_optimization
             or hook_inside_the_step(self.trainer) is not None
             or any(is_overridden(hook, module, pl.LightningModule) for hook in _HOOKS_THAT_SEE_GRADIENTS)
         )
+        self.synchronizer = Synchronizer(layout, keep_whole)
+        self.loops.changes.callback(self.synchronizer.close)
         for number, optimizer in enumerate(self.trainer.optimizers):
             name = type(optimizer).__name__
-            if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
+            if self.backend.compiles and isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
                 raise DDPXError(f"ddpx does not support {name}, whose step cannot be one graph.")
-            update = optimizers.update_of(optimizer)
-            if options.zero:
-                optimizers.shard(optimizer, self.reducer, options.zero_group_size)
+            if self.backend.compiles or options.skip_nonfinite:
+                updates.by_rule(optimizer, self.backend)
+            layout.attach(optimizer)
             if options.skip_nonfinite:
-                if update is None:
+                if (update := updates.update_of(optimizer)) is None:
                     raise DDPXError(
                         f"skip_nonfinite works with the optimizers of torch.optim, and not with {name}."
                     )
                 update.skip_nonfinite_steps(dict(enumerate(self.skipped_before)).get(number, 0))
 
-    def reduce_gradients(self) -> None:
-        assert self.reducer is not None
-        self.reducer.reduce(self._needs_whole_gradients)
-
     def skipped_steps(self) -> list[int]:
         """For each optimizer that skips steps, how many it has skipped."""
-        updates = [
-            optimizers.update_of(optimizer) for optimizer in self.trainer.optimizers if self.is_fitting
-        ]
-        return [
-            int(xla.download([update.skips["count"]])[0]) for update in updates if update and update.skips
-        ]
+        found = map(updates.update_of, self.trainer.optimizers if self.is_fitting else ())
+        return [int(self.backend.read([each.skips["count"]])[0]) for each in found if each and each.skips]
 
     def report(self) -> dict[str, Any]:
         skipped = sum(self.skipped_steps()) if self.options.skip_nonfinite else None
-        return self.clock.report(self.reducer.plan if self.reducer else [], skipped)
+        return self.clock.report(self.synchronizer.layout.plan if self.synchronizer else [], skipped)
 
     def resume_state(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """What a checkpoint needs besides Lightning's own state. Every rank calls this."""
@@ -118,7 +106,7 @@ class Session:
         """Bring metrics and optimizers to the host, and return the `resume_state` for any later save."""
         self.clock.stop_profile()
         self.loops.catch_up_on_metrics()
-        if self.reducer is None:
+        if self.synchronizer is None:
             return {}
         # After an error the loaders may be broken, and asking for their state would hide that error.
         is_sound = not self.trainer.interrupted
@@ -126,6 +114,6 @@ class Session:
             self.resume_state({"loops": {"fit_loop": self.trainer.fit_loop.state_dict()}}) if is_sound else {}
         )
         for optimizer in self.trainer.optimizers:
-            if (update := optimizers.update_of(optimizer)) is not None:
+            if (update := updates.update_of(optimizer)) is not None:
                 update.release(optimizer)
         return state

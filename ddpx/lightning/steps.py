@@ -1,4 +1,4 @@
-"""Hand each of a Trainer's batches to the compiled step."""
+"""Hand each of a Trainer's batches to the back end."""
 
 import functools
 import inspect
@@ -17,17 +17,16 @@ from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import DistributedSampler
 
+from ddpx import trace
+from ddpx.backend import Call, Step
 from ddpx.collectives.group import Group
+from ddpx.journal import Journal
 from ddpx.lightning.internals import Loops
 from ddpx.lightning.loaders import TrainingLoaders
-from ddpx.lightning.progress import BatchIndex, watch_trainers
+from ddpx.lightning.progress import BatchIndex, watched_trainers
 from ddpx.lightning.results import DeferredResults
+from ddpx.nested import named_leaves
 from ddpx.parallel import replicas
-from ddpx.runtime import generator, trace, xla
-from ddpx.runtime.devices.base import Device
-from ddpx.step.arguments import named_leaves
-from ddpx.step.explain import Journal
-from ddpx.step.runner import Call, StepRunner
 
 _HOOKS_INSIDE_THE_STEP = (
     "on_before_zero_grad",
@@ -48,18 +47,19 @@ def hook_inside_the_step(trainer: pl.Trainer) -> str | None:
     return None
 
 
-class CompiledSteps:
+class Steps:
     def __init__(
-        self, loops: Loops, group: Group, device: Device, journal: Journal, replay: bool, hlo_dir: Path | None
+        self, loops: Loops, group: Group, journal: Journal, replay: bool, hlo_dir: Path | None
     ) -> None:
         self._loops, self._trainer, self._group, self._journal = loops, loops.trainer, group, journal
         self._loaders = TrainingLoaders(loops)
         self._module = loops.trainer.lightning_module
         # Like eager dropout, each call of `predict` or `test` draws anew unless it is seeded anew.
         is_seeded = self._trainer.state.fn == "fit" or "PL_GLOBAL_SEED" in os.environ
-        self.seed = torch.initial_seed() if is_seeded else int(torch.randint(2**62, (), device="cpu"))
-        generator.forget_seeding()
-        self._seed_at()
+        draws_anew = group.backend.compiles and not is_seeded
+        self.seed = int(torch.randint(2**62, (), device="cpu")) if draws_anew else torch.initial_seed()
+        self._seed_at(anew=True)
+        self._index = BatchIndex if replay else int
         self.before_shared_batch: Callable[[], None] = lambda: None
         self._buffers_may_differ = False
         self._shared_batches: list[float] = []
@@ -68,10 +68,11 @@ class CompiledSteps:
         # The end of each epoch and of the run is checked anyway.
         options["replays_before_first_check"] = 64
         self._runners = {
-            name: StepRunner(name=name, device=device, journal=journal, replay=replay, **options)
+            name: group.backend.runner(Step(name=name, journal=journal, replay=replay, **options))
             for name in _STEP_NAMES
         }
-        watch_trainers()
+        if replay:
+            loops.changes.enter_context(watched_trainers.applied())
         loops.around_optimization(self._train)
         loops.around_sampler_choice(self._without_repeats)
         loops.evaluate_without_inference_mode()
@@ -96,7 +97,7 @@ class CompiledSteps:
             ]
             if is_automatic and is_first:  # When torch's DDP does it.
                 replicas.broadcast(list(self._module.buffers()), self._group)
-            output = run(BatchIndex(batch_idx))
+            output = run(self._index(batch_idx))
             steps = [(tracker, name, getattr(tracker, name) - count) for tracker, name, count in counts]
             trace.on_replay(functools.partial(_advance, steps))
             return output
@@ -149,7 +150,7 @@ class CompiledSteps:
         if isinstance(results := self._loops.active_results, DeferredResults):
             results.can_sync_step = is_shared
         call = Call(
-            function=lambda: step(batch, *map(BatchIndex, indexes[:1]), *indexes[1:]),
+            function=lambda: step(batch, *map(self._index, indexes[:1]), *indexes[1:]),
             arguments={"batch": batch, "is_shared": is_shared},
             number=self._trainer.global_step,
             phase=f"loader {loader}" if loader else "",
@@ -169,7 +170,7 @@ class CompiledSteps:
 
         self._seed_at(_STEP_NAMES.index(name), *position)
         call.function = step_with_logs
-        output, entries = self._runners[name].run(call)
+        output, entries = self._runners[name](call)
         if entries:
             results.extend(entries)
         return output
@@ -180,13 +181,12 @@ class CompiledSteps:
         position = () if self._trainer.training else (loops.evaluation_batch_idx,)
         self._seed_at(len(_STEP_NAMES), loops.batches_trained + 1, *(index + 1 for index in position))
 
-    def _seed_at(self, *position: int) -> None:
+    def _seed_at(self, *position: int, anew: bool = False) -> None:
         """From the position alone, so that a resumed run draws what the unbroken one did.
 
         Once a hook or a step has seeded torch, the draws follow from that instead, as they do in eager.
         """
-        if generator.users_origin() is None:
-            xla.set_seed(hash((self.seed, self._group.rank, *position)))
+        self._group.backend.seed_at(hash((self.seed, self._group.rank, *position)), anew)
 
     def _without_repeats(
         self, choose: Callable[..., Any], loader: Any, shuffle: bool, mode: Any = None

@@ -8,29 +8,29 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
-import torch.distributed as dist
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from ddpx import api
-from ddpx.collectives import backend, job
+from ddpx import api, backends
+from ddpx.checkpoint.reading import KEY, require_state_dict
+from ddpx.checkpoint.writing import snapshot
+from ddpx.collectives import job
 from ddpx.errors import DDPXError
 from ddpx.lightning import checkpoints, report
 from ddpx.lightning.accelerator import DDPXAccelerator
-from ddpx.lightning.checkpoint_reading import FORMAT_VERSION, KEY, require_state_dict
 from ddpx.lightning.launcher import Launcher
 from ddpx.lightning.options import Folder, Options
 from ddpx.lightning.ranks import RankedStrategy
 from ddpx.lightning.session import Session
 from ddpx.parallel import batch_norm, replicas
-from ddpx.runtime import live_tensors, reads, xla
+from ddpx.patches import Changes
 
 
 class DDPXStrategy(RankedStrategy):
-    """Data-parallel training on XLA, one process a replica, with each step compiled as one graph.
+    """Data-parallel training, one process a replica.
 
     Args:
         bucket_cap_mb: The most gradient data in one collective.
@@ -44,8 +44,9 @@ class DDPXStrategy(RankedStrategy):
         cpu_kernels: On a CPU, use ATen's kernels where they beat XLA's.
         async_save: Write checkpoints in the background.
         hlo_dir: Write each step graph's HLO here.
-        profile_dir: Write an XLA profile of five training batches here.
+        profile_dir: Write a profile of five training batches here.
         cache_dir: Keep compiled graphs here, on a device that can load them.
+        backend: "xla" compiles each step as one graph. "eager" runs it as plain PyTorch.
     """
 
     strategy_name = "ddpx"
@@ -66,6 +67,7 @@ class DDPXStrategy(RankedStrategy):
         hlo_dir: Folder = None,
         profile_dir: Folder = None,
         cache_dir: Folder = None,
+        backend: str = "xla",
     ) -> None:
         super().__init__()
         self.options = Options(
@@ -82,11 +84,12 @@ class DDPXStrategy(RankedStrategy):
             hlo_dir=hlo_dir,
             profile_dir=profile_dir,
             cache_dir=cache_dir,
+            backend=backend,
         )
-        self.last_report: dict[str, Any] = {}
+        self.last_report = {}
         self._own_io = checkpoints.AtomicCheckpointIO(async_save)
         self._session: Session | None = None
-        self._made_process_group = self._syncs_gradients = False
+        self._syncs_gradients = False
         self._loaded_path: Any = None
         self._last_resume_state: dict[str, Any] = {}
 
@@ -97,6 +100,9 @@ class DDPXStrategy(RankedStrategy):
     # Setting up
 
     def _configure_launcher(self) -> None:
+        assert isinstance(self.accelerator, DDPXAccelerator)
+        if (kind := backends.device_type(self.options.backend, self.accelerator.kind)) != "cpu":
+            self.parallel_devices = [torch.device(kind, index) for index in range(self.num_processes)]
         self.options.check_world_size(self.world_size)
         if self.options.async_save and self._checkpoint_io is not None:
             raise DDPXError("async_save is set, but a CheckpointIO plugin does the saving.")
@@ -108,16 +114,16 @@ class DDPXStrategy(RankedStrategy):
         self._group = None
         self.set_world_ranks()
         place, was_joined = self.placement(), job.current_or_none()
-        if self.options.replay:
-            live_tensors.start_tracking()
-        joined = api.start(self.accelerator.kind, place, self.options.timeout, self.options.cache_dir)
-        is_alone_in_larger_job = place.world_size == 1 and was_joined is joined
-        self._group = joined.group([joined.placement.rank]) if is_alone_in_larger_job else joined.world
+        backend = backends.create(self.options.backend, self.accelerator.kind)
+        with contextlib.ExitStack() as unless_started:
+            run = unless_started.enter_context(Changes())
+            joined = api.start(run, backend, place, **vars(self.options))
+            is_alone_in_larger_job = place.world_size == 1 and was_joined is joined
+            self._group = joined.group([joined.placement.rank]) if is_alone_in_larger_job else joined.world
+            self._session = Session(self.lightning_module.trainer, joined, self._group, self.options, run)
+            unless_started.pop_all()
         rank_zero_only.rank = joined.placement.rank  # type: ignore[attr-defined]
-        self._made_process_group = backend.install()
-        joined.device.use_host_kernels(self.options.cpu_kernels)
         self._syncs_gradients = True
-        self._session = Session(self.lightning_module.trainer, joined, self._group, self.options)
         self._own_io.start()
 
     def setup(self, trainer: pl.Trainer) -> None:
@@ -162,12 +168,15 @@ class DDPXStrategy(RankedStrategy):
         self._running.clock.start_batch(min(most, trainer.num_training_batches))
 
     def backward(self, closure_loss: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        if not self._syncs_gradients or not closure_loss.requires_grad:
+        synchronizer = self._session.synchronizer if self._session else None
+        if synchronizer is None or not self._syncs_gradients:
             return super().backward(closure_loss, optimizer, *args, **kwargs)
         # At the end of the backward pass itself, so that every hook sees averaged gradients.
-        at_end = torch.autograd.Variable._execution_engine.queue_callback
-        with closure_loss.register_hook(lambda _: at_end(self._running.reduce_gradients)):
+        synchronizer.expect_backward([closure_loss], must_reduce=True, is_certain=True)
+        try:
             return super().backward(closure_loss, optimizer, *args, **kwargs)
+        finally:
+            synchronizer.expect_nothing()
 
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
@@ -202,10 +211,7 @@ class DDPXStrategy(RankedStrategy):
         self._checkpoint_io = io
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        own: dict[str, Any] = checkpoint.get(KEY, {}) | {
-            "format_version": FORMAT_VERSION,
-            "world_size": self.world_size,
-        }
+        own: dict[str, Any] = {"world_size": self.world_size}
         if "optimizer_states" in checkpoint:
             session = self._session
             own |= (
@@ -216,7 +222,8 @@ class DDPXStrategy(RankedStrategy):
         else:
             self.barrier("saving a checkpoint")  # Where a rank that met a bad value says so.
         if self.is_global_zero:
-            self.checkpoint_io.save_checkpoint(_on_host(checkpoint | {KEY: own}), filepath, storage_options)
+            read = self._group.backend.read if self._group else list
+            self.checkpoint_io.save_checkpoint(snapshot(checkpoint, own, read), filepath, storage_options)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         """Rank 0 reads the file and sends it on, so hosts need not share a disk."""
@@ -260,10 +267,10 @@ class DDPXStrategy(RankedStrategy):
     # Taking down
 
     def on_train_end(self) -> None:
-        xla.wait_for_device()
+        self._running.backend.wait()
         self.last_report = self._running.report()
         if self.is_global_zero:
-            report.show(self.last_report)
+            report.show(self.last_report, self._running.backend.compiles)
 
     def on_exception(self, exception: BaseException) -> None:
         session = self._session
@@ -276,7 +283,7 @@ class DDPXStrategy(RankedStrategy):
             return
         try:
             # After a failure, the device holds no values that could be read.
-            is_lost = session.trainer.interrupted and reads.access.kernel_failure is not None
+            is_lost = session.trainer.interrupted and session.backend.is_lost
             if not session.job.has_failed and not is_lost:
                 self._last_resume_state = session.finish() or self._last_resume_state
                 batch_norm.revert(session.trainer.lightning_module)
@@ -284,29 +291,6 @@ class DDPXStrategy(RankedStrategy):
         finally:
             session.loops.restore()
             self.checkpoint_io.teardown()
-            # Lightning's own strategies would take the group of a job of one for theirs.
-            if self._made_process_group and session.job.world.size == 1:
-                dist.destroy_process_group()
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_session": None, "_group": None}
-
-
-def _on_host(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """A copy that training can no longer change, in which tied weights are still one tensor."""
-    copies: dict[Any, torch.Tensor] = {}
-
-    def copy(tensor: torch.Tensor) -> torch.Tensor:
-        key = (
-            tensor.untyped_storage()._cdata,
-            tensor.storage_offset(),
-            tensor.shape,
-            tensor.stride(),
-            tensor.dtype,
-        )
-        is_whole = tensor.nbytes == tensor.untyped_storage().nbytes()
-        if key not in copies or not is_whole:
-            copies[key] = xla.download([tensor])[0] if xla.on_device(tensor) else tensor.detach().clone()
-        return copies[key]
-
-    return checkpoints.map_tensors(checkpoint, copy)

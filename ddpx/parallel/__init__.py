@@ -1,1 +1,1 @@
-"""Data parallelism: buckets, gradient reduction, ZeRO and synchronized batch norm."""
+"""Data parallelism: buckets, the layouts, and when gradients are averaged."""

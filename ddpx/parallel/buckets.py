@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -48,9 +47,3 @@ def plan_buckets(tensors: Iterable[tuple[str, torch.Tensor]], bucket_cap_mb: flo
 def pack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     flat = [tensor.detach().reshape(-1) for tensor in tensors]
     return torch.cat(flat) if len(flat) > 1 else flat[0]
-
-
-def unpack(flat: torch.Tensor, shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
-    """Copies, not views: on XLA, writing to one view of a buffer rewrites the whole buffer."""
-    parts: Any = torch.split_with_sizes_copy(flat, [math.prod(shape) for shape in shapes])  # type: ignore[func-returns-value]
-    return [torch.view_copy(part, shape) for part, shape in zip(parts, shapes, strict=True)]

@@ -11,8 +11,7 @@ from torch import nn
 from ddpx.collectives.channel import describe, list_by_rank
 from ddpx.collectives.group import Group
 from ddpx.errors import DDPXError
-from ddpx.parallel.buckets import pack, plan_buckets, unpack
-from ddpx.runtime import xla
+from ddpx.parallel.buckets import pack, plan_buckets
 
 _BROADCAST_MB = 64
 
@@ -39,21 +38,21 @@ def check_same_model(module: nn.Module, group: Group, settings: dict[str, Any]) 
 
 
 def broadcast(tensors: Sequence[torch.Tensor], group: Group) -> None:
-    """Give `tensors` the first rank's bits: in the graph inside a compiled step, and at once outside."""
+    """Give `tensors` the first rank's bits."""
     if group.size == 1:
         return
-    in_graph = xla.in_compiled_step()
+    backend = group.backend
+    on_host = backend.prefers_host
     # Through `.data`, since a buffer may be saved for a backward pass that is still to come.
     numbered = [(str(i), tensor.data) for i, tensor in enumerate(tensors) if tensor.numel()]
     by_number = dict(numbered)
     for bucket in plan_buckets(numbered, _BROADCAST_MB):
         targets = [by_number[number] for number in bucket.names]
-        flat = group.broadcast(pack(targets if in_graph else xla.download(targets)))
-        if in_graph or group.index != 0:
-            for target, value in zip(
-                targets, unpack(flat, [target.shape for target in targets]), strict=True
-            ):
-                xla.overwrite(target, value)
+        flat = group.broadcast(pack(backend.read(targets) if on_host else targets))
+        # In a graph, all ranks run the same program.
+        if group.index != 0 or (backend.compiles and not on_host):
+            for target, value in zip(targets, backend.split(flat, [t.shape for t in targets]), strict=True):
+                backend.write(target, value)
 
 
 def copy_from_first_rank(module: nn.Module, group: Group) -> None:

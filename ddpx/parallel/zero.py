@@ -5,129 +5,160 @@ rank. So all ranks trace the same update, and parameter groups need no special c
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from ddpx.collectives.group import Group
 from ddpx.errors import DDPXError
-from ddpx.parallel.buckets import unpack
-from ddpx.runtime import xla
-from ddpx.runtime.corrections.value_checks import unchecked_row
+from ddpx.optim import updates
+from ddpx.parallel.layout import Layout
 
 
 class _ShardedGradient(torch.Tensor):
     """Stands in for `parameter.grad` while ranks hold only shards. Any use gathers the real values."""
 
-    sharding: "Sharding"
+    layout_of_shards: "Zero"
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for value in torch.utils._pytree.tree_leaves((args, kwargs)):
             if isinstance(value, cls):
-                value.sharding.gather_gradients()
+                value.layout_of_shards.gather_gradients()
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
 
-class Sharding:
-    def __init__(self, group: Group, group_size: int | None, buckets: list[list[nn.Parameter]]) -> None:
-        self.size = group.size if group_size is None else group_size
-        if (
-            isinstance(self.size, bool)
-            or not isinstance(self.size, int)
-            or self.size < 1
-            or group.size % self.size
-        ):
-            raise DDPXError(f"A ZeRO group size of {group_size!r} does not divide the {group.size} ranks.")
-        grid = torch.arange(group.size, device="cpu").view(-1, self.size)
-        self.group = group.subgroup(grid.tolist())
-        self.parameters: set[nn.Parameter] = set()
-        self._replicas = group.subgroup(grid.T.tolist())
-        self._buckets = buckets
-        # An input, not a constant: XLA's own collectives expect every rank to run the same program.
-        (self._index,) = xla.upload([torch.tensor([self.group.index], dtype=torch.int32, device="cpu")])
+class Zero(Layout):
+    """The parameters of optimizers that are not attached stay replicated."""
+
+    def __init__(self, replicated: Layout, group_size: int | None) -> None:
+        vars(self).update(vars(replicated))
+        ranks = self.group.size
+        self.size = ranks if group_size is None else group_size
+        if type(self.size) is not int or self.size < 1 or ranks % self.size:
+            raise DDPXError(f"A ZeRO group size of {group_size!r} does not divide the {ranks} ranks.")
+        grid = torch.arange(ranks, device="cpu").view(-1, self.size)
+        self._holders = self.group.subgroup(grid.tolist()).queued()
+        self._replicas = self.group.subgroup(grid.T.tolist()).queued()
+        self._own_row = self.backend.row_picker(self._holders.index)
+        self._sharded: set[nn.Parameter] = set()
         self._gradients: dict[nn.Parameter, torch.Tensor] = {}
 
-    def add(self, parameters: Sequence[nn.Parameter]) -> None:
-        if not self.parameters.issuperset(parameters):
-            if not {parameter for bucket in self._buckets for parameter in bucket}.issuperset(parameters):
-                raise DDPXError("ZeRO needs every parameter of the optimizer to belong to the model.")
-            self.parameters.update(parameters)
+    @classmethod
+    def of(cls, layout: Layout, group_size: int | None) -> "Zero":
+        if not isinstance(layout, cls):
+            return cls(layout, group_size)
+        if layout.size != (group_size or layout.group.size):
+            raise DDPXError(f"This model is already sharded over groups of {layout.size} ranks.")
+        return layout
 
-    def shard_shape(self, parameter: torch.Tensor) -> tuple[int]:
+    def attach(self, optimizer: torch.optim.Optimizer) -> None:
+        updates.restrict(optimizer, self, self.backend)
+
+    def adopt(self, parameters: Sequence[nn.Parameter]) -> None:
+        if not self._sharded.issuperset(parameters):
+            if not set(self.parameters.values()).issuperset(parameters):
+                raise DDPXError("ZeRO needs every parameter of the optimizer to belong to the model.")
+            self._sharded.update(parameters)
+
+    def shape_of(self, parameter: torch.Tensor) -> tuple[int]:
         return (math.ceil(parameter.numel() / self.size),)
 
-    def shard_of(self, whole: torch.Tensor) -> torch.Tensor:
-        if xla.on_device(whole):
-            return unchecked_row(self._rows(whole), self._index)
-        return torch.select_copy(self._rows(whole), 0, self.group.index)
+    def part_of(self, whole: torch.Tensor) -> torch.Tensor:
+        return self._own_row(self._rows(whole))
 
     def gradient_of(self, parameter: nn.Parameter) -> torch.Tensor:
-        """This rank's shard of the averaged gradient."""
-        assert parameter.grad is not None
         if isinstance(parameter.grad, _ShardedGradient):
             return self._gradients[parameter]
-        return self.shard_of(parameter.grad)
+        return self.part_of(super().gradient_of(parameter))
 
-    def holds_only_shards_of(self, parameters: Sequence[torch.Tensor]) -> bool:
-        return bool(parameters) and all(isinstance(p.grad, _ShardedGradient) for p in parameters)
+    def sum_over_parts(self, value: torch.Tensor) -> torch.Tensor:
+        return self._holders.all_reduce(value)
 
-    def reduce_scatter(self, parameters: list[nn.Parameter], compression: torch.dtype | None) -> None:
-        """Replace the gradients of one bucket with this rank's shards of their average."""
+    def begin_reducing(
+        self, parameters: list[nn.Parameter], in_background: bool, keep_whole: bool
+    ) -> Callable[[], None]:
+        whole = [parameter for parameter in parameters if keep_whole or parameter not in self._sharded]
+        sharded = [parameter for parameter in parameters if parameter in self._sharded and not keep_whole]
+        finishers = [super().begin_reducing(whole, in_background, keep_whole)] if whole else []
+        finishers += [self._begin_scattering(sharded, in_background)] if sharded else []
+
+        def finish() -> None:
+            for each in finishers:
+                each()
+
+        return finish
+
+    def _begin_scattering(self, parameters: list[nn.Parameter], in_background: bool) -> Callable[[], None]:
         with torch._C.DisableTorchFunctionSubclass():
             rows = torch.cat([self._rows(parameter.grad) for parameter in parameters], 1)  # type: ignore[arg-type]
-            total = self.group.lazy().reduce_scatter(rows.to(compression or rows.dtype))
-            total = self._replicas.lazy().all_reduce(total)
-            shards = unpack(total, [self.shard_shape(parameter) for parameter in parameters])
-            ranks = rows.new_full((), self.size * self._replicas.size)
+        dtype, sent = rows.dtype, rows.to(self.compression or rows.dtype)
+        total = self._holders.begin_reducing("reduce_scatter", sent, in_background=in_background)
+
+        def finish() -> None:
+            shards = self.backend.split(
+                self._replicas.all_reduce(total()), list(map(self.shape_of, parameters))
+            )
+            ranks = shards[0].new_full((), self.group.size, dtype=dtype)
             for parameter, shard in zip(parameters, shards, strict=True):
-                shard = shard.to(rows.dtype) / ranks
+                shard = shard.to(dtype) / ranks
                 # A further backward pass adds to the stand-in, which starts at zero.
                 is_further = isinstance(parameter.grad, _ShardedGradient)
                 self._gradients[parameter] = self._gradients[parameter] + shard if is_further else shard
                 stand_in = torch.zeros_like(parameter)
-                stand_in.__class__, stand_in.sharding = _ShardedGradient, self  # type: ignore[attr-defined]
+                stand_in.__class__, stand_in.layout_of_shards = _ShardedGradient, self  # type: ignore[attr-defined]
                 parameter.grad = stand_in
+
+        return finish
 
     def gather_gradients(self) -> None:
         shards = {p: shard for p, shard in self._gradients.items() if isinstance(p.grad, _ShardedGradient)}
         self._gradients.clear()
-        for parameter, whole in self.gather(shards).items():
+        for parameter, whole in self._gather(shards).items():
             gradient: Any = parameter.grad
             gradient.__class__ = torch.Tensor
-            del gradient.sharding
+            del gradient.layout_of_shards
             gradient.add_(whole)
 
-    def release_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
-        for parameter in parameters:
-            if self._gradients.pop(parameter, None) is not None and isinstance(
-                parameter.grad, _ShardedGradient
-            ):
-                parameter.grad = None
+    def clip(self, parameters: Sequence[nn.Parameter], limit: float, by_norm: bool) -> None:
+        if not all(isinstance(parameter.grad, _ShardedGradient) for parameter in parameters):
+            return super().clip(parameters, limit, by_norm)
+        shards = [self._gradients[parameter] for parameter in parameters]
+        if by_norm:
+            squares = torch.stack([shard.float().square().sum() for shard in shards]).sum()
+            scale = (limit / (self.sum_over_parts(squares).sqrt() + 1e-6)).clamp(max=1.0)
+        for shard in shards:
+            shard.mul_(scale.to(shard.dtype)) if by_norm else shard.clamp_(-limit, limit)
+        return None
 
-    def gather(self, shards: dict[nn.Parameter, torch.Tensor]) -> dict[nn.Parameter, torch.Tensor]:
+    def finish_update(self, parts: dict[nn.Parameter, torch.Tensor]) -> dict[nn.Parameter, torch.Tensor]:
+        for parameter in parts:
+            self._gradients.pop(parameter, None)
+            if isinstance(parameter.grad, _ShardedGradient):
+                parameter.grad = None
+        return self._gather(parts)
+
+    def state_to_keep(self, value: torch.Tensor) -> torch.Tensor:
+        return self.part_of(self.backend.read([value])[0])
+
+    def state_to_save(self, value: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+        if value.shape != self.shape_of(parameter):
+            return value
+        label = f"gathering ZeRO state of shape {tuple(parameter.shape)} (every rank must call state_dict)"
+        rows = self._holders.all_gather(self.backend.read([value])[0], label)
+        return _unpadded(rows, parameter.shape).clone()
+
+    def _gather(self, shards: dict[nn.Parameter, torch.Tensor]) -> dict[nn.Parameter, torch.Tensor]:
         """Whole tensors from every rank's shards, with one all-gather a bucket."""
         whole: dict[nn.Parameter, torch.Tensor] = {}
-        for bucket in self._buckets:
+        for bucket in self.buckets:
             if members := [parameter for parameter in bucket if parameter in shards]:
-                rows = self.group.lazy().all_gather(torch.cat([shards[parameter] for parameter in members]))
+                rows = self._holders.all_gather(torch.cat([shards[parameter] for parameter in members]))
                 parts = rows.split([len(shards[parameter]) for parameter in members], 1)
                 whole |= {p: _unpadded(part, p.shape) for p, part in zip(members, parts, strict=True)}
         return whole
-
-    def gather_on_host(self, shard: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-        label = f"gathering ZeRO state of shape {tuple(shape)} (every rank must call state_dict)"
-        return _unpadded(self.group.all_gather(xla.download([shard])[0], label), shape).clone()
-
-    def clip_by_norm(self, parameters: Sequence[nn.Parameter], max_norm: float) -> None:
-        shards = [self._gradients[parameter] for parameter in parameters]
-        squares = torch.stack([shard.float().square().sum() for shard in shards]).sum()
-        scale = (max_norm / (self.group.lazy().all_reduce(squares).sqrt() + 1e-6)).clamp(max=1.0)
-        for shard in shards:
-            shard.mul_(scale.to(shard.dtype))
 
     def _rows(self, whole: torch.Tensor) -> torch.Tensor:
         flat = whole.detach().reshape(-1)

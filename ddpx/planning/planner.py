@@ -11,12 +11,15 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ddpx import backends
 from ddpx.errors import DDPXError
+from ddpx.host import hardware
+from ddpx.host.spawn import spawn
 from ddpx.planning import advice, hlo
 from ddpx.planning.report import Memory, Plan, TracedStep
 from ddpx.planning.targets import Target
-from ddpx.runtime import compiler, cuda_plugin, hardware, stand_in
-from ddpx.runtime.spawn import spawn
+from ddpx.xla import cuda_plugin, stand_in
+from ddpx.xla.planning import compiler
 
 _NOTICE_SECONDS = 20
 _ERROR_LINES = 12
@@ -28,6 +31,9 @@ def make_plan(
     build: Callable[[], tuple[Any, Any]], target: Target, strategy: dict[str, Any], trainer: dict[str, Any]
 ) -> Plan:
     """`build()` is called in another process, and gives the LightningModule and one rank's batch."""
+    if strategy.get("backend") == "eager":
+        raise DDPXError("The eager back end has no graph to plan. Use the XLA back end.")
+    backends.check("xla")
     _require_compiler(target)
     with _progress(f"Tracing the step as rank 0 of {target.chips}"):
         step = _in_process(_TRACING_ENVIRONMENT, _trace, build, target, strategy, trainer)

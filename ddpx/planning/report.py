@@ -6,7 +6,7 @@ import textwrap
 from dataclasses import dataclass, field
 
 from ddpx.planning.hlo import Collective
-from ddpx.runtime.compiler import Compiled, Graph
+from ddpx.xla.planning.compiler import Compiled, Graph
 
 FORMAT_VERSION = 1
 

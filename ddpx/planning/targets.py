@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ddpx.errors import DDPXError
-from ddpx.runtime.cuda_plugin import GPU_MEMORY_SHARE
+from ddpx.xla.cuda_plugin import GPU_MEMORY_SHARE
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,8 +16,8 @@ from ddpx.lightning.strategy import DDPXStrategy
 from ddpx.planning import lone_rank
 from ddpx.planning.report import TracedStep
 from ddpx.planning.targets import Target
-from ddpx.runtime import reads, xla
-from ddpx.runtime.dry_run import DryRun
+from ddpx.xla import lazy, reads
+from ddpx.xla.planning.dry_run import DryRun
 
 # Accumulation has three graphs however long it is: its start, its middle and its end.
 _PHASES = 3
@@ -41,10 +41,10 @@ class _Watcher(pl.Callback):
     def on_train_batch_end(self, trainer: pl.Trainer, module: Any, *arguments: Any) -> None:
         if arguments[-1] + 1 < trainer.accumulate_grad_batches:
             return
-        fell_back = set(xla.fallback_counts()) - {"aten::_local_scalar_dense"}
+        fell_back = set(lazy.fallback_counts()) - {"aten::_local_scalar_dense"}
         self.step = TracedStep(
             graphs=self._dry_run.graphs,
-            cuts=list(trainer.strategy._running.journal.cuts),  # type: ignore[attr-defined]
+            cuts=list(trainer.strategy.report()["graph_cuts"]),  # type: ignore[attr-defined]
             fallbacks=sorted(fell_back),
             parameters=sum(parameter.numel() for parameter in module.parameters()),
         )

@@ -73,6 +73,7 @@ optimizer.lr: 0.08
 trainer: {max_epochs: 1, devices: 1, enable_progress_bar: false}
 callbacks: {stop: {_target_: lightning.pytorch.callbacks.EarlyStopping, monitor: loss, patience: 50}}
 """
+EAGER = "strategy.backend=eager"
 HALVING = [
     "+scheduler._target_=torch.optim.lr_scheduler.StepLR",
     "+scheduler.step_size=1",
@@ -137,7 +138,9 @@ def resumes(_, strategy):
     return Path("0.output").read_text()
 
 
-@pytest.mark.parametrize("strategy", ["strategy=ddpx", "strategy=ddp"])
+@pytest.mark.parametrize(
+    "strategy", ["strategy=ddpx", pytest.param(EAGER, marks=pytest.mark.eager), "strategy=ddp"]
+)
 def test_each_override_is_honoured_or_named(strategy):
     (printed,) = run_ranks(resumes, 1, strategy, join=False)
     assert "now in force: optimizer.lr=1e-05 (was 0.08), optimizer.weight_decay=0.5 (was 0.0)." in printed
@@ -145,9 +148,10 @@ def test_each_override_is_honoured_or_named(strategy):
     assert "its own values stay in force: optimizer.lr=0.08." in printed
 
 
+@pytest.mark.eager
 def test_a_file_that_cannot_be_read_stops_the_run_and_a_torn_one_is_kept(tmp_path):
     write_job(tmp_path)
-    command = [*TRAIN, "recipe=mine.yaml", "hydra.run.dir=run", "resume=auto", "trainer.devices=2"]
+    command = [*TRAIN, "recipe=mine.yaml", "hydra.run.dir=run", "resume=auto", "trainer.devices=2", EAGER]
     last = tmp_path / "run/checkpoints/last.ckpt"
     last.parent.mkdir(parents=True)
     torch.save({"state_dict": torch.ones(999)}, last)
@@ -164,13 +168,14 @@ def test_a_file_that_cannot_be_read_stops_the_run_and_a_torn_one_is_kept(tmp_pat
     assert {path: path.read_bytes() for path in before} == before
 
 
+@pytest.mark.eager
 def test_a_slurm_job_of_one_task_saves_and_asks_to_be_requeued(tmp_path):
     write_job(tmp_path)
     (tmp_path / "scontrol").write_text('#!/bin/sh\necho "$@" > request\n')
     (tmp_path / "scontrol").chmod(0o755)
     slurm = {"SLURM_JOB_ID": "77", "SLURM_NTASKS": "1", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
     signalling = ["+callbacks.signal._target_=mine.Signalling", "trainer.max_epochs=9", "hydra.run.dir=run"]
-    run(*TRAIN, "recipe=mine.yaml", *signalling, cwd=tmp_path, env=slurm, status=138)
+    run(*TRAIN, "recipe=mine.yaml", *signalling, EAGER, cwd=tmp_path, env=slurm, status=138)
     assert (tmp_path / "request").read_text() == "requeue 77\n"
     assert torch.load(tmp_path / "run/checkpoints/last.ckpt", weights_only=False)["global_step"] == 3
 
@@ -178,14 +183,15 @@ def test_a_slurm_job_of_one_task_saves_and_asks_to_be_requeued(tmp_path):
 def requeued(_):
     write_job(".")
     sys.path.insert(0, os.getcwd())
-    train("run")
+    train("run", EAGER)
     shutil.copy("run/checkpoints/last.ckpt", "run/hpc_ckpt_1.ckpt")
     os.environ.update(SLURM_NTASKS="1", SLURM_JOB_NAME="train", SLURM_PROCID="0", SLURM_LOCALID="0")
     os.environ.update(SLURM_NODEID="0")
-    train("run", "resume=auto", "trainer.max_epochs=3")
+    train("run", EAGER, "resume=auto", "trainer.max_epochs=3")
     final = torch.load("run/checkpoints/last.ckpt", weights_only=False)["state_dict"]["net.bias"]
     assert summary("run")["metrics"]["bias"] == final.item()
 
 
+@pytest.mark.eager
 def test_a_requeued_job_evaluates_its_final_weights():
     run_ranks(requeued, 1, join=False)

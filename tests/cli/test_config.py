@@ -5,10 +5,9 @@ from pathlib import Path
 
 import pytest
 import yaml
-from torchvision import models
 
 from ddpx import DDPXError
-from ddpx.cli import build, sources
+from ddpx.cli import build
 from ddpx.cli.compose import load
 from ddpx.cli.run_folder import RunFolder
 from tests.harness import FORMAT_1
@@ -89,8 +88,17 @@ def test_only_recipes_with_pure_steps_are_replayed(tmp_path):
     assert load([]).strategy["replay"] is True
 
 
-def test_the_models_on_offer_are_torchvisions():
-    assert sources.torchvision_classifiers() == models.list_models(module=models)
+def test_the_models_on_offer_are_torchvisions_classifiers():
+    assert load(["model=vit_b_16"]).model["name"] == "vit_b_16"
+    with pytest.raises(DDPXError, match=r"model=fcn_resnet50 does not exist.*convnet.*resnet50"):
+        load(["model=fcn_resnet50"])
+
+
+def test_the_eager_back_end_refuses_what_it_cannot_honour_but_not_pure_steps():
+    assert load(["strategy.backend=eager"]).strategy["replay"] is False
+    for override in ("replay=true", "strict=true", "cpu_kernels=false", "hlo_dir=x", "cache_dir=x"):
+        with pytest.raises(DDPXError, match=f"eager back end .* {override.partition('=')[0]}="):
+            load(["strategy.backend=eager", f"strategy.{override}"])
 
 
 def test_a_config_of_format_1_opens_whole():

@@ -7,8 +7,8 @@ import pytest
 
 from ddpx import DDPXError
 from ddpx.cli import compose, placement, sources
-from ddpx.runtime import hardware
-from ddpx.runtime.devices import tpu
+from ddpx.host import hardware
+from ddpx.xla.devices import tpu
 
 
 def settle(*overrides):
@@ -56,6 +56,7 @@ def test_the_tpu_recipe_takes_every_chip_of_the_slice(monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(tpu, "pod", lambda: tpu.Pod(("127.0.0.1", "127.0.0.2"), this_host=1))
     monkeypatch.setattr(hardware, "tpu_chips", lambda: 8)
+    monkeypatch.setattr(hardware, "has_libtpu", lambda: True)
     monkeypatch.setattr(hardware, "choose_device", lambda requested: "tpu")
     rehearsal, config = settle("recipe=resnet_tpu")
     assert (rehearsal, config.device, config.trainer.devices) == (False, "tpu", 8)

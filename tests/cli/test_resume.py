@@ -5,6 +5,7 @@ import socket
 import sys
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
@@ -28,9 +29,10 @@ class Faults(Callback):
 
 # Three epochs of 20 steps, with shuffling, dropout, a schedule, and augmentation in loader workers.
 JOB = """recipe=resnet_tpu model=convnet model.width=4 trainer.precision=32-true data.root=images
-data.image_size=8 data.batch_size=2 data.num_workers=1 trainer.max_epochs=3""".split()  # noqa: SIM905
+data.image_size=8 data.batch_size=2 data.num_workers=1 trainer.max_epochs=3 strategy.backend=eager""".split()  # noqa: SIM905
 
 
+@pytest.mark.eager
 def test_preemption_and_a_killed_rank_change_nothing(tmp_path):
     random = np.random.default_rng(0)
     for index in range(89):
@@ -62,6 +64,7 @@ def test_preemption_and_a_killed_rank_change_nothing(tmp_path):
     assert rows(broken / "metrics.csv") == rows(whole / "metrics.csv")
 
 
+@pytest.mark.eager
 def test_hosts_started_by_hand_resume_with_no_shared_disk(tmp_path):
     def start(rank, environment, steps):
         (home := tmp_path / str(rank)).mkdir(exist_ok=True)
@@ -69,6 +72,7 @@ def test_hosts_started_by_hand_resume_with_no_shared_disk(tmp_path):
             f"trainer.max_steps={steps}",
             "trainer.limit_val_batches=0",
             "hydra.run.dir=run",
+            "strategy.backend=eager",
         ]
         given = {name: value for name, value in environment.items() if not name.startswith("LOCAL_")}
         if steps == 3:  # It stands for `resume=auto`.
@@ -80,4 +84,4 @@ def test_hosts_started_by_hand_resume_with_no_shared_disk(tmp_path):
             printed, _ = hosts.map(start, range(2), environments(2), [steps] * 2)
     result = summary(tmp_path / "0/run")
     assert "Resuming from" in printed and not list(tmp_path.glob("1/**/*.ckpt"))
-    assert (result["world_size"], result["steps"], result["report"]["traced_calls"]) == (2, 3, 1)
+    assert (result["world_size"], result["steps"], result["report"]["backend"]) == (2, 3, "eager")

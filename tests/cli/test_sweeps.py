@@ -23,7 +23,7 @@ def own_folder(tmp_path):
 
 def test_a_sweep_outlives_its_failed_jobs_and_ranks_the_rest(own_folder):
     sweep = ["-m", "recipe=mine.yaml", "trainer.devices=2,1", "seed='=1+1',0", "logger=tensorboard"]
-    printed = run(*TRAIN, *sweep, "hydra.sweep.dir=sweep", cwd=own_folder, status=1)
+    printed = run(*TRAIN, *sweep, "strategy.backend=eager", "hydra.sweep.dir=sweep", cwd=own_folder, status=1)
 
     assert sorted(path.name for path in (own_folder / "sweep").glob("?")) == ["0", "1", "2", "3"]
     table = rows(own_folder / "sweep/results.csv")

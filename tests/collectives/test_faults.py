@@ -12,9 +12,8 @@ import torch.distributed as dist
 
 import ddpx
 from ddpx.collectives import job
-from ddpx.runtime import placement, xla
-from ddpx.runtime.host_call import host_call
-from tests.harness import environments, run_processes, show
+from ddpx.membership import identity
+from tests.harness import environments, init, run_processes, show
 
 SHORT, LONG = 4, 600  # With the long timeout, only an error that comes at once beats the deadline.
 
@@ -35,7 +34,7 @@ def misbehave(fault, values):
 
 
 def reduce_twice(rank, culprit, fault, timeout, is_compiled):
-    device = ddpx.init("cpu", timeout=60)
+    device = init()
 
     def step(values):
         dist.all_reduce(values)
@@ -43,7 +42,7 @@ def reduce_twice(rank, culprit, fault, timeout, is_compiled):
 
     run = ddpx.compile(step) if is_compiled else step
     assert run(torch.ones(2).to(device)).tolist() == [3, 3]
-    ddpx.init("cpu", timeout=timeout)
+    init(timeout)
     if rank == culprit:
         return misbehave(fault, torch.ones(2).to(device))
     return run(torch.ones(2).to(device)).tolist()
@@ -73,6 +72,7 @@ def assert_errors(outcomes, ranks, pattern):
         (2, "runs out", LONG, False, "rank 2 has exited without calling it"),
     ],
 )
+@pytest.mark.contract
 def test_a_faulty_rank_is_named(culprit, fault, timeout, is_compiled, cause):
     others = [rank for rank in range(3) if rank != culprit]
     outcomes = run_processes(
@@ -82,15 +82,18 @@ def test_a_faulty_rank_is_named(culprit, fault, timeout, is_compiled, cause):
 
 
 def wrap_a_model(rank):
-    ddpx.DistributedDataParallel(torch.nn.Linear(2, 2 + rank).to(ddpx.init()))
+    ddpx.DistributedDataParallel(torch.nn.Linear(2, 2 + rank).to(init()))
 
 
+@pytest.mark.eager
 def test_different_models_are_named():
     outcomes = run_processes(wrap_a_model, environments(2), deadline=90)
     assert_errors(outcomes, [0, 1], r"rank 0: weight: float32 \(2, 2\).*rank 1: weight: float32 \(3, 2\)")
 
 
 def compile_slowly(rank):
+    from ddpx.xla import lazy
+
     device, timeout = ddpx.init("cpu", timeout=60), 1.5
 
     def step(values, layers):
@@ -103,11 +106,11 @@ def compile_slowly(rank):
 
     # However fast the machine, the graph grows until its compile has well outlasted the timeout.
     for layers in (200, 400, 800, 1600, 3200):
-        before, seconds = xla.compile_seconds(), [None, None]
+        before, seconds = lazy.compile_seconds(), [None, None]
         total, _ = ddpx.compile(step)(torch.ones(8, 8).to(device), layers)
         assert total.item() == 2
         ddpx.init("cpu", timeout=60)
-        dist.all_gather_object(seconds, xla.compile_seconds() - before)
+        dist.all_gather_object(seconds, lazy.compile_seconds() - before)
         if seconds[1] - seconds[0] > 1.5 * timeout:
             return
     raise AssertionError("No compile outlasted the timeout, so nothing was tested.")
@@ -120,10 +123,12 @@ def test_a_slow_compile_on_one_rank_is_no_fault():
 
 def stuck_in_the_device(rank, event):
     """A graph that never ends stands for XLA's own collectives and its compiler: neither can be left."""
+    from ddpx.xla.host_call import host_call
+
     device, job._STUCK_SECONDS = ddpx.init("cpu", timeout=60), 1
     if rank == 1:
         return misbehave(event, None)
-    job.current().device.has_collectives = True
+    job.current().world.transport.waits_unseen = True
     ddpx.init("cpu", timeout=2 if event == "sleeps" else LONG)
 
     def never_end(inputs, outputs):
@@ -149,17 +154,19 @@ def test_a_rank_that_is_stuck_inside_xla_ends(event, world_size, message):
 
 
 def join(rank, timeout):
-    ddpx.init("cpu", timeout=timeout)
+    init(timeout)
 
 
 @pytest.mark.parametrize(
     ("present", "cause"), [((0, 1), "rank 2 did not join"), ((1,), "rank 0 did not listen")]
 )
+@pytest.mark.eager
 def test_a_rank_that_never_joins_is_named(present, cause):
     given = [environment for rank, environment in enumerate(environments(3)) if rank in present]
     assert_errors(run_processes(join, given, SHORT, deadline=90), range(len(present)), cause)
 
 
+@pytest.mark.eager
 def test_a_taken_port_is_named():
     given = environments(2)
     with socket.create_server(("127.0.0.1", int(given[0]["MASTER_PORT"]))):
@@ -172,6 +179,7 @@ def test_a_taken_port_is_named():
     ("change", "cause"),
     [({"WORLD_SIZE": "4"}, "rank 2 has WORLD_SIZE=4"), ({"RANK": "1"}, "two processes have RANK=1")],
 )
+@pytest.mark.eager
 def test_ranks_that_contradict_one_another_are_named(change, cause):
     given = environments(3)
     given[2] |= change
@@ -192,18 +200,20 @@ COMPLETE = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "localhost", "MASTER_
         (COMPLETE | {"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "1"}, "contradict"),
     ],
 )
+@pytest.mark.eager
 def test_a_bad_environment_is_refused(monkeypatch, environment, cause):
     monkeypatch.setattr(os, "environ", environment)
     with pytest.raises(ddpx.DDPXError, match=cause):
-        placement.from_environment()
+        identity.from_environment()
 
 
+@pytest.mark.eager
 def test_slurms_variables_are_read(monkeypatch):
     slurm = {"PROCID": "4", "NTASKS": "5", "LOCALID": "0", "NODEID": "2", "JOB_ID": "70123"}
     slurm |= {"STEP_NODELIST": "gpu-[03-04,9],other", "STEP_TASKS_PER_NODE": "2(x2),1"}
     monkeypatch.setattr(os, "environ", {f"SLURM_{name}": value for name, value in slurm.items()})
-    assert placement.from_environment() == placement.Placement(
+    assert identity.from_environment() == identity.Placement(
         rank=4, world_size=5, address="gpu-03", port=15123
     )
     del os.environ["SLURM_STEP_NODELIST"]  # A batch script outside srun.
-    assert placement.from_environment() == placement.Placement()
+    assert identity.from_environment() == identity.Placement()

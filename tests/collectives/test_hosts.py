@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 import ddpx
-from ddpx.runtime.placement import free_port
+from ddpx.membership.identity import free_port
 from tests.collectives.test_faults import assert_errors
-from tests.harness import assert_close, run_processes, run_ranks, show
+from tests.harness import assert_close, init, run_processes, run_ranks, show
 from tests.lightning.modules import ZERO_REPLAYED, Classifier, loader, trainer
 
 CLONE_NEWNET, CLONE_NEWNS = 0x40000000, 0x20000
@@ -105,6 +105,7 @@ def fit_alone(rank):
     return module.state_dict()
 
 
+@pytest.mark.eager
 def test_lightning_trains_on_two_nodes_that_share_no_disk(hosts):
     outcomes = run_on(hosts, fit_and_resume, "NODE_RANK", ADDRESSES[0])
     assert [outcome.exit_code for outcome in outcomes] == [0, 0], show(outcomes)
@@ -113,10 +114,11 @@ def test_lightning_trains_on_two_nodes_that_share_no_disk(hosts):
 
 
 def reduce(rank):
-    dist.all_reduce(values := torch.tensor(rank + 1.0).to(ddpx.init()))
+    dist.all_reduce(values := torch.tensor(rank + 1.0).to(init()))
     return values.item()
 
 
+@pytest.mark.eager
 def test_tasks_of_srun_find_one_another():
     slurm = {"SLURM_NTASKS": "2", "SLURM_STEP_NODELIST": "localhost", "SLURM_STEP_TASKS_PER_NODE": "2"}
     slurm["MASTER_PORT"] = str(free_port())

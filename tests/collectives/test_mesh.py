@@ -1,16 +1,15 @@
-"""torch's own DTensor, on XLA tensors and on meshes that leave ranks out."""
+"""torch's own DTensor, on each back end, and on meshes that leave ranks out."""
 
 import itertools
 
 import pytest
 import torch
-import torch_xla
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import ddpx
 from ddpx.collectives import job
-from tests.harness import Counts, assert_close, run_ranks
+from tests.harness import Counts, assert_close, compiled, run_ranks
 
 PLACEMENTS = [Shard(0), Shard(1), Replicate(), Partial()]
 
@@ -45,11 +44,11 @@ def four_ranks(rank):
         pairs = list(itertools.product(itertools.product(PLACEMENTS, repeat=ours.ndim), repeat=2))
         expected = redistributions(on_cpu, [whole] * len(pairs), pairs)
         ways = [
-            (ddpx.compile(redistributions, strict=True), slice(None)),
+            (compiled(redistributions, strict=True), slice(None)),
             (redistributions, slice(6, None, 37)),
         ]
         for run, chosen in ways:
-            torch_xla.sync()
+            job.current().backend.submit()
             counts, wholes = Counts(), [whole.to(device) for _ in pairs[chosen]]
             for part, wanted in zip(run(ours, wholes, pairs[chosen]), expected[chosen], strict=True):
                 if isinstance(part, str) or isinstance(wanted, str):
@@ -79,5 +78,6 @@ def four_ranks(rank):
             ddpx.device_mesh(bad)
 
 
+@pytest.mark.contract
 def test_every_redistribution_matches_cpu_tensors_and_outsiders_do_nothing():
     run_ranks(four_ranks, 4, deadline=400)

@@ -1,4 +1,4 @@
-"""`torch.distributed` on XLA tensors gives what gloo gives on CPU tensors, inside a step and outside."""
+"""`torch.distributed` on ddpx's tensors gives what gloo gives on CPU tensors, inside a step and outside."""
 
 import itertools
 import random
@@ -6,12 +6,9 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-import torch_xla
-import torch_xla.core.xla_model as xm
-import torch_xla.runtime as xr
 
 import ddpx
-from tests.harness import Counts, assert_close, run_ranks
+from tests.harness import Counts, assert_close, compiled, is_xla, run_ranks
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.uint8, torch.bool]
 OPS = [dist.ReduceOp.SUM, dist.ReduceOp.AVG, dist.ReduceOp.MIN, dist.ReduceOp.MAX, dist.ReduceOp.PRODUCT]
@@ -98,8 +95,10 @@ def against_gloo(rank, world_size, seed):
             value.view(torch.uint8) != 0 if value.dtype == torch.bool else value for value in expected
         ]
         assert_close(run([values.clone() for values in inputs], ours), expected, 0)
+        if not is_xla():
+            continue
         on_device, counts = [values.to(device) for values in inputs], Counts()
-        results = torch_xla.compile(run, full_graph=True)(on_device, ours)
+        results = ddpx.compile(run, strict=True)(on_device, ours)
         assert (counts.compiles, counts.executions) == (1, 1)
         assert_close(results, expected, 0)
         few = slice(None, None, 3)
@@ -107,6 +106,7 @@ def against_gloo(rank, world_size, seed):
 
 
 @pytest.mark.parametrize(("world_size", "seed"), [(2, 0), (3, 1)])
+@pytest.mark.contract
 def test_collectives_match_gloo(world_size, seed):
     run_ranks(against_gloo, world_size, world_size, seed)
 
@@ -135,7 +135,7 @@ def other_calls(rank):
         torch.cat([rows[r][:r] for r in range(3)]),
         torch.cat([each[start : start + rank] for each in rows]),
     ]
-    for run in (uneven, ddpx.compile(uneven, strict=True)):
+    for run in (uneven, compiled(uneven, strict=True)):
         assert_close(run(rows[rank].to(device)), (*expected, sum(rows).sum() if rank == 0 else None), 0)
 
     def reads_on_one_rank(values):
@@ -153,11 +153,16 @@ def other_calls(rank):
         dist.all_to_all_single(torch.empty(6), torch.ones(3), [2] * 3, [1] * 3)
 
 
+@pytest.mark.contract
 def test_objects_uneven_sizes_and_results_that_some_ranks_drop_or_read():
     run_ranks(other_calls, 3)
 
 
 def written_for_tpu(rank):
+    import torch_xla
+    import torch_xla.core.xla_model as xm
+    import torch_xla.runtime as xr
+
     device = torch_xla.device()
     assert (xr.world_size(), xr.global_ordinal(), xm.is_master_ordinal()) == (3, rank, rank == 0)
     mine = torch.arange(3.0, device=device) + rank

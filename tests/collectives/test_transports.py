@@ -14,11 +14,12 @@ from torch import nn
 import ddpx
 from ddpx.collectives import job
 from ddpx.collectives.group import Group
-from ddpx.collectives.native import NativeTransport
-from ddpx.collectives.transport import Members
-from ddpx.parallel.reducer import Reducer
-from ddpx.runtime import xla
-from ddpx.step import optimizers
+from ddpx.parallel.layout import Layout
+from ddpx.parallel.synchronizer import Synchronizer
+from ddpx.parallel.zero import Zero
+from ddpx.transport import Collective, Members
+from ddpx.xla import cpu_kernels, lazy
+from ddpx.xla.transports.native import NativeTransport
 from tests.collectives import contract
 from tests.harness import assert_close, run_processes, run_ranks, show
 
@@ -44,8 +45,8 @@ class Collectives:
 
     def __init__(self, group):
         self.group = group
-        self.inputs = xla.upload([contract.values(case, group.rank, 2) for case in contract.CASES])
-        (self.rank,) = xla.upload([torch.tensor(float(group.rank))])
+        self.inputs = lazy.upload([contract.values(case, group.rank, 2) for case in contract.CASES])
+        (self.rank,) = lazy.upload([torch.tensor(float(group.rank))])
 
     def step(self, number):
         group = self.group
@@ -65,22 +66,22 @@ class Bucketed:
 
     def __init__(self, group):
         model, batches = network()
-        self.model = copy.deepcopy(model).to(xla.device())
-        self.batches = xla.upload(batches[:, group.rank].unbind())
-        self.reducer = Reducer(self.model, group, bucket_cap_mb=1e-4)
+        self.model = copy.deepcopy(model).to(lazy.device())
+        self.batches = lazy.upload(batches[:, group.rank].unbind())
+        layout = Layout(self.model, group, bucket_cap_mb=1e-4)
+        self.layout = Zero(layout, None) if self.is_sharded else layout
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=0.01, eps=1e-3)
-        if self.is_sharded:
-            optimizers.shard(self.optimizer, self.reducer, None)
+        self.layout.attach(self.optimizer)
 
     def step(self, number):
         self.model(self.batches[number]).square().mean().backward()
-        self.reducer.reduce()
+        Synchronizer(self.layout).reduce()
         self.optimizer.step()
         self.optimizer.zero_grad()
 
     def read(self):
         state = sum(each["exp_avg"].numel() for each in self.optimizer.state.values())
-        return xla.download(list(self.model.parameters())), len(self.reducer.plan), state
+        return lazy.download(list(self.model.parameters())), len(self.layout.plan), state
 
 
 class Sharded(Bucketed):
@@ -109,7 +110,7 @@ def launch_together():
         torch_xla.sync()
 
     def cache():
-        return xla.counter("CachedCompile"), xr.get_num_cached_compilation_graph()
+        return lazy.counter("CachedCompile"), xr.get_num_cached_compilation_graph()
 
     gc.collect()  # Live tensors are outputs: collected between the launches, they would change the graph.
     with ThreadPoolExecutor(2) as threads:
@@ -123,9 +124,9 @@ def launch_together():
 
 def over_xla(_, replica_ids):
     """Both ranks in turn. The devices meet only if they run the very same executable."""
-    xla.start()  # Before ddpx limits XLA's threads, of which each waiting device blocks one.
+    lazy.start()  # Before ddpx limits XLA's threads, of which each waiting device blocks one.
     ddpx.init("cpu")
-    job.current().device.use_host_kernels(False)
+    cpu_kernels.kernels.undo()
 
     def on_each_rank(function):
         results = []
@@ -135,7 +136,9 @@ def over_xla(_, replica_ids):
         return results
 
     members = Members((0, 1), ((0, 1),))
-    groups = on_each_rank(lambda rank: Group(members, rank, NativeTransport(replica_ids, rank), None, None))
+    groups = on_each_rank(
+        lambda rank: Group(members, rank, job.current().backend, NativeTransport(replica_ids, rank), None)
+    )
 
     def run(scenario):
         running = on_each_rank(lambda rank: scenario(groups[rank]))
@@ -146,7 +149,7 @@ def over_xla(_, replica_ids):
             on_each_rank(lambda rank, number=number: running[rank].step(number))
             launch_together()
             torch_xla._XLAC._set_current_graph_name("")
-            xla.wait_for_device()
+            lazy.wait_for_device()
         return on_each_rank(lambda rank: running[rank].read())
 
     results = {scenario: run(scenario) for scenario in SCENARIOS}
@@ -198,10 +201,12 @@ def without_peers(_):
         NativeTransport([0, 0], 0)
     transport = NativeTransport([2, 0, 3, 1], 0)
     partitions = [((0, 1), (2, 3)), ((0, 1, 2), (3,)), None]
-    carried = [transport.carries(Members((0, 1), partition)) for partition in partitions]
-    transport.all_gather("", Members((0, 1), partitions[0]), xla.upload([torch.ones(2)])[0])
-    kept = transport.has_unlaunched(), " all-gather(" in xla.graph_text([transport.state["token"]])
-    xla.discard_pending()
+    calls = [Collective("all_gather", "", Members((0, 1), partition), (2, 2)) for partition in partitions]
+    (ones,) = lazy.upload([torch.ones(2)])
+    carried = [transport.takes(call, ones, may_queue=True) for call in calls]
+    transport.run(calls[0], ones)
+    kept = transport.has_unlaunched(), " all-gather(" in lazy.graph_text([transport.state["token"]])
+    lazy.discard_pending()
     return carried, kept
 
 

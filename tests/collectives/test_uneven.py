@@ -1,10 +1,9 @@
 import pytest
 import torch
 import torch.distributed as dist
-import torch_xla
 
 import ddpx
-from tests.harness import Counts, assert_close, run_ranks
+from tests.harness import Counts, assert_close, compiled, run_ranks
 
 LENGTHS = [416, 536, 560, 544, 576, 512, 592, 360]
 
@@ -17,6 +16,7 @@ def eight_ranks(rank):
     assert_close(torch.cat([part.cpu() for part in parts]), whole, 0)
 
 
+@pytest.mark.eager
 def test_eight_ranks_of_different_lengths_all_get_every_row_in_order():
     run_ranks(eight_ranks, 8)
 
@@ -33,14 +33,13 @@ def three_ranks(rank):
     (ddpx.all_gather_uneven(mine, dim=1) * weights.to(device) * (rank + 1)).sum().backward()
     assert_close(mine.grad, 6 * weights.split([2, 0, 3], 1)[rank], 0)
 
-    @torch_xla.compile(full_graph=True)
     def static(rows):
         padded, lengths = ddpx.all_gather_uneven(rows, max_size=3)
         padded.square().sum().backward()
         return padded.detach(), lengths
 
     mine = torch.full(((2, 0, 3)[rank], 1), rank + 1.0).to(device).requires_grad_()
-    padded, lengths = static(mine)
+    padded, lengths = compiled(static, strict=True)(mine)
     assert (padded.flatten().tolist(), lengths.tolist()) == ([1, 1, 0, 0, 0, 0, 3, 3, 3], [2, 0, 3])
     assert_close(mine.grad, 6 * mine.detach(), 0)
 
@@ -58,5 +57,6 @@ def three_ranks(rank):
         ddpx.all_gather_uneven(torch.ones(3).to(device), max_size=2)
 
 
+@pytest.mark.contract
 def test_any_dimension_empty_ranks_gradients_static_form_and_disagreement():
     run_ranks(three_ranks, 3)

@@ -3,7 +3,8 @@ import torch
 import torch_xla
 
 import ddpx
-from ddpx.runtime import hardware, xla
+from ddpx.host import hardware
+from ddpx.xla import lazy
 from tests.devices import fakes
 from tests.harness import assert_close, environments, run_processes, run_ranks
 
@@ -13,7 +14,7 @@ needs_no_gpu = pytest.mark.skipif(hardware.gpus() > 0, reason="this host has a G
 def train_through_the_plugin(_):
     fakes.use_gpu_stand_in(1)
     weights, _ = fakes.fit(strategy="ddpx", accelerator="gpu")
-    device, compiles = torch_xla._XLAC._xla_get_all_runtime_devices(), xla.compiles()
+    device, compiles = torch_xla._XLAC._xla_get_all_runtime_devices(), lazy.compiles()
     return weights, fakes.fit(accelerator="cpu")[0], device, compiles
 
 

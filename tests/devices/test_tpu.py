@@ -10,10 +10,13 @@ from torch_xla._internal import tpu as upstream
 
 import ddpx
 from ddpx.collectives import job
-from ddpx.parallel.zero import Sharding
-from ddpx.runtime import compiler, hardware, native_ops, xla
-from ddpx.runtime.devices import tpu
-from ddpx.runtime.placement import Placement, free_port
+from ddpx.host import hardware
+from ddpx.membership.identity import Placement, free_port
+from ddpx.parallel.layout import Layout
+from ddpx.parallel.zero import Zero
+from ddpx.xla import lazy, native_ops
+from ddpx.xla.devices import tpu
+from ddpx.xla.planning import compiler
 from tests.devices import fakes
 from tests.harness import assert_close, environments, run_processes, run_ranks, show
 
@@ -108,12 +111,12 @@ class Seen(Exception):
 class Onlooker(fakes.Regression):
     def on_train_start(self):
         world, sampler = job.current().world, self.trainer.train_dataloader.sampler
-        own = xla.upload([torch.ones(1)])[0]
-        graph = xla.graph_text(
-            [world.lazy().all_gather(own), world.subgroup([[0, 1], [2, 3]]).lazy().all_gather(own)]
+        own = lazy.upload([torch.ones(1)])[0]
+        graph = lazy.graph_text(
+            [world.queued().all_gather(own), world.subgroup([[0, 1], [2, 3]]).queued().all_gather(own)]
         )
-        xla.discard_pending()
-        shard = Sharding(world, None, []).shard_of(torch.arange(4))
+        lazy.discard_pending()
+        shard = Zero(Layout(torch.nn.Module(), world, 25), None).part_of(torch.arange(4))
         self.seen = {
             "ranks": {self.global_rank, sampler.rank, dist.get_rank(), xr.global_ordinal(), int(shard)},
             "sizes": {self.trainer.world_size, sampler.num_replicas, dist.get_world_size(), xr.world_size()},
@@ -131,7 +134,7 @@ def join_a_pod(index):
     """torch_xla's topology set-up is real. libtpu's client, which would number the chips, is not."""
     fakes.tpu_chips(2)
     os.environ.update(XDG_CACHE_HOME=os.getcwd(), TPU_LIBRARY_PATH="never-loaded.so")
-    xla.start = lambda: xr.set_device_type("CPU")
+    lazy.start = lambda: xr.set_device_type("CPU")
     native_ops.device_counts, native_ops.replica_id = lambda: (1, 4), lambda: REPLICA_IDS[index]
     job.Job.fail = lambda *_: None
     module = Onlooker()

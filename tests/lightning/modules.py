@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import ddpx
-from tests.harness import Counts, assert_close
+from tests.harness import Counts, assert_close, is_xla
 
 
 def dataset(size, features=8, classes=4):
@@ -93,6 +93,12 @@ class PerBatch(L.Callback):
         self.losses.append(outputs["loss"].item() if outputs else None)
 
 
+def for_this_backend(options):
+    if is_xla():
+        return options
+    return {name: value for name, value in options.items() if name != "replay"} | {"backend": "eager"}
+
+
 def trainer(strategy, devices=2, **options):
     """`strategy` is a name, or the arguments of a DDPXStrategy."""
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
@@ -100,7 +106,8 @@ def trainer(strategy, devices=2, **options):
     quiet |= {"enable_model_summary": False, "num_sanity_val_steps": 0}
     if "max_steps" not in options:
         quiet["max_epochs"] = 1
-    strategy = ddpx.DDPXStrategy(**strategy) if isinstance(strategy, dict) else strategy
+    if isinstance(strategy, dict):
+        strategy = ddpx.DDPXStrategy(**for_this_backend(strategy))
     return L.Trainer(strategy=strategy, accelerator="cpu", devices=devices, **quiet | options)
 
 
@@ -114,7 +121,8 @@ def compare_with_ddp(make_module, make_loaders, variants, devices=2, oracle="ddp
     Call it on ranks that have not joined a ddpx job. Returns each fit's module and Trainer.
     """
     fits, expected = [], None
-    for strategy in (oracle, *variants):
+    distinct = {repr(for_this_backend(variant)): variant for variant in variants}
+    for strategy in (oracle, *distinct.values()):
         L.seed_everything(1, verbose=False)
         module, fitter = make_module(), trainer(strategy, devices, **options())
         fitter.fit(module, *make_loaders())

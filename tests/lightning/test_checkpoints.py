@@ -19,7 +19,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ddpx
 from ddpx.lightning import checkpoints
-from tests.harness import assert_close, run_processes, run_ranks
+from tests.harness import assert_close, is_xla, run_processes, run_ranks
 from tests.lightning.modules import (
     REPLAYED,
     TRACED,
@@ -71,15 +71,25 @@ def train_on(world_size, folder, *runs):
     return run_ranks(global_batches, world_size, world_size, folder, runs, join=False)[0]
 
 
-def test_one_layout_across_world_sizes_zero_and_lightnings_ddp(tmp_path):
+def test_one_layout_across_back_ends_world_sizes_zero_and_lightnings_ddp(tmp_path):
+    eager, eager_zero = {"backend": "eager"}, {"backend": "eager", "zero": True}
+    firsts = {"ddp.ckpt": "ddp", "zero.ckpt": ZERO, "eager.ckpt": eager, "eager_zero.ckpt": eager_zero}
     expected, *_ = train_on(
-        2, tmp_path, ("ddp", None, 3, None), ("ddp", None, 1, "ddp.ckpt"), (ZERO, None, 1, "zero.ckpt")
+        2, tmp_path, ("ddp", None, 3, None), *((strategy, None, 1, name) for name, strategy in firsts.items())
     )
     on_one = train_on(
         1, tmp_path, ("ddp", "zero.ckpt", 3, None), (TRACED, "zero.ckpt", 3, None), (ZERO, FORMAT_1, 3, None)
     )
     on_three = train_on(
-        3, tmp_path, (ZERO_REPLAYED, "zero.ckpt", 3, None), (ZERO_REPLAYED, "ddp.ckpt", 3, None)
+        3,
+        tmp_path,
+        (ZERO_REPLAYED, "zero.ckpt", 3, None),
+        (ZERO_REPLAYED, "ddp.ckpt", 3, None),
+        (ZERO_REPLAYED, "eager.ckpt", 3, None),
+        (TRACED, "eager_zero.ckpt", 3, None),
+        (eager, "zero.ckpt", 3, None),
+        (eager_zero, "zero.ckpt", 3, None),
+        (eager, FORMAT_1, 3, None),
     )
     for weights in on_one + on_three:
         assert_close(weights, expected)
@@ -143,6 +153,8 @@ def resumes_exactly(rank):
             Augmented(False), 4, sampler=DistributedSampler(range(160), 2, rank), num_workers=1
         ),
     }.items():
+        if is_xla() and name != "workers":  # How a loader resumes does not depend on the back end.
+            continue
         savers = [
             ModelCheckpoint(name, "{step}", every_n_train_steps=7, save_top_k=-1),
             ModelCheckpoint(name, "{epoch}", save_top_k=-1),
@@ -156,6 +168,7 @@ def resumes_exactly(rank):
     return stopped_at
 
 
+@pytest.mark.contract
 def test_resuming_mid_epoch_at_its_end_or_after_sigterm_is_exact():
     first, second = run_ranks(resumes_exactly, 2, deadline=400)
     assert first == second
@@ -192,6 +205,7 @@ def bad_files(rank, folder):
             trainer(REPLAYED, 1).fit(module, loader(8), ckpt_path=folder / f"{name}.ckpt")
 
 
+@pytest.mark.eager
 def test_urls_work_and_bad_files_are_named_with_their_cause(tmp_path):
     run_ranks(bad_files, 2, tmp_path)
 
@@ -215,6 +229,7 @@ def fail_to_write(_, path, fault, in_background):
 
 
 @pytest.mark.parametrize(("fault", "in_background"), [("killed", False), ("full", False), ("full", True)])
+@pytest.mark.eager
 def test_a_failed_write_leaves_the_previous_checkpoint_whole(tmp_path, fault, in_background):
     checkpoints.write({"step": 1}, path := tmp_path / "last.ckpt")
     (outcome,) = run_processes(fail_to_write, [{}], path, fault, in_background)

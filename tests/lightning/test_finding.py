@@ -14,8 +14,8 @@ import torch
 from fsspec.implementations.local import LocalFileOpener
 
 from ddpx import DDPXError
-from ddpx.lightning.checkpoint_reading import require_state_dict
-from ddpx.lightning.checkpoints import newest_whole, read
+from ddpx.checkpoint.finding import newest_whole
+from ddpx.checkpoint.reading import read, require_state_dict
 
 
 def content(step=1, **more):

@@ -47,11 +47,11 @@ def test_every_hook_finds_its_place_in_lightning_and_is_undone():
     assert [vars(owner) for owner in owners] == before
 
 
-def test_every_private_call_of_torch_xla_exists_and_is_made_in_the_runtime_package():
+def test_every_private_call_of_torch_xla_exists_and_is_made_in_the_xla_package():
     names = set()
     for file in (ROOT / "ddpx").rglob("*.py"):
         source = file.read_text()
-        assert "_XLAC" not in source or "runtime" in file.parts, file
+        assert "_XLAC" not in source or "xla" in file.relative_to(ROOT).parts, file
         names.update(
             re.findall(r"\b(?:_xla|_XLAC)\.(_[a-z]\w+)", source), re.findall(r'"(_xla_\w+)"', source)
         )

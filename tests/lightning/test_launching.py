@@ -7,8 +7,6 @@ import subprocess
 import sys
 import time
 
-import nbclient
-import nbformat
 import psutil
 import pytest
 
@@ -19,7 +17,7 @@ from tests.lightning.modules import trainer
 SCRIPT = """
 import os, sys, time
 import ddpx
-with ddpx.runtime.imports.uncollected():
+with ddpx.host.imports.uncollected():
     from tests.lightning.modules import Classifier, loader, trainer
 
 class Faulty(Classifier):
@@ -31,7 +29,7 @@ class Faulty(Classifier):
             if sys.argv[1] == "rank 0 is busy" and self.global_rank == 0:
                 time.sleep(600)
 
-trainer("ddpx", max_epochs=-1).fit(Faulty(), loader(64))
+trainer(sys.argv[2], max_epochs=-1).fit(Faulty(), loader(64))
 """
 
 
@@ -76,16 +74,22 @@ def wait_until(condition, seconds, complaint):
 @pytest.mark.parametrize(
     ("fault", "victim", "signal_number", "expected"),
     [
-        ("rank 1 raises", None, None, 'raise ValueError("a bad sample")'),
-        ("rank 0 is busy", 1, signal.SIGKILL, "rank 1 was killed by signal 9"),
+        pytest.param(
+            "rank 1 raises", None, None, 'raise ValueError("a bad sample")', marks=pytest.mark.eager
+        ),
+        pytest.param(
+            "rank 0 is busy", 1, signal.SIGKILL, "rank 1 was killed by signal 9", marks=pytest.mark.eager
+        ),
         ("rank 0 dies", 0, signal.SIGKILL, "rank 0 died"),
         ("Ctrl-C", "all", signal.SIGINT, "KeyboardInterrupt"),
     ],
 )
-def test_a_failed_or_interrupted_job_ends_everywhere(tmp_path, fault, victim, signal_number, expected):
+def test_a_failed_or_interrupted_job_ends_everywhere(
+    tmp_path, backend, fault, victim, signal_number, expected
+):
     (tmp_path / "train.py").write_text(SCRIPT)
     ready = [tmp_path / f"ready{rank}" for rank in range(2)]
-    with started(tmp_path, "train.py", fault) as process:
+    with started(tmp_path, "train.py", fault, {"xla": "ddpx", "eager": "ddpx_eager"}[backend]) as process:
         wait_until(
             lambda: all(file.exists() and file.read_text() for file in ready), 200, "training did not start"
         )
@@ -97,13 +101,14 @@ def test_a_failed_or_interrupted_job_ends_everywhere(tmp_path, fault, victim, si
     assert expected in (tmp_path / "output").read_text()
 
 
+@pytest.mark.eager
 def test_launch_reports_the_traceback_of_the_rank_that_raised(tmp_path):
     (tmp_path / "job.py").write_text(
         "import ddpx, torch.distributed as dist\n"
         "def work(rank, divisor):\n"
         "    1 / (rank - divisor)\n"
         "    dist.barrier()\n"
-        "ddpx.launch(work, args=(1,), devices=2)\n"
+        "ddpx.launch(work, args=(1,), devices=2, backend='eager')\n"
     )
     with started(tmp_path, "job.py") as process:
         assert process.wait(200) == 1
@@ -141,6 +146,9 @@ assert module.loss((inputs, labels)) < DefinedHere().loss((inputs, labels))
 
 
 def test_a_notebook_trains_on_two_replicas(tmp_path, monkeypatch):
+    import nbclient
+    import nbformat
+
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(NOTEBOOK)])
     nbclient.NotebookClient(notebook, timeout=240, resources={"metadata": {"path": tmp_path}}).execute()
@@ -160,8 +168,8 @@ requests.get = refuse
 import lightning as L
 for strategy in ("auto", "ddp", "ddpx"):
     L.Trainer(strategy=strategy, accelerator="auto", logger=False)
-from ddpx.runtime import xla
-assert not xla.is_started()
+from ddpx.xla import lazy
+assert not lazy.is_started()
 
 # The stub does catch the request that ddpx prevents.
 print("reached the control")

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset
 
 import ddpx
-from tests.harness import assert_close, run_ranks
+from tests.harness import assert_close, is_xla, run_ranks
 from tests.lightning.modules import (
     REPLAYED,
     TRACED,
@@ -63,7 +63,7 @@ def manual_optimization_with_two_optimizers(rank):
 
     oracle = "ddp_find_unused_parameters_true"
     fits = compare_with_ddp(Adversarial, lambda: [loader(80)], [TRACED, ZERO_REPLAYED], oracle=oracle)
-    assert fits[-1][1].strategy.report()["replayed_calls"] > 0
+    assert fits[-1][1].strategy.report()["replayed_calls"] > 0 or not is_xla()
 
 
 @case
@@ -166,7 +166,7 @@ def logged_values_and_metrics(rank):
         extra=lambda module: module.all_values,
     )
     assert len(fits[-1][0].all_values) == 6
-    assert fits[-1][1].strategy.report()["replayed_calls"] >= 6
+    assert fits[-1][1].strategy.report()["replayed_calls"] >= 6 or not is_xla()
 
 
 @case
@@ -249,6 +249,7 @@ def lightnings_own_demos(rank):
 
 
 @pytest.mark.parametrize("function", CASES, ids=lambda function: function.__name__)
+@pytest.mark.contract
 def test_same_as_ddp(function):
     run_ranks(function, 2, join=False)
 
@@ -274,6 +275,7 @@ def synchronized_batch_norm(rank):
     assert "forward" not in vars(module.net[1])
 
 
+@pytest.mark.contract
 def test_synchronized_batch_norm_is_batch_norm_over_the_global_batch():
     run_ranks(synchronized_batch_norm, 2)
 
@@ -317,5 +319,6 @@ def returning_none(rank):
     compare_with_ddp(Skipping, lambda: [loader(48)], [REPLAYED], devices=1)
 
 
+@pytest.mark.contract
 def test_a_step_that_returns_none_is_skipped():
     run_ranks(returning_none, 1, join=False)

@@ -41,6 +41,7 @@ def in_another_order(_):
         assert fitter.callback_metrics == {"cats": times, "dogs": 100 * times}
 
 
+@pytest.mark.contract
 def test_an_epochs_values_are_matched_by_name():
     run_ranks(in_another_order, 2)
 
@@ -60,6 +61,7 @@ def mismatched(_, stage, keys, options):
         ("fit", [["cats"], ["dogs"]], {}, "This rank logged 'cats' at"),
     ],
 )
+@pytest.mark.contract
 def test_other_keys_are_refused_by_name(stage, keys, options, message):
     outcomes = run_processes(mismatched, environments(2), stage, keys, options, join=True)
     assert message in (outcomes[0].error or ""), show(outcomes)
@@ -75,9 +77,10 @@ class Reading(Classifier):
 
 def reading(_):
     fits = compare_with_ddp(Reading, lambda: [loader(64)], [TRACED, REPLAYED])
-    assert [fitter.strategy.report()["graph_cuts"] for _, fitter in fits[1:]] == [[], []]
+    assert [fitter.strategy.report()["graph_cuts"] for _, fitter in fits[1:]] == [[]] * len(fits[1:])
 
 
+@pytest.mark.contract
 def test_a_step_sees_what_it_has_just_logged_with_no_cut():
     run_ranks(reading, 2, join=False)
 

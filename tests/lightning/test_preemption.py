@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 from ddpx.lightning import preemption
 from ddpx.lightning.internals import is_in_validation
-from tests.harness import assert_close, environments, run_processes, run_ranks, show
+from tests.harness import assert_close, environments, is_xla, run_processes, run_ranks, show
 from tests.lightning.modules import REPLAYED, Dropping, dataset, trainer
 
 
@@ -80,7 +80,7 @@ def stops_and_resumes(_):
         ("training", 60, range(15, 18), [13]),
         ("validation", 60, [24], [26]),
         ("validation", 0, [24], range(15, 19)),
-    ):
+    )[2 if is_xla() else 0 :]:
         preemption.SECONDS_TO_FINISH_VALIDATING = patience
         step, batches = fit(Signalling(stage))
         assert step in steps and batches in validated, (stage, step, batches)
@@ -90,6 +90,7 @@ def stops_and_resumes(_):
     assert multiprocessing.Process.start is stock_start
 
 
+@pytest.mark.contract
 def test_a_signal_to_the_group_saves_in_training_and_in_validation():
     run_ranks(stops_and_resumes, 2, deadline=300)
 
@@ -108,6 +109,7 @@ def requeued(_):
     return step
 
 
+@pytest.mark.eager
 def test_slurms_requeue_signal_to_one_rank_stops_all_at_one_step():
     job = {"SLURM_JOB_ID": "77", "SLURM_JOB_NAME": "train", "SLURM_NTASKS": "2", "SLURM_NODEID": "0"}
     job["SLURM_NTASKS_PER_NODE"] = "2"
@@ -119,10 +121,11 @@ def test_slurms_requeue_signal_to_one_rank_stops_all_at_one_step():
 
 
 def ends_when_its_parent_says(_, method):
-    from ddpx.runtime.workers import sheltering_start
+    from ddpx.host.workers import sheltered
 
     worker = multiprocessing.get_context(method).Process(target=time.sleep, args=(600,), daemon=True)
-    sheltering_start([signal.SIGTERM])(worker)
+    with sheltered.applied([signal.SIGTERM]):
+        worker.start()
     os.system(f"kill {worker.pid}")
     worker.join(1)
     assert worker.is_alive()
@@ -132,5 +135,6 @@ def ends_when_its_parent_says(_, method):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.eager
 def test_a_worker_obeys_its_parent_alone(method):
     run_ranks(ends_when_its_parent_says, 1, method, join=False)

@@ -3,6 +3,7 @@
 import itertools
 
 import lightning as L
+import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, IterableDataset
@@ -115,5 +116,6 @@ def streams(_):
             assert fit(make(), source, max_epochs=2, limit_train_batches=3).seen == expected, source
 
 
+@pytest.mark.eager
 def test_no_item_is_dropped_or_repeated():
     run_ranks(streams, 1)

@@ -7,8 +7,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.precision import DoublePrecision, HalfPrecision
 
 import ddpx
-from ddpx.runtime import reads
-from tests.harness import Counts, assert_close, collective_calls, run_ranks
+from tests.harness import Counts, assert_close, collective_calls, is_xla, run_ranks
 from tests.lightning.modules import (
     REPLAYED,
     TRACED,
@@ -47,6 +46,7 @@ def matches_ddp(rank, world_size, optimizer, variants):
         (3, ("SGD", {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01}), [TRACED, ZERO]),
     ],
 )
+@pytest.mark.contract
 def test_matches_ddp_with_clipping_accumulation_tied_weights_and_warm_up(world_size, optimizer, variants):
     run_ranks(matches_ddp, world_size, world_size, optimizer, variants, join=False)
 
@@ -112,6 +112,8 @@ def test_evaluation_is_compiled_and_a_short_batch_costs_one_graph():
 
 
 def reads_only_to_write(rank):
+    from ddpx.xla import reads
+
     class Reads(L.Callback):
         def on_train_batch_start(self, *_):
             seen.append(reads.access.reads)
@@ -146,6 +148,7 @@ def starts_from_rank_zero(rank):
             assert module.state_dict()[name].numpy().tobytes() == value.numpy().tobytes(), name
 
 
+@pytest.mark.contract
 def test_parameters_and_buffers_start_as_rank_zeros_bit_for_bit():
     run_ranks(starts_from_rank_zero, 2)
 
@@ -167,7 +170,7 @@ def honours_precision(rank):
         trainer(strategy, precision=precision, callbacks=[counter], limit_val_batches=0).fit(
             module, loader(160, 8)
         )
-        assert (module.types, counter.compiles[-1]) == (types, 1)
+        assert (module.types, counter.compiles[-1]) == (types, int(is_xla()))
         losses[precision] = torch.tensor(counter.losses)
     for precision in ("bf16-mixed", "bf16-true"):
         assert not torch.equal(losses[precision], losses["32-true"])
@@ -176,6 +179,7 @@ def honours_precision(rank):
         )  # bfloat16 has 8 bits, and the loss is near 1.5.
 
 
+@pytest.mark.contract
 def test_bfloat16_is_honoured_with_batch_norm():
     run_ranks(honours_precision, 2)
 

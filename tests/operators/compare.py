@@ -8,7 +8,7 @@ import torch_xla
 from torch.utils import _pytree as pytree
 
 from ddpx.errors import DDPXError
-from ddpx.runtime import reads, xla
+from ddpx.xla import lazy, reads
 from tests.operators.cases import stages
 
 # From best to worst. The last three are faults.
@@ -112,7 +112,7 @@ def _read(tensor):
 
 
 def _host_calls():
-    counts = xla.fallback_counts()
+    counts = lazy.fallback_counts()
     return sum(counts.values()) - counts.get("aten::_local_scalar_dense", 0)
 
 
@@ -123,13 +123,13 @@ def judge(case, sample):
         eager = _in_eager(case, sample, widen=False)
         if not eager:
             return Outcome("not in eager")
-        # What samplers draw is tested by its statistics, in tests/runtime/test_sampling.py.
+        # What samplers draw is tested by its statistics, in tests/xla/test_sampling.py.
         is_random = not torch.equal(before, torch.get_rng_state())
         has_values = not is_random and not case.operator.startswith(_UNINITIALIZED)
         exact = _in_eager(case, sample, widen=True)
         host_calls, traced, outcomes, stage = _host_calls(), {}, [], "moving the inputs"
         try:
-            for stage, compute in stages(case, sample, xla.device()):
+            for stage, compute in stages(case, sample, lazy.device()):
                 try:
                     if stage in eager:
                         traced[stage] = _flat(compute())

@@ -2,7 +2,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ddpx.parallel.buckets import pack, plan_buckets, unpack
+from ddpx.eager.backend import EagerBackend
+from ddpx.parallel.buckets import pack, plan_buckets
 
 TENSORS = st.lists(
     st.builds(
@@ -28,7 +29,13 @@ def test_a_plan_holds_each_tensor_once_in_reverse_order_within_the_cap(tensors, 
         if earlier := by_kind.setdefault(kind, []):
             assert earlier[-1].bytes + members[0].nbytes > cap, "the bucket before had room"
         earlier.append(bucket)
-        assert all(map(torch.equal, unpack(pack(members), [tensor.shape for tensor in members]), members))
+        assert all(
+            map(
+                torch.equal,
+                EagerBackend("cpu").split(pack(members), [tensor.shape for tensor in members]),
+                members,
+            )
+        )
     for kind in {(tensor.dtype, tensor.requires_grad) for tensor in tensors}:
         expected = [name for name, tensor in named.items() if (tensor.dtype, tensor.requires_grad) == kind]
         assert [name for bucket in by_kind[kind] for name in bucket.names] == expected[::-1]

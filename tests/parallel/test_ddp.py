@@ -7,17 +7,16 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-import torch_xla
 import torchvision
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ddpx
-from tests.harness import Counts, assert_close, collective_calls, run_ranks
+from tests.harness import Counts, assert_close, collective_calls, compiled, is_xla, run_ranks
 
 
 def both(make, ranks=None, **options):
-    """The same model under ddpx on XLA, and under torch's DDP on the CPU. Each rank starts from its own."""
+    """The same model under ddpx, and under torch's DDP on the CPU. Each rank starts from its own."""
     torch.manual_seed(dist.get_rank())
     model, ours, gloo = make(), dist.new_group(ranks), dist.new_group(ranks, backend="gloo")
     if ranks and dist.get_rank() not in ranks:
@@ -38,6 +37,8 @@ def stepper(model, optimizer):
 
 
 def resnet(rank):
+    import torch_xla
+
     def make():
         return torchvision.models.ResNet(
             torchvision.models.resnet.BasicBlock, [1, 1, 1, 1], num_classes=4
@@ -49,9 +50,9 @@ def resnet(rank):
         stepper(each, torch.optim.SGD(each.parameters(), 0.01, 0.9)) for each in (model, reference)
     )
     counts = Counts()
-    for compiled in [torch_xla.compile(step, full_graph=True)] * 3 + [ddpx.compile(step, strict=True)] * 2:
+    for run in [torch_xla.compile(step, full_graph=True)] * 3 + [ddpx.compile(step, strict=True)] * 2:
         inputs, labels = torch.randn(4, 3, 32, 32).double(), torch.randint(4, (4,))
-        assert_close(compiled(inputs.to(device), labels.to(device)), expected(inputs, labels))
+        assert_close(run(inputs.to(device), labels.to(device)), expected(inputs, labels))
     assert (counts.compiles, counts.executions) == (1, 5)
     assert_close(model.module.state_dict(), reference.module.state_dict())
 
@@ -73,7 +74,7 @@ def meanings(rank):
         return [parameter.grad for parameter in model.parameters()], list(model.buffers())
 
     for options, ranks, run in [
-        ({}, None, ddpx.compile(accumulate, strict=True)),
+        ({}, None, compiled(accumulate, strict=True)),
         ({"broadcast_buffers": False}, [0, 2], accumulate),
     ]:
         if pair := both(normalized, ranks, **options):
@@ -116,9 +117,10 @@ def meanings(rank):
     assert not torch.equal(compressed.module.layers[0].weight.grad.cpu(), expected[0])
     with pytest.raises(ddpx.DDPXError, match=r"did not use layers\.3\.weight"):
         gradients(model, inputs.to(device), range(3))
-    with pytest.raises(ddpx.DDPXError, match="not on the XLA device"):
-        ddpx.DistributedDataParallel(nn.Linear(1, 1))
+    with pytest.raises(ddpx.DDPXError, match=f"weight is not on {'the XLA device' if is_xla() else 'cpu'}"):
+        ddpx.DistributedDataParallel(nn.Linear(1, 1, device="cpu" if is_xla() else "meta"))
 
 
+@pytest.mark.contract
 def test_options_have_torchs_meanings():
     run_ranks(meanings, 3)

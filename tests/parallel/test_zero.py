@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import ddpx
-from tests.harness import Counts, assert_close, collective_calls, run_ranks
+from tests.harness import Counts, assert_close, collective_calls, compiled, is_xla, run_ranks
 
 
 def grouped_adamw(model):
@@ -37,20 +37,21 @@ def train_both(reference, group_size=None, max_norm=None, passes=1, replay=False
             nn.utils.clip_grad_norm_(model.parameters(), max_norm)
         optimizer.step()
 
-    compiled, counts = ddpx.compile(step, replay=replay, strict=True), Counts()
+    run, counts = compiled(step, replay=replay, strict=True), Counts()
     for _ in range(12):
         batches = torch.randn(passes, world_size * 2, reference[0].in_features)
-        compiled(model, optimizer, [batch[rank::world_size].to(device) for batch in batches])
+        run(model, optimizer, [batch[rank::world_size].to(device) for batch in batches])
         step(reference, plain, batches)
-    assert (counts.compiles, counts.executions) == (1, 12)
-    assert sum(traces) <= 5 if replay else sum(traces) == 12
+    if is_xla():
+        assert (counts.compiles, counts.executions) == (1, 12)
+        assert sum(traces) <= 5 if replay else sum(traces) == 12
     assert_close(model.module.state_dict(), reference.state_dict())
     assert_close(optimizer.state_dict()["state"], plain.state_dict()["state"])
     held = [
         sum(value.numel() for state in each.state.values() for value in state.values() if value.dim())
         for each in (optimizer, plain)
     ]
-    return held[0] / held[1], len(model._reducer.plan)
+    return held[0] / held[1], len(model._synchronizer.layout.plan)
 
 
 def network():
@@ -70,6 +71,7 @@ def three_ranks(rank):
     train_both(nn.Sequential(nn.Linear(1, 1)))
 
 
+@pytest.mark.contract
 def test_matches_unsharded_training_with_a_third_of_the_state():
     run_ranks(three_ranks, 3)
 
@@ -85,5 +87,6 @@ def two_by_two(rank):
             ddpx.shard_optimizer(kind(model.parameters()), model)
 
 
+@pytest.mark.contract
 def test_state_is_sharded_within_groups_and_repeated_across_them():
     run_ranks(two_by_two, 4)

@@ -9,13 +9,13 @@ from torch import nn
 
 import ddpx
 from ddpx import plan as command
+from ddpx.host import hardware
 from ddpx.plan import plan
 from ddpx.planning import advice, targets
 from ddpx.planning.planner import compile_step
 from ddpx.planning.report import TracedStep
 from ddpx.planning.tracing import trace_step
-from ddpx.runtime import hardware
-from ddpx.runtime.compiler import Graph
+from ddpx.xla.planning.compiler import Graph
 from tests.collectives import contract
 from tests.harness import FORMAT_1, assert_holds_every_key, needs_libtpu, run_ranks
 
@@ -151,16 +151,16 @@ def test_a_tpu_plan_without_libtpu_says_what_can_be_planned(monkeypatch, capsys)
 def _trace_every_collective(_):
     from ddpx.collectives import job
     from ddpx.planning import lone_rank
-    from ddpx.runtime import xla
+    from ddpx.xla import lazy
 
     lone_rank.join(targets.find("v5p-8"))
-    world = job.current().world.lazy()
-    inputs = xla.upload([contract.values(case, 0, 4) for case in contract.CASES])
+    world = job.current().world.queued()
+    inputs = lazy.upload([contract.values(case, 0, 4) for case in contract.CASES])
     outputs = [
         contract.call(case, world, tensor) for case, tensor in zip(contract.CASES, inputs, strict=True)
     ]
-    hlo = xla._xla._get_xla_tensors_hlo_proto(outputs)
-    return TracedStep(graphs=[Graph(hlo=hlo)], cuts=[], fallbacks=[*xla.fallback_counts()], parameters=0)
+    hlo = lazy._xla._get_xla_tensors_hlo_proto(outputs)
+    return TracedStep(graphs=[Graph(hlo=hlo)], cuts=[], fallbacks=[*lazy.fallback_counts()], parameters=0)
 
 
 @needs_libtpu

@@ -1,0 +1,165 @@
+"""What a back end gives the rest of ddpx. No code above this contract knows which one it has."""
+
+import contextlib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ddpx.journal import Journal
+from ddpx.membership.identity import Placement
+from ddpx.patches import Changes
+from ddpx.transport import Transport
+
+
+@dataclass(kw_only=True)
+class Call:
+    """One call of a step. `function` takes nothing, and `arguments` names what it closes over."""
+
+    function: Callable[[], Any]
+    arguments: Mapping[str, Any]
+    number: int
+    # What kind of graph the caller knows this to be, such as a batch that only accumulates.
+    phase: str = ""
+    # Set if a new shape is no surprise here.
+    shape_excuse: str | None = None
+    must_trace: bool = False
+
+
+@dataclass(kw_only=True)
+class Step:
+    """A function that is called again and again."""
+
+    name: str
+    journal: Journal
+    # Where to look for the Python state that the step depends on, and the types not to look into.
+    roots: dict[str, Any]
+    opaque: tuple[type, ...] = ()
+    replay: bool = False
+    replays_before_first_check: int = 8
+    hlo_dir: Path | None = None
+
+
+class Statistics(NamedTuple):
+    """Totals for the process."""
+
+    compiles: int = 0
+    compile_seconds: float = 0.0
+    compile_cache_hits: int = 0
+
+
+class Backend(ABC):
+    """One kind of device, driven in one way. The defaults are right for tensors that are computed at once."""
+
+    name: str
+    kind: str
+    device: torch.device
+    # Whether a step is captured as a graph. If not, collectives overlap its work only if begun early.
+    compiles = False
+    # Whether the device is tied to the first job that it serves.
+    starts_once = False
+
+    # Starting
+
+    def place(self, placement: Placement) -> Placement:
+        """Complete a placement on one host with what the hardware knows, such as the other hosts of a pod."""
+        return placement
+
+    @abstractmethod
+    def start(self, job: Any) -> Transport:
+        """Start this rank's device for a `collectives.job.Job` whose ranks have met."""
+
+    @abstractmethod
+    def prepare_run(self, run: Changes, placement: Placement, **options: Any) -> None:
+        """Apply the patches that training needs, until `run` is closed. `options` are the strategy's."""
+
+    def mesh_type(self) -> str:
+        """Make torch's `DeviceMesh` work here, and return its device type."""
+        return self.device.type
+
+    # Steps
+
+    @abstractmethod
+    def runner(self, step: Step) -> Callable[[Call], Any]: ...
+
+    @property
+    def prefers_host(self) -> bool:
+        """Whether small work is, at this moment, cheaper on the host than on the device."""
+        return False
+
+    def constants(self) -> contextlib.AbstractContextManager[Any]:
+        """Around code whose Python numbers never change."""
+        return contextlib.nullcontext()
+
+    def submit(self) -> None:  # noqa: B027
+        """Outside a step, hand the device all the work so far."""
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Return when the device is idle, and raise any fault that it met."""
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether a failure has left the device with no values that could be read."""
+        return False
+
+    # Tensors
+
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor.device.type == self.device.type
+
+    def read(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """On the host, detached. Those that are there already are not copied."""
+        return [tensor.detach().cpu() for tensor in tensors]
+
+    def upload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensor.detach().to(self.device) for tensor in tensors]
+
+    def write(self, tensor: Tensor, result: Tensor) -> None:
+        """`tensor.copy_(result)`, for a `result` that nothing else uses."""
+        tensor.detach().copy_(result)
+
+    def split(self, flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+        parts = flat.split([math.prod(shape) for shape in shapes])
+        return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+    def divide(self, dividend: Tensor, divisor: Tensor, spare: Tensor) -> Tensor:
+        """The quotient, laid out as `spare`, whose memory it may take."""
+        torch.div(dividend, divisor, out=spare.detach())
+        return spare
+
+    def row_picker(self, index: int) -> Callable[[Tensor], Tensor]:
+        """What copies one row of a matrix, where `index` differs from rank to rank."""
+        return lambda rows: torch.select_copy(rows, 0, index)
+
+    # Random numbers
+
+    def random_state(self) -> dict[str, Any]:
+        """The device's own generator, under a key that no other back end uses."""
+        return {}
+
+    def set_random_state(self, state: Mapping[str, Any]) -> None:  # noqa: B027
+        """Take this back end's key from `state`, if it is there."""
+
+    def seed_at(self, position: int, anew: bool = False) -> None:  # noqa: B027
+        """Where draws go by a step's position, set that: unless the user has seeded since the last `anew`."""
+
+    # Statistics
+
+    def statistics(self) -> Statistics:
+        return Statistics()
+
+    def is_compiling(self) -> bool:
+        """Called from another thread."""
+        return False
+
+    @abstractmethod
+    def memory(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def profiling(self, folder: Path) -> contextlib.AbstractContextManager[Any]: ...

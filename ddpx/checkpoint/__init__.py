@@ -1,0 +1,1 @@
+"""Checkpoint files: writing, finding and reading them."""

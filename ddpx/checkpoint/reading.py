@@ -1,0 +1,179 @@
+"""Read a checkpoint file with no code run, and tell one that is torn from one that merely cannot be read."""
+
+import collections
+import contextlib
+import io
+import os
+import pickle
+import sys
+import zipfile
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import fsspec
+import torch
+from fsspec.implementations.local import LocalFileSystem
+
+from ddpx.errors import DDPXError
+
+KEY = "ddpx"
+FORMAT_VERSION = 1
+Path = str | os.PathLike[str]
+
+_ZIP, _PICKLE = b"PK\x03\x04", "/data.pkl"
+_NAME_LENGTH, _NAME_START = slice(26, 28), 30
+# For all that is not a tensor's data, which has no limit.
+_MOST_PICKLE_GIB = 2
+# These are only records. The module that resumes was made with its own.
+_RECORDS = ("hyper_parameters", "datamodule_hyper_parameters")
+
+
+class TornError(DDPXError):
+    """The file's own bytes show that it is a checkpoint which was cut short or damaged."""
+
+
+class _Unloaded:
+    """Takes the place of a class or function that `weights_only=True` refuses, and of what it would make."""
+
+    name = ""
+
+    def __new__(cls, *args: Any) -> Any:
+        module, _, attribute = cls.name.rpartition(".")
+        real = vars(sys.modules[module]).get(attribute) if module in sys.modules else None
+        if attribute == "getattr":  # How a nested class is named. torch calls only what it was told of.
+            return cls
+        # torch appends to lists alone. The first item marks this one as a stand-in.
+        is_list = isinstance(real, type) and issubclass(real, list | collections.deque)
+        return [cls] if is_list else super().__new__(cls)
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        pass
+
+
+def _first_unloaded(value: Any) -> str | None:
+    waiting, seen = [value], set()
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, _Unloaded) or (isinstance(item, type) and issubclass(item, _Unloaded)):
+            return item.name
+        if id(item) in seen or isinstance(item, type):
+            continue
+        seen.add(id(item))
+        if isinstance(item, dict):
+            waiting += [*item, *item.values()]
+        elif isinstance(item, list | tuple | set):
+            waiting += item
+        waiting += getattr(item, "__dict__", {}).values()
+    return None
+
+
+def _load_safely(file: BinaryIO, path: Path) -> Any:
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+    stand_ins: list[Any] = [(type("Unloaded", (_Unloaded,), {"name": name}), name) for name in names]
+    file.seek(0)
+    with torch.serialization.safe_globals(stand_ins):
+        checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+    if not names or not isinstance(checkpoint, dict):
+        return checkpoint
+    for key in _RECORDS & checkpoint.keys():
+        record = checkpoint[key] if isinstance(checkpoint[key], dict) else {}
+        checkpoint[key] = {name: value for name, value in record.items() if not _first_unloaded(value)}
+    if isinstance(checkpoint.get("hparams_type"), type):
+        del checkpoint["hparams_type"]
+    for key, value in checkpoint.items():
+        if name := _first_unloaded(value):
+            raise _unsafe(path, f"{name}, under {key!r}")
+    return checkpoint
+
+
+def _unsafe(path: Path, what: str) -> DDPXError:
+    return DDPXError(
+        f"The checkpoint {path} holds objects that weights_only=True does not load ({what}). If you trust "
+        "the file, name their class to torch.serialization.add_safe_globals, or pass weights_only=False."
+    )
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    """Whatever goes wrong with the file is named."""
+    foreign = DDPXError(f"{path} is no checkpoint at all: torch.save did not write it.")
+    try:
+        with fsspec.open(os.fspath(path), "rb", expand=False) as file:
+            if not _ZIP.startswith((head := file.read(1024))[:4]):
+                raise foreign
+            yield file
+    except DDPXError:
+        raise
+    except pickle.UnpicklingError as error:
+        raise _unsafe(path, "in a form that it cannot pass over") from error
+    except Exception as error:
+        # zipfile reports a failure to read as a bad file.
+        failure = next((each for each in (error, error.__context__) if isinstance(each, OSError)), None)
+        if failure is None and isinstance(error, zipfile.BadZipFile):
+            name_end = _NAME_START + int.from_bytes(head[_NAME_LENGTH], "little")
+            if len(head) >= name_end and not head[:name_end].endswith(_PICKLE.encode()):
+                raise foreign from error
+            raise TornError(f"The checkpoint {path} is truncated or damaged ({error}).") from error
+        cause = "there is no such file" if isinstance(failure, FileNotFoundError) else failure or error
+        raise DDPXError(f"Cannot load the checkpoint {path}: {cause}.") from error
+
+
+def _pickled_part(file: BinaryIO, path: Path) -> bytes:
+    """The one small part, which describes all the others."""
+    archive = zipfile.ZipFile(file)
+    part = next((each for each in archive.infolist() if each.filename.endswith(_PICKLE)), None)
+    if part is None:
+        raise zipfile.BadZipFile(f"it lists no {_PICKLE[1:]}")
+    if part.file_size > _MOST_PICKLE_GIB * 2**30:
+        raise DDPXError(f"{path} holds over {_MOST_PICKLE_GIB} GiB outside tensors, which is too much.")
+    return archive.read(part)
+
+
+def require_state_dict(path: Path) -> None:
+    """Refuse a file of other tensors before they are read."""
+    with _opened(path) as file:
+        if b"state_dict" not in _pickled_part(file, path):
+            raise DDPXError(f"{path} is not a Lightning checkpoint: it has no state_dict.")
+
+
+def _check_sums(file: BinaryIO) -> None:
+    if damaged := zipfile.ZipFile(file).testzip():
+        raise zipfile.BadZipFile(f"bad checksum in {damaged}")
+
+
+def _load(file: BinaryIO, path: Path, weights_only: bool) -> dict[str, Any]:
+    file.seek(0)
+    checkpoint = _load_safely(file, path) if weights_only else torch.load(file, "cpu", weights_only=False)
+    if not isinstance(checkpoint, dict):
+        raise DDPXError(f"{path} holds a {type(checkpoint).__name__}, not a checkpoint.")
+    if (version := checkpoint.get(KEY, {}).get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
+        raise DDPXError(
+            f"The checkpoint {path} has ddpx format {version}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade ddpx."
+        )
+    return checkpoint
+
+
+def read(path: Path, weights_only: bool = True) -> dict[str, Any]:
+    with _opened(path) as file:
+        _pickled_part(file, path)
+        if not isinstance(fsspec.core.url_to_fs(os.fspath(path))[0], LocalFileSystem):
+            file.seek(0)
+            file = io.BytesIO(file.read())  # Fetched once, for two passes.
+        _check_sums(file)
+        return _load(file, path, weights_only)
+
+
+def read_outline(path: Path) -> dict[str, Any]:
+    """The checkpoint with tensors that hold nothing."""
+    require_state_dict(path)
+    with _opened(path) as file, torch.serialization.skip_data():
+        return _load(file, path, weights_only=True)
+
+
+def verify(path: Path) -> None:
+    with _opened(path) as file:
+        _check_sums(file)

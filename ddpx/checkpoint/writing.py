@@ -1,0 +1,61 @@
+"""Write a checkpoint whole, or not at all."""
+
+import contextlib
+import os
+import posixpath
+from collections.abc import Callable
+from typing import Any
+
+import fsspec
+import torch
+from fsspec.implementations.local import LocalFileSystem
+
+from ddpx.checkpoint.reading import FORMAT_VERSION, KEY, Path
+from ddpx.errors import DDPXError
+from ddpx.nested import map_tensors
+
+
+def snapshot(
+    checkpoint: dict[str, Any], own: dict[str, Any], read: Callable[..., list[torch.Tensor]]
+) -> dict[str, Any]:
+    """A copy on the host with ddpx's `own` section, in which tied weights are still one tensor."""
+    copies: dict[Any, torch.Tensor] = {}
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        key = (
+            tensor.untyped_storage()._cdata,
+            tensor.storage_offset(),
+            tensor.shape,
+            tensor.stride(),
+            tensor.dtype,
+        )
+        is_whole = tensor.nbytes == tensor.untyped_storage().nbytes()
+        if key not in copies or not is_whole:
+            copies[key] = tensor.detach().clone() if tensor.is_cpu else read([tensor])[0]
+        return copies[key]
+
+    section = checkpoint.get(KEY, {}) | {"format_version": FORMAT_VERSION} | own
+    return map_tensors(checkpoint | {KEY: section}, copy)
+
+
+def write(checkpoint: dict[str, Any], path: Path, storage_options: dict[str, Any] | None = None) -> None:
+    filesystem, target = fsspec.core.url_to_fs(os.fspath(path), **(storage_options or {}))
+    folder, name = posixpath.split(target)
+    partial = posixpath.join(folder, f".{name}.partial")
+    is_local = isinstance(filesystem, LocalFileSystem)
+    try:
+        filesystem.makedirs(folder, exist_ok=True)
+        with filesystem.open(partial, "wb") as file:
+            torch.save(checkpoint, file)
+            if is_local:
+                file.flush()
+                os.fsync(file.fileno())
+        (os.replace if is_local else filesystem.mv)(partial, target)
+    except Exception as error:
+        with contextlib.suppress(Exception):
+            filesystem.rm(partial)
+        # torch reports a failed write as its own error, raised while closing.
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise DDPXError(
+            f"Could not write the checkpoint {path}: {cause}. Any earlier one is unchanged."
+        ) from error

@@ -1,0 +1,233 @@
+"""The `torch.distributed` backend "ddpx", for the device's tensors and the CPU's alike."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from ddpx.collectives import job
+from ddpx.collectives.channel import describe
+from ddpx.collectives.group import Group
+from ddpx.errors import DDPXError
+from ddpx.patches import Changes, Span, patch
+
+NAME = "ddpx"
+Tensors = list[torch.Tensor]
+
+
+def op_name(op: Any) -> str:
+    """`sum` for `dist.ReduceOp.SUM`, and so on."""
+    return op.lower() if isinstance(op, str) else getattr(op, "op", op).name.lower()
+
+
+def _done(outputs: Tensors, results: Sequence[torch.Tensor] = ()) -> Any:
+    """Write `results` into `outputs`, and return finished work: the device's own order is the only wait."""
+    for output, result in zip(outputs, results, strict=True):
+        if (output.numel(), output.dtype) != (result.numel(), result.dtype):
+            raise DDPXError(
+                f"A collective's result is {describe(result)}, but its output is {describe(output)}."
+            )
+        job.current().backend.write(
+            output, result if result.shape == output.shape else result.reshape(output.shape)
+        )
+    future: torch.futures.Future[Tensors] = torch.futures.Future()
+    future.set_result(outputs)
+    return c10d._create_work_from_future(future)  # type: ignore[attr-defined]
+
+
+def blocks(tensor: torch.Tensor, count: int, call: str) -> torch.Tensor:
+    """`tensor` as `count` equal runs of rows."""
+    if tensor.dim() == 0 or len(tensor) % count:
+        raise DDPXError(f"{call}: the rows of {describe(tensor)} do not divide among {count} ranks.")
+    return tensor.detach().reshape(count, len(tensor) // count, *tensor.shape[1:])
+
+
+def exchange_rows(
+    group: Group, tensor: torch.Tensor, sent: Sequence[int], received: Sequence[int]
+) -> torch.Tensor:
+    """`all_to_all_single` with counts of rows for, and from, each rank."""
+    if len(sent) != group.size or len(received) != group.size or sum(sent) != len(tensor):
+        raise DDPXError(
+            f"all_to_all_single: splits {list(sent)} do not fit {describe(tensor)} on {group.size} ranks."
+        )
+    row = math.prod(tensor.shape[1:])
+    flat = group.exchange(tensor.detach().flatten(), [n * row for n in sent], [n * row for n in received])
+    return flat.view(sum(received), *tensor.shape[1:])
+
+
+class ProcessGroup(dist.ProcessGroup):
+    def __init__(self, group: Group) -> None:
+        super().__init__(group.index, group.size)  # type: ignore[call-arg,arg-type]
+        self._ranks = group.ranks
+
+    @property
+    def group(self) -> Group:
+        """On the back end that is in use now."""
+        return job.current().group(self._ranks)
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def _set_group_name(self, name: str) -> None:
+        self._name = name
+
+    @property
+    def group_name(self) -> str:
+        return self._name
+
+    def allreduce(self, tensors: Tensors, opts: Any = None) -> Any:  # type: ignore[override]
+        op = op_name(getattr(opts, "reduceOp", opts or "sum"))
+        return _done(tensors, [self.group.all_reduce(tensor, op) for tensor in tensors])
+
+    allreduce_coalesced = allreduce  # type: ignore[assignment]
+
+    def reduce(self, tensors: Tensors, opts: Any) -> Any:  # type: ignore[override]
+        results = [self.group.all_reduce(tensor, op_name(opts.reduceOp)) for tensor in tensors]
+        return _done(tensors, results) if self.group.index == opts.rootRank else _done([])
+
+    def broadcast(self, tensors: Tensors, opts: Any) -> Any:  # type: ignore[override]
+        return _done(tensors, [self.group.broadcast(tensor, opts.rootRank) for tensor in tensors])
+
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Any:  # type: ignore[override]
+        (parts,), (tensor,) = outputs, inputs
+        shapes = [tuple(part.shape) for part in parts]
+        if len(parts) == self.group.size and set(shapes) == {tuple(tensor.shape)}:
+            return _done(parts, self.group.all_gather(tensor).unbind())
+        label = f"all_gather of {tensor.dtype} into {shapes}"
+        # A rank whose own part is wrong makes a call that cannot match, so that every rank hears of it.
+        if len(parts) != self.group.size or parts[self.group.index].numel() != tensor.numel():
+            self.group.barrier(f"all_gather of {describe(tensor)} into {shapes}")
+            raise DDPXError(f"all_gather: {describe(tensor)} does not fit the outputs {shapes}.")
+        longest = max(part.numel() for part in parts)
+        padded = torch.cat([tensor.detach().flatten(), tensor.new_zeros(longest - tensor.numel())])
+        rows = self.group.all_gather(padded, label)
+        return _done(parts, [row[: part.numel()] for row, part in zip(rows, parts, strict=True)])
+
+    def _allgather_base(self, output: torch.Tensor, input: torch.Tensor, opts: Any = None) -> Any:
+        return _done([output], [self.group.all_gather(input)])
+
+    def allgather_into_tensor_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Any:
+        return _done(outputs, [self.group.all_gather(tensor) for tensor in inputs])
+
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Any:  # type: ignore[override]
+        rows = self.group.all_gather(inputs[0], f"gather(to {opts.rootRank}) of {describe(inputs[0])}")
+        return _done(outputs[0], rows.unbind()) if self.group.index == opts.rootRank else _done([])
+
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Any:  # type: ignore[override]
+        (output,), group = outputs, self.group
+        parts = inputs[0] if group.index == opts.rootRank else [torch.zeros_like(output)] * group.size
+        return _done(outputs, [group.broadcast(torch.stack(parts).detach(), opts.rootRank)[group.index]])
+
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Any:  # type: ignore[override]
+        if len(inputs[0]) != self.group.size or len({part.shape for part in inputs[0]}) != 1:
+            raise DDPXError(f"reduce_scatter needs {self.group.size} inputs of one shape.")
+        return _done(
+            outputs, [self.group.reduce_scatter(torch.stack(inputs[0]).detach(), op_name(opts.reduceOp))]
+        )
+
+    def _reduce_scatter_base(self, output: torch.Tensor, input: torch.Tensor, opts: Any) -> Any:  # type: ignore[override]
+        return self.reduce_scatter_tensor_coalesced([output], [input], opts)
+
+    def reduce_scatter_tensor_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Any:  # type: ignore[override]
+        rows = [blocks(tensor, self.group.size, "reduce_scatter_tensor") for tensor in inputs]
+        return _done(outputs, [self.group.reduce_scatter(each, op_name(opts.reduceOp)) for each in rows])
+
+    def alltoall_base(  # type: ignore[override]
+        self,
+        output: torch.Tensor,
+        input: torch.Tensor,
+        received: list[int],
+        sent: list[int],
+        opts: Any = None,
+    ) -> Any:
+        size = self.group.size
+        if not sent and not received:
+            return _done([output], [self.group.all_to_all(blocks(input, size, "all_to_all_single"))])
+        sent, received = sent or [len(input) // size] * size, received or [len(output) // size] * size
+        return _done([output], [exchange_rows(self.group, input, sent, received)])
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Any:  # type: ignore[override]
+        flat, received = torch.cat([part.detach().flatten() for part in inputs]), [p.numel() for p in outputs]
+        arrived = exchange_rows(self.group, flat, [part.numel() for part in inputs], received)
+        return _done(outputs, arrived.split(received))
+
+    def barrier(self, opts: Any = None) -> Any:
+        self.group.barrier()
+        return _done([])
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise DDPXError(
+            "ddpx does not carry point-to-point or coalesced calls. "
+            "For CPU tensors, make a group with dist.new_group(backend='gloo')."
+        )
+
+    send = recv = recv_anysource = allgather_coalesced = _start_coalescing = _refuse
+
+
+def group_of(process_group: Any = None) -> Group:
+    """The ddpx group behind a `torch.distributed` group, or behind the default one."""
+    if process_group is None:
+        return job.current().world
+    if process_group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise DDPXError(f"Rank {job.current().placement.rank} is not a member of the given group.")
+    if isinstance(process_group, ProcessGroup):
+        return process_group.group
+    return job.current().group(dist.get_process_group_ranks(process_group))
+
+
+def members(process_group: Any, everyone: Group) -> Group:
+    """As `group_of`, for a caller whose world may be less than the job: a Trainer with one replica."""
+    is_default = process_group is None or process_group is dist.group.WORLD
+    return everyone if is_default else group_of(process_group)
+
+
+def _create(options: Any, _: Any) -> ProcessGroup:
+    return ProcessGroup(job.current().group(options.global_ranks_in_group or range(options.group_size)))
+
+
+@patch(
+    "The default process group, in a job of several ranks",
+    Span.PROCESS,
+    "As after DDP, code that follows a run may go on using `torch.distributed`",
+)
+def _for_the_job(changes: Changes, size: int) -> None:
+    changes.callback(_destroy, size)
+
+
+@patch(
+    "The default process group, in a job of one",
+    Span.RUN,
+    "Code written for DDP calls `torch.distributed`. Lightning's own strategies would take it for theirs",
+)
+def _for_the_run(changes: Changes) -> None:
+    changes.callback(_destroy, 1)
+
+
+def _is_default() -> bool:
+    return dist.is_initialized() and dist.get_backend() == NAME
+
+
+def _destroy(size: int) -> None:
+    if _is_default() and dist.get_world_size() == size:
+        dist.destroy_process_group()
+
+
+def make_default(run: Changes) -> None:
+    """Also where the user has destroyed it since the last run."""
+    current = job.current()
+    rank, size = current.placement.rank, current.placement.world_size
+    run.enter_context(_for_the_run.applied()) if size == 1 else _for_the_job.keep(size)
+    if _is_default() and dist.get_world_size() == size:
+        return
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    if NAME not in dist.Backend.backend_list:
+        defaults = dict(dist.Backend.default_device_backend_map)
+        dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda", "xla"])
+        # Registering also makes a backend the default for its devices.
+        dist.Backend.default_device_backend_map.update(defaults)
+    store = dist.PrefixStore("c10d", current.meeting.store)
+    dist.init_process_group(NAME, store=store, rank=rank, world_size=size)

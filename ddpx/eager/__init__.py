@@ -1,0 +1,1 @@
+"""The eager back end: each step runs as plain PyTorch."""

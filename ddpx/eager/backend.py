@@ -1,0 +1,67 @@
+"""The back end that calls a step as it is, on the CPU or on CUDA."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ddpx.backend import Backend, Call, Step
+from ddpx.collectives.job import Job
+from ddpx.eager.gloo import BackgroundTransport
+from ddpx.eager.nccl import NcclTransport
+from ddpx.errors import DDPXError
+from ddpx.host import hardware, threads
+from ddpx.membership.identity import Placement
+from ddpx.patches import Changes
+from ddpx.transport import Transport
+
+
+class EagerBackend(Backend):
+    name = "eager"
+
+    def __init__(self, kind: str) -> None:
+        self.kind, self._is_cuda = kind, kind == "gpu"
+        self.device = torch.device("cuda" if self._is_cuda else "cpu")
+
+    def start(self, job: Job) -> Transport:
+        if not self._is_cuda:
+            return BackgroundTransport(self, job.channel)
+        if not torch.cuda.is_available():
+            raise DDPXError(
+                f"This host has a GPU, but torch {torch.__version__} cannot use it. "
+                "Check the driver with nvidia-smi, or use device=cpu."
+            )
+        here = job.placement
+        self.device = torch.device("cuda", hardware.own_gpu(here.local_rank, here.local_world_size))
+        torch.cuda.set_device(self.device)
+        return NcclTransport(job, self.device)
+
+    def prepare_run(self, run: Changes, placement: Placement, **options: Any) -> None:
+        run.enter_context(threads.shared_cores.applied(placement.local_world_size))
+
+    def runner(self, step: Step) -> Callable[[Call], Any]:
+        return lambda call: call.function()
+
+    def wait(self) -> None:
+        if self._is_cuda:
+            torch.cuda.synchronize(self.device)
+
+    def random_state(self) -> dict[str, Any]:
+        return {"cuda": torch.cuda.get_rng_state(self.device)} if self._is_cuda else {}
+
+    def set_random_state(self, state: Mapping[str, Any]) -> None:
+        if self._is_cuda and "cuda" in state:
+            torch.cuda.set_rng_state(state["cuda"], self.device)
+
+    def memory(self) -> dict[str, Any]:
+        if not self._is_cuda:
+            return hardware.process_memory()
+        return {
+            "bytes_used": torch.cuda.memory_allocated(self.device),
+            "peak_bytes_used": torch.cuda.max_memory_allocated(self.device),
+        }
+
+    def profiling(self, folder: Path) -> contextlib.AbstractContextManager[Any]:
+        return torch.profiler.profile(on_trace_ready=torch.profiler.tensorboard_trace_handler(str(folder)))

@@ -1,0 +1,41 @@
+"""The transport of eager CPU ranks: the host's, with a thread for the calls that overlap other work."""
+
+import concurrent.futures
+from collections.abc import Callable
+
+import torch
+
+from ddpx.collectives.host import HostTransport
+from ddpx.transport import Collective
+
+
+class BackgroundTransport(HostTransport):
+    """One thread, and any other call waits for it, so the channels see the order of the program."""
+
+    _worker: concurrent.futures.ThreadPoolExecutor | None = None
+    _last: concurrent.futures.Future[torch.Tensor] | None = None
+
+    def run(self, call: Collective, tensor: torch.Tensor) -> torch.Tensor:
+        self.make_way()
+        return super().run(call, tensor)
+
+    def begin(self, call: Collective, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        # Connecting silences the whole process's output for as long as it takes.
+        if not self._channel_of(call.members.ranks).is_connected:
+            return super().begin(call, tensor)
+        self._worker = self._worker or concurrent.futures.ThreadPoolExecutor(1, "ddpx-collectives")
+        self._last = self._worker.submit(self._run_after, self._last, call, tensor)
+        return self._last.result
+
+    def make_way(self) -> None:
+        if self._last is not None:
+            concurrent.futures.wait([self._last])
+            last, self._last = self._last, None
+            last.result()
+
+    def _run_after(
+        self, earlier: concurrent.futures.Future[torch.Tensor] | None, call: Collective, tensor: torch.Tensor
+    ) -> torch.Tensor:
+        if earlier is not None:
+            earlier.result()  # After a failure, the ranks are no longer at the same call.
+        return super().run(call, tensor)

@@ -1,0 +1,81 @@
+"""What this host has, found without importing torch or touching the network."""
+
+import importlib.util
+import os
+import resource
+import sys
+from pathlib import Path
+
+from ddpx.errors import DDPXError
+
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_GOOGLE = "0x1ae0"
+_DEVICE_FILES = Path("/dev")
+# One process a chip would drive two XLA devices on these.
+_TWO_DEVICE_TPUS = {"0x0027": "TPU v2 or v3", "0x0076": "TPU7x"}
+_TPU_MODELS = {"0x0056", "0x005e", "0x0062", "0x0063", "0x006f", *_TWO_DEVICE_TPUS}
+
+
+def _tpu_models() -> list[str]:
+    vendors = [path for path in _PCI_DEVICES.glob("*/vendor") if path.read_text().strip() == _GOOGLE]
+    models = [(vendor.parent / "device").read_text().strip() for vendor in vendors]
+    return [model for model in models if model in _TPU_MODELS]
+
+
+def tpu_chips() -> int:
+    """Count TPU chips on the PCI bus, as torch_xla does."""
+    return len(_tpu_models())
+
+
+def has_libtpu() -> bool:
+    """torch_xla and jax both take a library that TPU_LIBRARY_PATH names before the package."""
+    return bool(os.environ.get("TPU_LIBRARY_PATH") or importlib.util.find_spec("libtpu"))
+
+
+def gpus() -> int:
+    """Count the NVIDIA GPUs that this process may use."""
+    present = len(list(_DEVICE_FILES.glob("nvidia[0-9]*")))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return present
+    return min(present, len([name for name in visible.split(",") if name.strip() not in ("", "-1")]))
+
+
+def device_count(kind: str) -> int:
+    """How many replicas this host runs when the user does not say."""
+    return {"tpu": tpu_chips, "gpu": gpus}[kind]() if kind != "cpu" else 1
+
+
+def choose_device(requested: str) -> str:
+    """Turn `auto`, `cpu`, `tpu` or `gpu` into a kind of device that this host has, or say why not."""
+    if requested not in ("auto", "cpu", "tpu", "gpu"):
+        raise DDPXError(f"device={requested!r} is not one of auto, cpu, tpu, gpu.")
+    kind = requested
+    if requested == "auto":
+        kind = "tpu" if tpu_chips() else "gpu" if gpus() else "cpu"
+    if kind == "cpu":
+        return kind
+    if not device_count(kind):
+        raise DDPXError(f"device={kind} was asked for, but this host has no {kind.upper()}. Use device=cpu.")
+    if kind == "tpu" and (name := _TWO_DEVICE_TPUS.get(_tpu_models()[0])):
+        raise DDPXError(
+            f"This host has a {name}, with two XLA devices on each chip. ddpx supports v4, v5e, v5p and v6e."
+        )
+    return kind
+
+
+def own_gpu(local_rank: int, local_world_size: int) -> int:
+    present = gpus()
+    if present == 1 and "CUDA_VISIBLE_DEVICES" in os.environ:  # A scheduler gave each process its own.
+        return 0
+    if local_world_size > present:
+        raise DDPXError(f"This host runs {local_world_size} ranks, but has {present} GPU(s).")
+    return local_rank
+
+
+def process_memory() -> dict[str, int]:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if sys.platform != "linux":
+        return {"peak_bytes_used": peak}
+    resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return {"bytes_used": resident_pages * os.sysconf("SC_PAGE_SIZE"), "peak_bytes_used": peak * 1024}

@@ -1,0 +1,136 @@
+"""Start the processes of a job on this host, and see that none outlives a failure."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from ddpx.patches import Changes, Span, patch
+
+_PARENT = "DDPX_PARENT_PID"
+# Time for the other ranks to report a failure and leave by themselves.
+GRACE_SECONDS = 3.0
+
+
+class Children:
+    """Child processes by rank."""
+
+    def __init__(self) -> None:
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+
+    def start(
+        self, rank: int, command: Sequence[str], environment: Mapping[str, str], cwd: str | None = None
+    ) -> None:
+        environment = {**os.environ, **environment, _PARENT: str(os.getpid())}
+        self._processes[rank] = subprocess.Popen(command, env=environment, cwd=cwd)
+
+    def wait(self, is_expected: Callable[[int], bool] = lambda code: False) -> dict[int, int]:
+        """Wait until all have succeeded or some have failed, and return the latter's exit codes."""
+        while True:
+            codes = {rank: process.poll() for rank, process in self._processes.items()}
+            failed = {rank: code for rank, code in codes.items() if code and not is_expected(code)}
+            if failed or None not in codes.values():
+                return failed
+            time.sleep(0.05)
+
+    def send(self, signal_number: int) -> None:
+        for process in self._processes.values():
+            process.send_signal(signal_number)
+
+    def stop(self, grace: float = GRACE_SECONDS) -> None:
+        deadline = time.monotonic() + grace
+        try:
+            while time.monotonic() < deadline and any(p.poll() is None for p in self._processes.values()):
+                time.sleep(0.05)
+        finally:
+            self.send(signal.SIGKILL)
+            for process in self._processes.values():
+                process.wait()
+
+
+def describe_exit(rank: int, code: int) -> str:
+    if code < 0:
+        return f"rank {rank} was killed by signal {-code} ({signal.strsignal(-code)})"
+    return f"rank {rank} exited with code {code}"
+
+
+def exit_now(message: str) -> None:
+    """End this process from any thread, whatever its main thread is stuck in."""
+    print(f"ddpx.DDPXError: {message}", file=sys.stderr, flush=True)
+    sys.stdout.flush()
+    os._exit(1)
+
+
+@patch(
+    "Ctrl-C during a compile",
+    Span.RUN,
+    "Python runs no signal handler while the main thread compiles or waits for the device",
+)
+def exit_on_interrupt(changes: Changes, blocked_since: Callable[[], float | None]) -> None:
+    is_interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
+    if is_interactive or threading.current_thread() is not threading.main_thread():
+        return
+    signals, wakeup = os.pipe()
+    os.set_blocking(wakeup, False)
+    changes.callback(os.close, wakeup)
+
+    def watch() -> None:
+        with open(signals, "rb", buffering=0) as pipe:
+            while received := pipe.read(64):
+                if signal.SIGINT in received:
+                    interrupted_at = time.monotonic()
+                    time.sleep(GRACE_SECONDS)
+                    if (since := blocked_since()) is not None and since < interrupted_at:
+                        exit_now("interrupted while compiling or waiting for the device.")
+
+    threading.Thread(target=watch, name="ddpx-interrupt", daemon=True).start()
+    if (taken := signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)) != -1:
+        signal.set_wakeup_fd(taken)
+    else:
+        changes.callback(signal.set_wakeup_fd, -1)
+
+
+@contextlib.contextmanager
+def without_stdout() -> Iterator[None]:
+    """Drop what C++ code prints. gloo greets from each rank that connects, and has no switch for it."""
+    sys.stdout.flush()
+    with open(os.devnull, "w") as nothing, open(os.dup(1), "w") as stdout:
+        os.dup2(nothing.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(stdout.fileno(), 1)
+
+
+@contextlib.contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """Ctrl-C takes effect after the block. Between a launch and its write-back, the model has no weights."""
+    handler, received = signal.getsignal(signal.SIGINT), []
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if received:
+            handler(*received[0])
+
+
+def follow_parent(rank: int) -> None:
+    """If ddpx started this process, end it soon after its parent is gone."""
+    parent = os.environ.pop(_PARENT, None)
+
+    def watch() -> None:
+        while str(os.getppid()) == parent:
+            time.sleep(0.25)
+        time.sleep(GRACE_SECONDS)
+        exit_now(f"the process that started rank {rank} is gone.")
+
+    if parent == str(os.getppid()):
+        threading.Thread(target=watch, name="ddpx-follow-parent", daemon=True).start()

@@ -1,0 +1,56 @@
+"""What happened in the steps of one run: its graphs, the cuts in them, and where the time went."""
+
+import collections
+from dataclasses import dataclass, field
+from typing import Any
+
+from ddpx.errors import DDPXError
+from ddpx.log import log
+
+
+@dataclass
+class Journal:
+    strict: bool = False
+    # Only one rank speaks of what all ranks do alike.
+    speaks: bool = True
+    graphs: list[dict[str, Any]] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
+    calls: collections.Counter[str] = field(default_factory=collections.Counter)
+    cuts: list[str] = field(default_factory=list)
+    _said: set[str] = field(default_factory=set)
+
+    def say_once(self, message: str, key: str | None = None) -> None:
+        if (key or message) not in self._said:
+            self._said.add(key or message)
+            if self.speaks:
+                log.warning(message)
+
+    def note_graph(
+        self, name: str, step: int, reason: str, is_expected: bool, compiles: int, seconds: float
+    ) -> None:
+        self.graphs.append(
+            {
+                "name": name,
+                "step": step,
+                "reason": reason,
+                "expected": is_expected,
+                "compiles": compiles,
+                "seconds": seconds,
+            }
+        )
+        self.seconds["compile"] += seconds
+        if not is_expected:
+            message = f"The {name} compiled again at step {step}: {reason}."
+            if self.strict:
+                raise DDPXError(f"{message} (strict=True)")
+            # Ranks see different batches, so any rank may be the only one to know.
+            if f"{name} {reason}" not in self._said:
+                self._said.add(f"{name} {reason}")
+                log.warning(message)
+
+    def note_cut(self, message: str) -> None:
+        if self.strict:
+            raise DDPXError(f"{message} (strict=True)")
+        if message not in self.cuts:
+            self.cuts.append(message)
+            self.say_once(message)

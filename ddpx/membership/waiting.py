@@ -1,0 +1,94 @@
+"""Wait for other ranks, for no longer than there is hope, and say whom the wait was for."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ddpx.errors import DDPXError
+from ddpx.membership.monitor import TICK_SECONDS, Monitor
+from ddpx.membership.rendezvous import name_ranks
+
+POLL_SECONDS = 0.05
+# A rank may leave right after its part of a collective, while the others still finish theirs.
+_LAST_WORDS_SECONDS = 0.5
+
+
+@dataclass
+class Wait:
+    """One rank's stay in one collective."""
+
+    monitor: Monitor
+    description: str
+    ranks: tuple[int, ...]
+    timeout: float
+
+    def __post_init__(self) -> None:
+        self._group = ",".join(map(str, self.ranks)) if len(self.ranks) < 9 else str(hash(self.ranks))
+        self._number = self.monitor.entered[self._group] = self.monitor.entered.get(self._group, 0) + 1
+        if (own := self.monitor.departures.get(self.monitor.rank)) is not None:
+            raise self.error(f"the job has already failed: {own.reason}")
+
+    def until(self, is_done: Callable[[], bool], has_deadline: bool = True) -> None:
+        """Poll `is_done`, which blocks for about POLL_SECONDS and raises what gloo raises."""
+        deadline = time.monotonic() + self.timeout
+        try:
+            while not is_done():
+                self.monitor.is_waiting = True
+                if cause := self._departure(_LAST_WORDS_SECONDS):
+                    raise self._fail(cause)
+                if any(peer.compiling and not peer.is_silent for peer in list(self.monitor.peers.values())):
+                    deadline = time.monotonic() + self.timeout
+                if has_deadline and time.monotonic() > deadline:
+                    raise self._fail(f"after {self.timeout:g} s, {self._latecomers()}")
+        except DDPXError:
+            raise
+        except RuntimeError as error:
+            # gloo learns of a closed connection a moment before the monitor learns why.
+            self.monitor.is_waiting = True
+            patience = time.monotonic() + 5 * TICK_SECONDS
+            while not (cause := self._departure(0)) and time.monotonic() < patience:
+                time.sleep(0.01)
+            raise self._fail(cause or f"{self._latecomers()} ({error})") from None
+        except KeyboardInterrupt:
+            self.monitor.leave(f"rank {self.monitor.rank} was interrupted", is_failure=True)
+            raise
+        finally:
+            self.monitor.is_waiting = False
+
+    def error(self, cause: str) -> DDPXError:
+        return DDPXError(f"{self.description} failed on rank {self.monitor.rank}: {cause}")
+
+    def _fail(self, cause: str) -> DDPXError:
+        """gloo's connections are in an unknown state now, so this rank is out of the job."""
+        error = self.error(cause)
+        self.monitor.leave(str(error), is_failure=True)
+        return error
+
+    def _has_entered(self, rank: int) -> bool:
+        peer = self.monitor.peers.get(rank)
+        return peer is not None and peer.entered.get(self._group, 0) >= self._number
+
+    def _departure(self, at_least_seconds_ago: float) -> str | None:
+        for rank, gone in list(self.monitor.departures.items()):
+            if rank not in self.ranks or time.monotonic() - gone.at < at_least_seconds_ago:
+                continue
+            if gone.is_failure:
+                return (self.monitor.first_failure() or gone).reason
+            if not self._has_entered(rank):
+                return f"{gone.reason} without calling it. Did it run out of batches, or skip a call?"
+        return None
+
+    def _latecomers(self) -> str:
+        peers, own = self.monitor.peers, self.monitor.rank
+        others = [rank for rank in self.ranks if rank != own]
+        # News of the others comes through rank 0.
+        heard_of = [0] if own != 0 and peers[0].is_silent else [rank for rank in others if rank in peers]
+        if silent := [rank for rank in heard_of if peers[rank].is_silent]:
+            return (
+                f"there is no sign of life from {name_ranks(silent)}: stopped, frozen, or the link is down."
+            )
+        if absent := [rank for rank in others if not self._has_entered(rank)]:
+            return (
+                f"{name_ranks(absent)} had not called it. Every rank must call the same collectives in order."
+            )
+        return f"the connection to {name_ranks(others)} is not carrying data."

@@ -1,0 +1,1 @@
+"""Optimizer updates as functions of tensors, and their state."""

@@ -1,0 +1,42 @@
+"""The part of each parameter that this rank updates."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+
+class Share:
+    """All of it. A layout that shards overrides these, so an update never asks which one it has."""
+
+    def adopt(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Called with an optimizer's parameters before each of its updates."""
+
+    def shape_of(self, parameter: Tensor) -> tuple[int, ...]:
+        return tuple(parameter.shape)
+
+    def part_of(self, whole: Tensor) -> Tensor:
+        return whole
+
+    def gradient_of(self, parameter: nn.Parameter) -> Tensor:
+        """This rank's part of the averaged gradient."""
+        assert parameter.grad is not None
+        return parameter.grad
+
+    def sum_over_parts(self, value: Tensor) -> Tensor:
+        return value
+
+    def clip(self, parameters: Sequence[nn.Parameter], limit: float, by_norm: bool) -> None:
+        """Limit the global norm of the gradients, or else each element."""
+        (nn.utils.clip_grad_norm_ if by_norm else nn.utils.clip_grad_value_)(parameters, limit)
+
+    def finish_update(self, parts: dict[nn.Parameter, Tensor]) -> dict[nn.Parameter, Tensor]:
+        """The whole parameters, from this rank's updated parts."""
+        return parts
+
+    def state_to_keep(self, value: Tensor) -> Tensor:
+        """This rank's part of one whole tensor of optimizer state."""
+        return value
+
+    def state_to_save(self, value: Tensor, parameter: Tensor) -> Tensor:
+        """The reverse. Every rank must call it."""
+        return value

@@ -1,0 +1,202 @@
+"""Compute the update of any `torch.optim` optimizer by its rule, with no change to the user's code."""
+
+import copy
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from types import SimpleNamespace as Numbers
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ddpx import trace
+from ddpx.backend import Backend
+from ddpx.errors import DDPXError
+from ddpx.optim.matrix_rules import MATRIX_RULES
+from ddpx.optim.rules import ELEMENTWISE_RULES, Rule, Settings, State
+from ddpx.optim.share import Share
+from ddpx.optim.state import DeviceState
+
+_updates: "weakref.WeakKeyDictionary[Optimizer, Update]" = weakref.WeakKeyDictionary()
+
+
+def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _rule_for(optimizer: Optimizer) -> Rule | None:
+    """None for an optimizer with a `step` of its own, which runs as written."""
+    if optimizer.defaults.get("differentiable") or any(p.is_complex() for p in parameters_of(optimizer)):
+        return None
+    step = inspect.unwrap(type(optimizer).step)
+    rules = (ELEMENTWISE_RULES | MATRIX_RULES).items()
+    return next((rule for kind, rule in rules if inspect.unwrap(kind.step) is step), None)
+
+
+class Update:
+    """What `optimizer.step()` does on the device. It holds no reference to its optimizer."""
+
+    def __init__(self, optimizer: Optimizer, rule: Rule, backend: Backend) -> None:
+        self.rule, self.state, self._backend = rule, DeviceState(rule, backend), backend
+        self.skips: State = {}
+        self._is_finite: torch.Tensor | None = None
+        self._hidden_groups: list[Settings] | None = None
+        self.state.drop_untouched(optimizer)
+        self._hooks = [
+            optimizer.register_step_post_hook(self._show_groups),
+            optimizer.register_step_pre_hook(self._before_step),
+            optimizer.register_state_dict_post_hook(self.state.to_torch_layout, prepend=True),
+            optimizer.register_load_state_dict_pre_hook(self.state.from_torch_layout),
+        ]
+        optimizer._optimizer_step_post_hooks.move_to_end(self._hooks[0].id, last=False)  # type: ignore[attr-defined]
+
+    def skip_nonfinite_steps(self, already_skipped: int = 0) -> None:
+        self.skips = {"count": self._backend.upload([torch.tensor(already_skipped, device="cpu")])[0]}
+
+    def release(self, optimizer: Optimizer) -> None:
+        """Leave an ordinary optimizer, with its whole state on the CPU. Every rank must call this."""
+        saved = optimizer.state_dict()
+        for hook in self._hooks:
+            hook.remove()
+        del _updates[optimizer]
+        optimizer.state.clear()
+        for number, state in saved["state"].items():
+            values = self._backend.read(list(state.values()))
+            optimizer.state[parameters_of(optimizer)[number]] = dict(zip(state, values, strict=True))
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if not all(map(self._backend.holds, parameters_of(optimizer))):
+            return None
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        return args[:1], kwargs | {"closure": functools.partial(self._in_place_of_step, optimizer, closure)}
+
+    def _in_place_of_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Any:
+        """Runs as the closure of torch's `step`, which then finds no groups to update."""
+        loss = closure() if closure else None
+        with (
+            torch.no_grad(),
+            torch.autocast(self._backend.device.type, enabled=False),
+            self._backend.constants(),
+        ):
+            self._apply(optimizer)
+        self._hidden_groups, optimizer.param_groups = optimizer.param_groups, []
+        return loss
+
+    def _show_groups(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._hidden_groups is not None:
+            optimizer.param_groups, self._hidden_groups = self._hidden_groups, None
+
+    def check_gradients(self, optimizer: Optimizer) -> None:
+        """Decide whether to skip this step. Call before clipping, which can hide an infinity."""
+        if not self.skips or self._is_finite is not None:
+            return
+        share = self.state.share
+        if gradients := [share.gradient_of(p) for p in parameters_of(optimizer) if p.grad is not None]:
+            faults = torch.stack([(~gradient.isfinite()).any() for gradient in gradients]).any().int()
+            self._is_finite = share.sum_over_parts(faults) == 0
+
+    def _apply(self, optimizer: Optimizer) -> None:
+        share, parameters = self.state.share, parameters_of(optimizer)
+        share.adopt(parameters)
+        self.check_gradients(optimizer)
+        dtype = torch.float64 if any(p.dtype == torch.float64 for p in parameters) else torch.float32
+
+        def all_numbers() -> torch.Tensor:
+            values = [
+                value for group in optimizer.param_groups for value in self.rule.numbers(group).values()
+            ]
+            return torch.tensor(values, dtype=dtype, device="cpu")
+
+        numbers = iter(trace.feed(all_numbers, self._backend.upload).unbind())
+        updated: dict[nn.Parameter, torch.Tensor] = {}
+        for group in optimizer.param_groups:
+            of_group = Numbers(**{name: next(numbers) for name in self.rule.numbers(group)})
+            stepping = [parameter for parameter in group["params"] if parameter.grad is not None]
+            for counters, members in self.state.cohorts(optimizer, group, stepping):
+                h = copy.copy(of_group)
+                advanced = {name: counter.to(dtype, copy=True) for name, counter in counters.items()}
+                self.rule.advance(h, advanced)
+                self._store(counters, advanced)
+                for parameter in members:
+                    buffers = {k: v for k, v in optimizer.state[parameter].items() if k not in counters}
+                    updated[parameter] = self._updated(h, group, parameter, buffers)
+        for parameter, value in share.finish_update(updated).items():
+            self._backend.write(parameter, value)
+        if self._is_finite is not None:
+            trace.state(self.skips, "count")
+            self.skips["count"].add_((~self._is_finite).long())
+            self._is_finite = None
+        trace.guard("the optimizer's groups or state", lambda: self._layout(optimizer))
+
+    def _updated(self, h: Numbers, group: Settings, parameter: nn.Parameter, buffers: State) -> torch.Tensor:
+        working = torch.promote_types(parameter.dtype, torch.float32)
+        old = self.state.share.part_of(parameter)
+        state = {name: buffer.to(working) for name, buffer in buffers.items()}
+        h.stored_dtype = parameter.dtype
+        new = self.rule.update(
+            h, group, old.to(working), self.state.share.gradient_of(parameter).to(working), state
+        )
+        self._store(buffers, state)
+        return self._unless_skipped(old, new)
+
+    def _store(self, old: State, new: State) -> None:
+        for name, tensor in old.items():
+            self._backend.write(tensor, self._unless_skipped(tensor, new[name]))
+
+    def _unless_skipped(self, old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+        new = new.to(old.dtype)
+        return new if self._is_finite is None else torch.where(self._is_finite, new, old)
+
+    def _layout(self, optimizer: Optimizer) -> Any:
+        """All that shapes the update's graph, as opposed to the numbers that flow through it."""
+        switches = [
+            (
+                len(group["params"]),
+                bool(group.get("momentum")),
+                group.get("ns_steps"),
+                [value for value in group.values() if isinstance(value, bool | str)],
+            )
+            for group in optimizer.param_groups
+        ]
+        states = list(map(id, optimizer.state.values()))
+        return switches, states, sum(map(len, optimizer.state.values())), self.state.layout_version
+
+
+def update_of(optimizer: Optimizer) -> Update | None:
+    """None while the optimizer's own `step` does the work."""
+    return _updates.get(optimizer)
+
+
+def by_rule(optimizer: Optimizer, backend: Backend) -> Update | None:
+    """Put a rule in the place of the optimizer's own `step`, if it has one."""
+    if optimizer not in _updates and (rule := _rule_for(optimizer)) is not None:
+        _updates[optimizer] = Update(optimizer, rule, backend)
+    return _updates.get(optimizer)
+
+
+def restrict(optimizer: Optimizer, share: Share, backend: Backend) -> None:
+    """Have the optimizer keep state for this share of its parameters alone, and update only that."""
+    update = by_rule(optimizer, backend)
+    if update is None or not update.rule.is_elementwise:
+        known = ", ".join([*(kind.__name__ for kind in ELEMENTWISE_RULES), "AdamW"])
+        raise DDPXError(
+            f"ZeRO cannot shard {type(optimizer).__name__}, which is not known to update each element "
+            f"by itself. Turn ZeRO off, or use one of {known}."
+        )
+    if update.state.share is not share:
+        saved = optimizer.state_dict() if optimizer.state else None
+        share.adopt(parameters_of(optimizer))
+        update.state.share = share
+        if saved:
+            optimizer.load_state_dict(saved)
+
+
+def clip(optimizer: Optimizer, limit: float, by_norm: bool) -> None:
+    if (update := update_of(optimizer)) is not None:
+        update.check_gradients(optimizer)
+    parameters = [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
+    if parameters:
+        (update.state.share if update else Share()).clip(parameters, limit, by_norm)

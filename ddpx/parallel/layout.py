@@ -1,0 +1,79 @@
+"""How parameters, gradients and optimizer state lie across ranks. Here, each rank holds all of them."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from ddpx.collectives.group import Group
+from ddpx.errors import DDPXError
+from ddpx.optim.share import Share
+from ddpx.parallel.buckets import pack, plan_buckets
+
+
+class Layout(Share):
+    """The replicated layout, and the base of those that shard.
+
+    As a `Share` it clips the gradients, applies an update, and gives and takes the optimizer's state.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        group: Group,
+        bucket_cap_mb: float,
+        find_unused_parameters: bool = False,
+        compression: torch.dtype | None = None,
+    ) -> None:
+        if sparse := [name for name, each in module.named_modules() if getattr(each, "sparse", 0) is True]:
+            raise DDPXError(
+                f"{sparse[0]} has sparse=True, and ddpx has no sparse gradients. Set sparse=False."
+            )
+        self.group, self.backend = group, group.backend
+        self.parameters = dict(module.named_parameters())
+        self.plan = plan_buckets(self.parameters.items(), bucket_cap_mb)
+        self.buckets = [[self.parameters[name] for name in bucket.names] for bucket in self.plan]
+        self.find_unused_parameters, self.compression = find_unused_parameters, compression
+
+    def attach(self, optimizer: torch.optim.Optimizer) -> None:
+        """Have `optimizer` work on this rank's share."""
+
+    def begin_reducing(
+        self, parameters: list[nn.Parameter], in_background: bool, keep_whole: bool
+    ) -> Callable[[], None]:
+        """Start to average the gradients of one bucket, and return what puts the result in their place.
+
+        With `keep_whole`, every rank gets all of each gradient, whatever the layout.
+        """
+        flat = pack([parameter.grad for parameter in parameters])  # type: ignore[misc]
+        dtype, sent = flat.dtype, flat.to(self.compression or flat.dtype)
+        total = self.group.queued().begin_reducing("all_reduce", sent, in_background=in_background)
+        size = flat.new_full((), self.group.size)  # A Python number would be an input for each gradient.
+
+        def finish() -> None:
+            # Divide after splitting, where a compiler fuses it into whatever reads each gradient.
+            parts = self.backend.split(total(), [parameter.shape for parameter in parameters])
+            for parameter, part in zip(parameters, parts, strict=True):
+                assert parameter.grad is not None
+                parameter.grad = self.backend.divide(part.to(dtype), size, parameter.grad)
+
+        return finish
+
+    def account_for_unused(self) -> None:
+        """Call after a backward pass. All ranks then have gradients for the same parameters."""
+        trained = [
+            (name, parameter) for name, parameter in self.parameters.items() if parameter.requires_grad
+        ]
+        has_gradient = [parameter.grad is not None for _, parameter in trained]
+        if self.find_unused_parameters:
+            # Which parameters a step uses is known once it is traced, so this runs on the host.
+            anywhere = self.group.all_reduce(torch.tensor(has_gradient, device="cpu"), "max").tolist()
+            for (_, parameter), here, somewhere in zip(trained, has_gradient, anywhere, strict=True):
+                if somewhere and not here:
+                    parameter.grad = torch.zeros_like(parameter)
+        elif unused := [name for (name, _), used in zip(trained, has_gradient, strict=True) if not used]:
+            listed = ", ".join(unused[:5]) + (f" and {len(unused) - 5} more" if len(unused) > 5 else "")
+            raise DDPXError(
+                f"On rank {self.group.rank}, the loss did not use {listed}. "
+                "If that is meant, set find_unused_parameters=True, or freeze them."
+            )

@@ -1,0 +1,143 @@
+"""When gradients are averaged: bucket by bucket, and by the time a backward pass returns."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from ddpx import trace
+from ddpx.parallel import replicas
+from ddpx.parallel.layout import Layout
+
+
+class _Begun(NamedTuple):
+    gradients: Any
+    finish: Callable[[], None]
+
+
+def _with_gradients(bucket: list[nn.Parameter]) -> list[nn.Parameter]:
+    return [parameter for parameter in bucket if parameter.requires_grad and parameter.grad is not None]
+
+
+def _versions(bucket: list[nn.Parameter]) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        return [(id(p.grad), p.grad._version) for p in _with_gradients(bucket)]  # type: ignore[union-attr]
+
+
+class Synchronizer:
+    """Buckets leave in the order of the plan, whichever is ready first, so all ranks make the same calls.
+
+    In a graph they are traced at the end, and the compiler starts each when it can. Otherwise each leaves
+    as soon as the backward pass has filled it.
+    """
+
+    def __init__(self, layout: Layout, keep_whole: bool = False) -> None:
+        self.layout, self._keep_whole = layout, keep_whole
+        self._hooks: dict[nn.Parameter, RemovableHandle] = {}
+        self._must_reduce = self._is_queued = self._is_due = False
+        self._buffers_may_differ = True
+        self._arrived: set[nn.Parameter] = set()
+        self._awaited: set[nn.Parameter] | None = None
+        self._begun: list[_Begun] = []
+
+    def share_buffers(self, module: nn.Module, will_reduce: bool) -> None:
+        """As in torch, only a forward pass that follows a synchronized one starts from rank 0's buffers."""
+        if buffers := list(module.buffers()):
+            trace.guard("whether buffers need a broadcast", lambda: self._buffers_may_differ)
+            if self._buffers_may_differ:
+                replicas.broadcast(buffers, self.layout.group)
+            self._buffers_may_differ = will_reduce
+            trace.on_replay(lambda: setattr(self, "_buffers_may_differ", will_reduce))
+
+    def expect_backward(self, outputs: Iterable[Any], must_reduce: bool, is_certain: bool = False) -> None:
+        """Unless `is_certain`, a pass that reaches no parameter, as `autograd.grad`'s, averages nothing."""
+        self._start_over()
+        self._must_reduce, self._is_due = must_reduce, is_certain
+        reference = weakref.ref(self)
+
+        def on_output(_: torch.Tensor) -> None:
+            if (alive := reference()) is not None:
+                alive._queue()
+
+        def on_gradient(parameter: Any) -> None:
+            if (alive := reference()) is not None:
+                alive._note_gradient(parameter)
+
+        # Queue from the outputs where possible: a reentrant checkpoint's inner pass ends too early.
+        for tensor in outputs:
+            if isinstance(tensor, torch.Tensor) and tensor.grad_fn is not None:
+                tensor.register_hook(on_output)
+        for parameter in self.layout.parameters.values() if self.layout.group.size > 1 else ():
+            if parameter.requires_grad and parameter not in self._hooks:
+                self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(on_gradient)
+
+    def expect_nothing(self) -> None:
+        self._must_reduce = False
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
+
+    def reduce(self) -> None:
+        layout = self.layout
+        if layout.group.size == 1:
+            return
+        layout.account_for_unused()
+        begun, self._begun = self._begun, []
+        buckets = layout.buckets[len(begun) :]
+        if layout.backend.compiles:
+            for bucket in buckets:
+                self._begin(bucket)()
+            return
+        # All are begun before any ends, since ranks may differ in how many they began early.
+        begun += [_Begun(None, self._begin(bucket)) for bucket in buckets]
+        for bucket, (gradients, finish) in zip(layout.buckets, begun, strict=True):
+            # A reentrant checkpoint, or a hook of the user's, may have changed a gradient that had left.
+            is_stale = gradients is not None and gradients != _versions(bucket)
+            (self._begin(bucket) if is_stale else finish)()
+
+    def _begin(self, bucket: list[nn.Parameter], in_background: bool = False) -> Callable[[], None]:
+        members = _with_gradients(bucket)
+        return self.layout.begin_reducing(members, in_background, self._keep_whole) if members else _nothing
+
+    def _start_over(self) -> None:
+        self._is_queued = self._is_due = False
+        self._arrived, self._awaited, self._begun = set(), None, []
+
+    def _queue(self) -> None:
+        if not self._is_queued:
+            self._is_queued = True
+            torch.autograd.Variable._execution_engine.queue_callback(self._finish_backward)
+
+    def _note_gradient(self, parameter: nn.Parameter) -> None:
+        self._is_due = True
+        self._queue()
+        layout = self.layout
+        if not self._must_reduce or layout.backend.compiles or layout.find_unused_parameters:
+            return
+        self._arrived.add(parameter)
+        # The last bucket has nothing left to overlap.
+        while len(self._begun) < len(layout.buckets) - 1:
+            bucket = layout.buckets[len(self._begun)]
+            if self._awaited is None:
+                self._awaited = {each for each in bucket if each.requires_grad} - self._arrived
+            self._awaited.discard(parameter)
+            if self._awaited:
+                return
+            self._begun.append(_Begun(_versions(bucket), self._begin(bucket, in_background=True)))
+            self._awaited = None
+
+    def _finish_backward(self) -> None:
+        try:
+            if self._is_due and self._must_reduce:
+                self.reduce()
+                self.layout.backend.submit()
+        finally:
+            self._start_over()
+
+
+def _nothing() -> None:
+    pass

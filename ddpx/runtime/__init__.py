@@ -1,1 +1,0 @@
-"""Devices, process launch and every private torch_xla call."""

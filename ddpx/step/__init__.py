@@ -1,1 +1,0 @@
-"""The compiled step: tracing, replay, optimizer updates and the reasons for a recompile."""

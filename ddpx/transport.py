@@ -1,0 +1,76 @@
+"""The one interface behind which collectives run, on the host or on a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+COMBINE: dict[str, Callable[..., torch.Tensor]] = {
+    "sum": torch.add,
+    "product": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "band": torch.bitwise_and,
+    "bor": torch.bitwise_or,
+    "bxor": torch.bitwise_xor,
+}
+
+
+@dataclass(frozen=True)
+class Members:
+    """Who takes part in a collective, in the order of their data."""
+
+    ranks: tuple[int, ...]
+    # Every group that makes the same call at the same time, where these cover the job.
+    partition: tuple[tuple[int, ...], ...] | None = None
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One call. By `kind`, its result is:
+
+    - `all_reduce`, with a key of `COMBINE` for an option: the reduction of the members' tensors.
+    - `reduce_scatter`, likewise: for member number `i`, the reduction of all members' `tensor[i]`.
+    - `broadcast`, with a member's number: every bit of that member's tensor.
+    - `all_gather`: the members' tensors, stacked.
+    - `all_to_all`, with the counts of elements sent to and received from each member: those received.
+    """
+
+    kind: str
+    # Describes the call for error messages, and is equal on all members of a correct call.
+    label: str
+    members: Members
+    shape: tuple[int, ...]
+    options: tuple[Any, ...] = ()
+    # Whether the counts of an `all_to_all` may differ from member to member.
+    is_uneven: bool = False
+
+
+class Transport(ABC):
+    # Whether its waits are out of Python's sight, so that only ending the process can cut one short.
+    waits_unseen = False
+
+    def takes(self, call: Collective, tensor: torch.Tensor, may_queue: bool) -> bool:
+        """What it leaves goes through the host. With `may_queue`, the caller needs no result at once."""
+        return True
+
+    @abstractmethod
+    def run(self, call: Collective, tensor: torch.Tensor) -> torch.Tensor:
+        """The result, as a new tensor."""
+
+    def begin(self, call: Collective, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        """Start the call, and return what waits for its result. `tensor` must not change meanwhile."""
+        result = self.run(call, tensor)
+        return lambda: result
+
+    def make_way(self) -> None:  # noqa: B027
+        """Return once no earlier call can still use the host's channels, and raise if one failed."""
+
+    def blocked_since(self) -> float | None:
+        """When, by `time.monotonic`, the present wait for the device began. Called from another thread."""
+        return None
+
+    def close(self, has_failed: bool) -> None:  # noqa: B027
+        """This rank is about to leave the job."""

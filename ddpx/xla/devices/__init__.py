@@ -1,0 +1,30 @@
+"""Start the one XLA device that this process drives."""
+
+import importlib
+
+import torch.distributed as dist
+
+from ddpx.errors import DDPXError
+from ddpx.membership.identity import Placement
+from ddpx.xla.devices.base import Device
+
+_started: Device | None = None
+
+
+def describe(kind: str) -> Device:
+    """The device of this kind, not started."""
+    return getattr(importlib.import_module(f"{__name__}.{kind}"), kind.capitalize())()
+
+
+def start(device: Device, placement: Placement, store: dist.Store) -> Device:
+    """Return the device that runs, which may have started earlier."""
+    global _started
+    if _started is None:
+        device.agree(placement, store)
+        device.start(placement)
+        _started = device
+    elif _started.kind != device.kind:
+        raise DDPXError(
+            f"This process already runs XLA on {_started.kind}, and cannot move to {device.kind}."
+        )
+    return _started

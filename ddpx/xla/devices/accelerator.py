@@ -1,0 +1,48 @@
+"""What TPUs and GPUs share: a client that spans the job, and that is checked once it has started."""
+
+from abc import abstractmethod
+
+from ddpx.collectives.group import Group
+from ddpx.errors import DDPXError
+from ddpx.membership.identity import Placement
+from ddpx.xla import lazy, native_ops
+from ddpx.xla.devices.base import Device
+
+
+class Accelerator(Device):
+    has_collectives = True
+    queues_steps = True
+    loads_compile_cache = True
+
+    @abstractmethod
+    def start_client(self, placement: Placement) -> None: ...
+
+    @abstractmethod
+    def hint(self) -> str:
+        """The likeliest reason why the client did not start."""
+
+    def start(self, placement: Placement) -> None:
+        name = self.kind.upper()
+        if lazy.is_started():
+            raise DDPXError(
+                f"XLA has already started in this process, so ddpx cannot give it a {name} of its own. "
+                "Make no XLA tensor before ddpx.init(), or before the Trainer runs."
+            )
+        try:
+            self.start_client(placement)
+            own, in_job = native_ops.device_counts()
+        except DDPXError:
+            raise
+        except RuntimeError as error:
+            cause = str(error).strip().splitlines()[0].rstrip(".")
+            raise DDPXError(f"XLA could not start on the {name}: {cause}. {self.hint()}") from error
+        # With any other count, collectives would silently leave ranks out or wait for ever.
+        if (own, in_job) != (1, placement.world_size):
+            raise DDPXError(
+                f"XLA sees {in_job} {name} device(s), {own} of them in this process, but ddpx needs "
+                f"one in each of {placement.world_size} processes."
+            )
+        lazy.follow_matmul_precision()
+
+    def replica_ids(self, everyone: Group) -> list[int]:
+        return everyone.gather_objects(native_ops.replica_id(), "joining the job")

@@ -1,0 +1,62 @@
+"""XLA's CPU client: one device a process, and no collectives of its own between processes."""
+
+import ctypes
+import os
+
+import torch_xla.runtime as xr
+
+from ddpx.host import hardware, threads
+from ddpx.membership.identity import Placement
+from ddpx.patches import Changes, Span, patch
+from ddpx.xla import lazy
+from ddpx.xla.cpu_kernels import team
+from ddpx.xla.devices.base import Device
+
+_XLA_FLAGS = {
+    # Without it a traced step copies most parameters and optimizer state before it updates them.
+    "xla_cpu_copy_insertion_use_region_analysis": "true",
+    # With it, ReLU, clamp and max turn a NaN into a number.
+    "xla_cpu_enable_fast_min_max": "false",
+}
+
+# glibc's numbers for M_MMAP_MAX, M_TRIM_THRESHOLD and M_ARENA_MAX, each with our value and its default.
+# Only the main arena can hold a block of over 64 MB.
+_MALLOC_OPTIONS = {-4: (0, 65536), -1: (-1, 2**17), -8: (1, 8 * (os.cpu_count() or 1))}
+
+
+@patch(
+    "Settings of XLA's CPU client, and of `malloc`",
+    Span.PROCESS,
+    "The client starts once. It frees a step's scratch memory after each run, and glibc would unmap it",
+)
+def client_settings(changes: Changes, cores: int) -> None:
+    changes.environ(PJRT_NPROC=str(cores))
+    given = os.environ.get("XLA_FLAGS", "").strip()
+    if not given or given.startswith("-"):  # Otherwise it names a file of flags.
+        added = [f"--{name}={value}" for name, value in _XLA_FLAGS.items() if name not in given]
+        changes.environ(XLA_FLAGS=" ".join([given, *added]).strip())
+    is_tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
+    if not is_tuned and not any(name.startswith("MALLOC_") for name in os.environ):
+        mallopt = ctypes.CDLL(None).mallopt
+        for option, (ours, default) in _MALLOC_OPTIONS.items():
+            mallopt(option, ours)
+            changes.callback(mallopt, option, default)
+
+
+class Cpu(Device):
+    kind = "cpu"
+    has_collectives = False
+    has_host_kernels = True
+    queues_steps = False
+    loads_compile_cache = False
+
+    def start(self, placement: Placement) -> None:
+        xr.set_device_type("CPU")
+        if not lazy.is_started():
+            client_settings.keep(threads.share(placement.local_world_size))
+
+    def before_step(self) -> None:
+        team.make_way()
+
+    def memory_stats(self) -> dict[str, int]:
+        return hardware.process_memory()

@@ -1,0 +1,124 @@
+"""Run a Python function on a CPU graph's own buffers, as one node of that graph.
+
+The function needs the GIL. Wait for the device, which releases it, before any torch_xla call that can
+block while holding it, such as `_run_cached_graph`.
+"""
+
+import atexit
+import ctypes
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch_xla
+
+from ddpx.errors import DDPXError
+from ddpx.xla import ffi
+
+Spec = tuple[Sequence[int], torch.dtype]
+HostFunction = Callable[[list[torch.Tensor], list[torch.Tensor]], None]
+
+_TYPED_FFI = 4
+# By XLA's PrimitiveType.
+_DTYPES = {
+    1: torch.bool,
+    2: torch.int8,
+    3: torch.int16,
+    4: torch.int32,
+    5: torch.int64,
+    6: torch.uint8,
+    7: torch.uint16,
+    8: torch.uint32,
+    9: torch.uint64,
+    10: torch.float16,
+    11: torch.float32,
+    12: torch.float64,
+    15: torch.complex64,
+    16: torch.bfloat16,
+    18: torch.complex128,
+}
+_handlers: dict[str, Any] = {}
+_thread = threading.local()
+
+
+def _view(buffer: ffi.Buffer, shape: Sequence[int]) -> torch.Tensor:
+    dtype = _DTYPES[buffer.dtype]
+    if 0 in shape:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(buffer.data)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+
+def _input(buffer: ffi.Buffer, spec: Spec) -> torch.Tensor:
+    # Some of torch_xla's lowerings compute in another type than the one that their tensor reports.
+    tensor = _view(buffer, spec[0])
+    return tensor if tensor.dtype == spec[1] else tensor.to(spec[1])
+
+
+def _output(buffer: ffi.Buffer, spec: Spec) -> torch.Tensor:
+    tensor = _view(buffer, spec[0])
+    if tensor.dtype != spec[1]:
+        raise DDPXError(f"XLA stores {spec[1]} as {tensor.dtype}. Unset XLA_USE_BF16 and XLA_DOWNCAST_BF16.")
+    return tensor
+
+
+def _prepare_thread() -> None:
+    """Set up one of XLA's threads, at its first call."""
+    # Never released: ctypes would otherwise build and destroy a Python thread state at every call.
+    ctypes.pythonapi.PyGILState_Ensure()
+    # A thread's OpenMP and MKL limits are its own, and torch applies them only when first asked.
+    torch.get_num_threads()
+    _thread.prepared = True
+
+
+def _register(target: str, function: HostFunction, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> None:
+    def handle(address: int) -> int | None:
+        try:
+            frame = ffi.CallFrame.from_address(address)
+            if ffi.answer_metadata_query(frame):
+                return None
+            if not hasattr(_thread, "prepared"):
+                _prepare_thread()
+            given = list(map(_input, frame.arguments.contents(), inputs))
+            function(given, list(map(_output, frame.results.contents(), outputs)))
+        except BaseException as error:  # ctypes would print it and let XLA carry on with garbage.
+            return ffi.create_error(f"{type(error).__name__}: {error}")
+        return None
+
+    handler = ffi.Handler(handle)
+    ffi.register(target, handler)
+    _handlers[target] = handler
+
+
+@atexit.register
+def _finish_running_graphs() -> None:
+    # torch_xla's own exit hook, which runs after this one, waits holding the GIL that the handlers need.
+    if _handlers:
+        torch_xla._XLAC._xla_wait_device_ops([])
+
+
+def host_call(
+    name: str,
+    function: HostFunction,
+    inputs: Sequence[torch.Tensor],
+    outputs: Sequence[Spec],
+    *,
+    side_effect: bool = False,
+) -> list[torch.Tensor]:
+    """Trace `function(inputs, outputs)`, which fills `outputs` on an XLA thread when the graph runs.
+
+    `name` must determine what `function` does: the first function given for a name and shapes is kept.
+    The tensors that it gets are contiguous, and valid only until it returns. It must not write to `inputs`.
+    """
+    given = [(tuple(tensor.shape), tensor.dtype) for tensor in inputs]
+    made = [(tuple(shape), dtype) for shape, dtype in outputs]
+    # A custom call's hash covers its target and inputs, but not its outputs.
+    target = f"ddpx.{name} {given} -> {made}".replace("torch.", "")
+    if target not in _handlers:
+        _register(target, function, given, made)
+    shapes, dtypes = [list(shape) for shape, _ in made], [dtype for _, dtype in made]
+    return torch_xla._XLAC._xla_custom_call(
+        list(inputs), target, shapes, dtypes, side_effect, "", _TYPED_FFI, {}
+    )

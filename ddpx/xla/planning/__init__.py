@@ -1,0 +1,1 @@
+"""Taking a step's graphs unlaunched, and compiling them for absent devices."""

@@ -1,0 +1,21 @@
+"""The device of a plan."""
+
+from ddpx.membership.identity import Placement
+from ddpx.xla import lazy, stand_in
+from ddpx.xla.devices.cpu import Cpu
+
+
+class StandInDevice(Cpu):
+    """Traces on a CPU client what an accelerator would: XLA's own collectives, and no host kernels."""
+
+    has_collectives = True
+    has_host_kernels = False
+
+    def __init__(self, platform: str) -> None:
+        self._platform = platform
+
+    def start(self, placement: Placement) -> None:
+        super().start(placement)
+        if self._platform == "tpu":  # torch_xla lowers alike for every other platform.
+            stand_in.choose("tpu")
+        lazy.follow_matmul_precision()

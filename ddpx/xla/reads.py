@@ -1,0 +1,219 @@
+"""Stand between Python and the device wherever a value is read or a graph is launched.
+
+Left alone, torch_xla computes a value that is read early by running just its part of the graph, and
+runs that part again with the rest. A collective in it would then run twice on one rank. It also
+reports a failed collective as its own error, and can crash on what the failed graph left behind.
+"""
+
+import functools
+import numbers
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch_xla
+
+from ddpx import trace
+from ddpx.errors import DDPXError
+from ddpx.patches import Changes
+from ddpx.xla import bad_values, lazy
+from ddpx.xla.overrides import Override, operator_named
+
+
+@dataclass
+class Read:
+    """A device value that the step read, with the Python stack that led there."""
+
+    stack: traceback.StackSummary
+    cuts_graph: bool
+    fallback_op: str | None
+
+
+@dataclass
+class TraceWithReads(trace.Trace):
+    reads: list[Read] = field(default_factory=list)
+    _fallbacks: dict[str, int] = field(default_factory=lazy.fallback_counts)
+
+    @property
+    def was_cut(self) -> bool:
+        return any(read.cuts_graph for read in self.reads)
+
+    def note_read(self, cuts_graph: bool) -> None:
+        before, self._fallbacks = self._fallbacks, lazy.fallback_counts()
+        fell_back = [op for op, count in self._fallbacks.items() if count != before.get(op)]
+        op = next((op for op in fell_back if op != "aten::_local_scalar_dense"), None)
+        stack = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
+        self.reads.append(Read(stack, cuts_graph, op))
+
+
+@dataclass
+class DeviceAccess:
+    """What the transport tells this module, and what this module tells the back end."""
+
+    has_unlaunched_collectives: Callable[[], bool] = lambda: False
+    raise_if_collective_failed: Callable[[], None] = lambda: None
+    kernel_failure: str | None = None
+    blocked_since: float | None = None
+    reads: int = 0
+    # `torch_xla.compile` launches in a `finally`, so even the half of a step that raised.
+    skip_next_launch: bool = False
+    # True of the stand-in plugin. Even a read of a plain copy launches a graph, and holds the GIL meanwhile.
+    launches_need_python: bool = False
+    # Called before each read with its tensors, and before each launch with none. A plan takes the graph here.
+    intercept: Callable[[Sequence[torch.Tensor]], None] = lambda tensors: None
+
+    def raise_if_failed(self) -> None:
+        self.raise_if_collective_failed()
+        if self.kernel_failure is not None:
+            raise DDPXError(
+                f"An operator failed on the device: {self.kernel_failure} "
+                "What its graph would have written is lost, so this process cannot use the device again."
+            )
+
+
+access = DeviceAccess()
+_launch_only, _download = torch_xla._XLAC._xla_sync_multi, torch_xla._XLAC._xla_get_cpu_tensors
+
+
+def _guarded(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    access.raise_if_failed()
+    outer, access.blocked_since = access.blocked_since, time.monotonic()
+    try:
+        return call(*args, **kwargs)
+    except (RuntimeError, ValueError):  # XLA's own errors come as either.
+        access.raise_if_failed()
+        bad_values.clear()  # A graph that fails leaves its outputs with no value.
+        raise
+    finally:
+        access.blocked_since = outer
+
+
+def _read(tensors: Sequence[torch.Tensor], call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    access.reads += 1
+    is_pending = any(lazy.pending(tensors))
+    if isinstance(step := trace.current(), TraceWithReads):
+        step.note_read(cuts_graph=is_pending)
+    access.intercept(tensors)
+    if is_pending and access.has_unlaunched_collectives():
+        lazy.launch_pending()
+    elif is_pending or access.launches_need_python:
+        _guarded(_launch_only, [*tensors, *bad_values.unlaunched()], [], False, False)
+    # The read itself holds the GIL, which a graph in flight may need.
+    lazy.wait_for_device()
+    check_values()
+    return _guarded(call, *args, **kwargs)
+
+
+def check_values() -> None:
+    """Raise if a launched graph met a bad value, such as an index out of range. This may wait for it."""
+    if (record := bad_values.take_launched()) is not None:
+        lazy.wait_for_device()
+        bad_values.raise_if_faulty(*_guarded(_download, [record]))
+
+
+def wait_for_last_launch(idle: torch.Tensor) -> None:
+    """Wait as a sync does: until the last graph is queued, not until it ends. `idle` must not be pending."""
+    _guarded(_launch_only, [idle], [], False, False)
+
+
+def _tensors_read_by_to_copy(tensor: torch.Tensor, **options: Any) -> list[torch.Tensor]:
+    target = options.get("device")
+    return [tensor] if target is not None and target.type != "xla" and lazy.on_device(tensor) else []
+
+
+_READING_OPS: dict[str, Callable[..., list[torch.Tensor]]] = {
+    # `.item()` and every op that falls back to the CPU go through `_to_cpu`.
+    "_to_cpu": lambda tensors: [
+        tensor for tensor in tensors if tensor is not None and lazy.on_device(tensor)
+    ],
+    "_to_copy": _tensors_read_by_to_copy,
+    "copy": lambda target, source, *_, **__: [] if lazy.on_device(target) else [source],
+}
+
+
+def _in_own_buffer(source: torch.Tensor) -> torch.Tensor:
+    """`copy_` shares its source's buffer, and the copy is lost when the next step donates that buffer."""
+    return (
+        torch.view_copy(source, source.shape)
+        if lazy.on_device(source) and not lazy.pending([source])[0]
+        else source
+    )
+
+
+def _is_plain_upload(source: torch.Tensor, target: torch.device | None) -> bool:
+    is_dense = (
+        source.is_cpu and source.layout == torch.strided and not source.is_conj() and not source.is_neg()
+    )
+    return is_dense and target is not None and target.index in (None, lazy.device().index)
+
+
+def _numbers_as_tensors(operands: list[Any]) -> list[Any]:
+    """A scalar operand of an op that falls back reaches Python as a number, and must leave as a tensor."""
+    is_double = any(getattr(operand, "dtype", None) == torch.float64 for operand in operands)
+    return [
+        torch.tensor(item, dtype=torch.float64 if is_double and type(item) is float else None, device="cpu")
+        if isinstance(item, numbers.Number)
+        else item
+        for item in operands
+    ]
+
+
+def _watched(name: str, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if name == "_to_cpu":
+        args = (_numbers_as_tensors(args[0]),)
+    if tensors := _READING_OPS[name](*args, **kwargs):
+        return _read(tensors, stock, *args, **kwargs)
+    if name == "_to_copy" and _is_plain_upload(args[0], kwargs.get("device")):
+        # torch_xla marks a scalar that it uploads as read-only. A step that updates it, as batch
+        # norm does its count, could then donate it only from the second time on: a second graph.
+        # Its way also traces an op for every upload, which would cost each replay a full sync.
+        return lazy.upload([args[0].to(kwargs.get("dtype") or args[0].dtype)])[0]
+    if name == "copy":
+        args = (args[0], _in_own_buffer(args[1]), *args[2:])
+    return stock(*args, **kwargs)
+
+
+OVERRIDES = tuple(
+    Override(operator_named(name), "XLA", functools.partial(_watched, name), takes_stock_kernel=True)
+    for name in _READING_OPS
+)
+
+
+def _watch_read(original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda tensors, *args, **kwargs: _read(tensors, original, tensors, *args, **kwargs)
+
+
+def _watch_launch(original: Callable[..., Any]) -> Callable[..., Any]:
+    def launch(*args: Any, **kwargs: Any) -> Any:
+        if access.skip_next_launch:
+            access.skip_next_launch = False
+            return None
+        if isinstance(step := trace.current(), TraceWithReads):
+            step.note_read(cuts_graph=True)
+        access.intercept(())
+        return _guarded(original, *args, **kwargs)
+
+    return launch
+
+
+def _watch_discard(original: Callable[[str], None]) -> Callable[[str], None]:
+    def discard(device: str) -> None:
+        bad_values.forget_unlaunched()
+        original(device)
+
+    return discard
+
+
+def guard_bindings(changes: Changes) -> None:
+    """`OVERRIDES` guard torch_xla's operators likewise."""
+    bindings = torch_xla._XLAC
+    for name in ("_xla_get_cpu_tensors", "_xla_sync_multi"):
+        changes.wrap(bindings, name, _watch_read)
+    for name in ("_xla_step_marker", "_xla_sync_live_tensors"):
+        changes.wrap(bindings, name, _watch_launch)
+    for name in ("_xla_wait_device_ops", "_xla_warm_up_cache", "_run_cached_graph"):
+        changes.wrap(bindings, name, lambda original: functools.partial(_guarded, original))
+    changes.wrap(bindings, "_clear_pending_irs", _watch_discard)

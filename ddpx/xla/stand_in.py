@@ -1,0 +1,63 @@
+"""OpenXLA's CPU plugin in the place of an accelerator's.
+
+torch_xla chooses some lowerings by the platform's name, so only a client of that name traces what the
+accelerator would.
+"""
+
+import ctypes
+import functools
+import importlib.util
+from pathlib import Path
+
+from ddpx.xla import pjrt_table
+
+_PACKAGE = "xla_plugins.xla_cpu_pjrt"
+_EXECUTE, _OPTIONS_OFFSET, _NEWER_OPTIONS_SIZE = 60, 24, 112
+CLIENT_OPTIONS = {"cpu_device_count": 1}
+
+
+def is_installed() -> bool:
+    return all(map(importlib.util.find_spec, ("xla_plugins", _PACKAGE)))
+
+
+@functools.cache
+def library() -> str:
+    """The plugin's path. It speaks a newer PJRT than torch_xla, whose options for a launch it finds short."""
+    from ddpx.xla import reads
+
+    reads.access.launches_need_python = True
+    spec = importlib.util.find_spec(_PACKAGE)
+    assert spec is not None and spec.origin is not None
+    path = str(Path(spec.origin).with_name("xla_cpu_pjrt.so"))
+
+    def execute(address: int) -> int | None:
+        options = ctypes.c_void_p.from_address(address + _OPTIONS_OFFSET)
+        short, padded = options.value or 0, ctypes.create_string_buffer(_NEWER_OPTIONS_SIZE)
+        ctypes.memmove(padded, short, ctypes.c_size_t.from_address(short).value)
+        ctypes.c_size_t.from_buffer(padded).value = _NEWER_OPTIONS_SIZE
+        options.value = ctypes.addressof(padded)
+        try:
+            return original(address)
+        finally:
+            options.value = short
+
+    original = pjrt_table.replace(path, _EXECUTE, execute)
+    return path
+
+
+def choose(platform: str) -> None:
+    """Have the client that starts next be the stand-in, under this platform's name."""
+    import torch_xla.runtime as xr
+    from torch_xla.experimental import plugins
+
+    class Plugin(plugins.DevicePlugin):
+        def library_path(self) -> str:
+            return library()
+
+        def client_create_options(self) -> dict[str, int]:
+            return CLIENT_OPTIONS
+
+    pjrt_table.rename_platform(library(), platform)
+    plugins.use_dynamic_plugins()
+    plugins.register_plugin("STAND_IN", Plugin())
+    xr.set_device_type("STAND_IN")

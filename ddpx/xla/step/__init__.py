@@ -1,0 +1,1 @@
+"""Tracing a step, replaying it, and saying why it compiled."""

@@ -1,0 +1,1 @@
+"""Make torch treat the XLA device as it treats its own."""

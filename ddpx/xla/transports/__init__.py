@@ -1,0 +1,1 @@
+"""Collectives as nodes of a graph."""

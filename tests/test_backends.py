@@ -1,0 +1,114 @@
+"""What every back end must do, how one is chosen, and what earlier releases made."""
+
+import pickle
+import re
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from torch import nn
+
+import ddpx
+from ddpx.collectives import job
+from tests.harness import FORMAT_1, ROOT, assert_close, is_xla, run_ranks
+from tests.lightning.modules import TRACED, Classifier, loader, trainer
+
+
+def primitives(_):
+    backend, values = job.current().backend, torch.arange(6.0)
+    (flat,) = backend.upload([values.clone()])
+    assert backend.holds(flat) and flat.device == ddpx.init() and not backend.holds(values.to("meta"))
+    first, matrix = backend.split(flat, [(2,), (2, 2)])
+    quotient = backend.divide(matrix, flat.new_full((), 2), torch.empty_like(matrix))
+    row = backend.row_picker(1)(quotient)
+    backend.write(first, torch.tensor([7.0, 8.0]))
+    backend.submit()
+    backend.wait()
+    assert [each.tolist() for each in backend.read([first, row])] == [[7, 8], [2, 2.5]]
+
+    def draw():
+        return torch.rand(3, device=backend.device).tolist()
+
+    host, own = torch.default_generator.get_state(), backend.random_state()
+    drawn = draw()
+    torch.default_generator.set_state(host)
+    backend.set_random_state(own | {"another back end's": None})
+    assert draw() == drawn != draw()
+    assert backend.memory()["peak_bytes_used"] > 2**20
+    assert (backend.statistics().compiles > 0) == backend.compiles == is_xla()
+
+    trainer({"profile_dir": "profile"}, 1).fit(Classifier(), loader(8))
+    assert [file for file in Path("profile/rank0").rglob("*.*") if file.stat().st_size]
+
+
+@pytest.mark.contract
+def test_tensors_random_state_statistics_and_profiles():
+    run_ranks(primitives, 1)
+
+
+def taking_turns(rank):
+    results = {}
+    for name in ("xla", "eager"):
+        device = ddpx.init(backend=name)
+        torch.manual_seed(0)
+        results[name] = ddpx.DistributedDataParallel(nn.Linear(2, 2).to(device)), device
+    assert ddpx.init().type == "cpu" and ddpx.init(backend="xla").type == "xla"
+    trainer({"backend": "eager"}).fit(Classifier(), loader(16))
+    torch.distributed.all_reduce(total := torch.ones(()).to("xla"))
+    assert total.item() == 2
+    for _ in range(3):
+        for model, device in results.values():
+            model(torch.full((2,), rank + 1.0).to(device)).square().sum().backward()
+    assert_close(*([each.grad for each in model.parameters()] for model, _ in results.values()))
+
+
+def test_both_back_ends_take_turns_in_one_job():
+    run_ranks(taking_turns, 2, join=False)
+
+
+@pytest.mark.eager
+@pytest.mark.parametrize(
+    "option",
+    [{"replay": True}, {"strict": True}, {"cpu_kernels": False}, {"hlo_dir": "x"}, {"cache_dir": "x"}],
+)
+def test_options_of_a_compiled_step_are_refused_by_name(option):
+    with pytest.raises(ddpx.DDPXError, match=f"eager back end .* {next(iter(option))}="):
+        ddpx.DDPXStrategy(backend="eager", **option)
+
+
+def refusals(_):
+    with pytest.raises(ddpx.DDPXError, match="replay=True"):
+        ddpx.compile(lambda: None, replay=True)()
+    with pytest.raises(ddpx.DDPXError, match="backend='Eager' is not one of xla, eager"):
+        ddpx.init(backend="Eager")
+    with pytest.raises(ddpx.DDPXError, match="eager back end cannot use a TPU"):
+        L.Trainer(strategy="ddpx_eager", accelerator="tpu")
+
+
+@pytest.mark.eager
+def test_what_the_eager_back_end_cannot_do_is_named():
+    run_ranks(refusals, 1)
+
+
+def released_objects(_):
+    held = pickle.loads((FORMAT_1 / "objects.pickle").read_bytes())
+    accelerator, precision, io = held["plugins"]
+    fitter = L.Trainer(
+        strategy=held["strategy"], accelerator=accelerator, plugins=[precision, io], max_epochs=1, devices=1
+    )
+    fitter.fit(module := Classifier(), loader(32))
+    trainer(TRACED, 1, precision="bf16-mixed").fit(expected := Classifier(), loader(32))
+    assert_close(module.state_dict(), expected.state_dict())
+    assert fitter.strategy.report()["replayed_calls"] > 0
+    assert held["collate"]([torch.ones(3)]).tolist() == [[1, 1, 1, 0]]
+
+
+def test_objects_that_the_first_release_pickled_still_work():
+    run_ranks(released_objects, 1, join=False)
+
+
+def test_one_module_reads_the_launchers_variables():
+    reads = re.compile(r"""(environ|getenv)\S*["'](\w*RANK|\w*WORLD_SIZE|MASTER_|SLURM_|TORCHELASTIC_)""")
+    readers = [file.name for file in (ROOT / "ddpx").rglob("*.py") if reads.search(file.read_text())]
+    assert readers == ["identity.py"]

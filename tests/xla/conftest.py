@@ -1,0 +1,15 @@
+import pytest
+import torch
+import torch_xla
+
+from ddpx.xla import corrections
+from ddpx.xla.torch_patches import torch_device
+
+
+@pytest.fixture
+def corrected():
+    torch_xla.sync(wait=True)
+    corrections.operators.keep()
+    torch.manual_seed(0)
+    with torch_device.no_autograd_threads.applied():
+        yield

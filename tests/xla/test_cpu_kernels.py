@@ -1,0 +1,287 @@
+"""Each kernel against eager PyTorch. A family's cases share one graph, and so one compile."""
+
+import copy
+from collections.abc import Iterator
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import ddpx  # noqa: F401  Loads libpython for torch_xla.
+
+# isort: split
+import torch_xla
+from torch_xla.utils.checkpoint import checkpoint
+
+from ddpx.xla import cpu_kernels
+from tests.xla.against_eager import Case, case, check, kernels_in
+
+
+@pytest.fixture(autouse=True)
+def kernels(corrected) -> Iterator[None]:
+    cpu_kernels.kernels.keep()
+    yield
+    cpu_kernels.kernels.undo()
+
+
+DIRECT, UNFOLDED = "convolution._run_backward", "unfolded._run_backward"
+CONVOLUTIONS = [
+    case(DIRECT, F.conv2d, (2, 3, 9, 8), (4, 3, 3, 2), (4,), stride=(2, 1), padding=(1, 2)),
+    case(UNFOLDED, F.conv2d, (2, 3, 3, 4), (8, 3, 3, 3), (8,), padding=1),
+    case(DIRECT, F.conv2d, (2, 4, 9, 9), (6, 2, 3, 3), groups=2, dilation=2),
+    case(DIRECT, F.conv2d, (2, 4, 6, 6), (4, 1, 3, 3), (4,), groups=4, padding="same"),
+    case(DIRECT, F.conv2d, torch.randn(3, 9, 9), (2, 3, 3, 3), (2,)),
+    case(DIRECT, F.conv2d, (2, 3, 9, 9), torch.randn(2, 3, 1, 1)),
+    case(DIRECT, F.conv1d, (2, 3, 31), (4, 3, 5), (4,), stride=2, padding=3, dilation=2),
+    case(DIRECT, F.conv3d, (2, 2, 5, 6, 7), (3, 2, 2, 3, 2), (3,), stride=(1, 2, 1), padding=1),
+    case(DIRECT, F.conv_transpose1d, (2, 4, 7), (4, 3, 3), (3,), stride=3, output_padding=2),
+    case(
+        DIRECT,
+        F.conv_transpose2d,
+        (2, 4, 5, 4),
+        (4, 3, 3, 2),
+        (6,),
+        stride=2,
+        padding=1,
+        groups=2,
+        dilation=2,
+    ),
+    case(DIRECT, F.conv_transpose3d, (1, 2, 3, 4, 3), (2, 3, 2, 2, 3), stride=2, output_padding=1),
+    case(UNFOLDED, F.conv2d, (4, 3, 1, 1), (8, 3, 3, 3), padding=1),
+    case(UNFOLDED, F.conv2d, (4, 3, 2, 2), (8, 3, 3, 5), (8,), stride=2, padding=(1, 2)),
+    case(UNFOLDED, F.conv2d, (4, 3, 4, 4), torch.randn(8, 3, 1, 1), stride=2),
+    case(UNFOLDED, F.conv3d, (2, 2, 2, 3, 1), (8, 2, 3, 2, 3), (8,), padding=(1, 0, 1)),
+]
+
+
+def test_convolutions() -> None:
+    check(CONVOLUTIONS)
+
+
+def test_unfolded_convolutions_of_random_geometry() -> None:
+    cases = []
+    while len(cases) < 40:
+        size, taps, stride, dilation, padding = torch.randint(1, 5, (5,)).tolist()
+        if size + 2 * (padding - 1) > dilation * (taps - 1):
+            options = {"stride": stride, "dilation": dilation, "padding": padding - 1}
+            cases.append(case(UNFOLDED, F.conv1d, (2, 2, size), (6, 2, taps), (6,), **options))
+    check(cases)
+
+
+MAXIMUM, AVERAGE = "pooling._run_max_backward", "pooling._run_average_backward"
+POOLS = [
+    case(MAXIMUM, F.max_pool2d, (2, 8, 9, 8), kernel_size=3, stride=2, padding=1),
+    case(AVERAGE, F.avg_pool2d, (2, 3, 9, 8), 3, 2, 1, True, False),
+    case(MAXIMUM, lambda x: F.max_pool2d(x.round() + (x - x.detach()), 2), (2, 8, 6, 6)),  # Ties.
+    case(MAXIMUM, F.max_pool2d, (3, 9, 8), kernel_size=(3, 2), dilation=2, ceil_mode=True),
+    case(MAXIMUM, F.max_pool1d, (2, 3, 11), kernel_size=3, stride=2),
+    case(MAXIMUM, F.max_pool3d, (2, 2, 5, 6, 7), kernel_size=2, stride=(1, 2, 3), padding=1),
+    case(AVERAGE, F.avg_pool1d, (2, 3, 11), 2),
+    case(AVERAGE, F.avg_pool2d, (3, 6, 6), kernel_size=2, divisor_override=3),
+    case(AVERAGE, F.avg_pool3d, (2, 2, 5, 6, 7), kernel_size=3, stride=2, padding=1),
+]
+
+
+def test_pooling() -> None:
+    check(POOLS)
+
+
+def test_resampling() -> None:
+    kernel, line, image, volume = "resampling._run", (2, 2, 5), (2, 3, 5, 4), (1, 2, 3, 4, 5)
+    cases = [case(kernel, F.interpolate, shape, scale_factor=2) for shape in (line, image, volume)]
+    for shape, mode in ((line, "linear"), (image, "bilinear"), (image, "bicubic"), (volume, "trilinear")):
+        cases.append(case(kernel, F.interpolate, shape, size=7, mode=mode))
+    cases += [
+        case(kernel, F.adaptive_avg_pool2d, image, 3),
+        case(kernel, F.adaptive_avg_pool3d, volume, 2),
+        case(kernel, F.unfold, image, 2, padding=1),
+    ]
+    check(cases)
+
+
+LINEAR, PRODUCT = "matmul._run_linear", "matmul._run_product"
+PRODUCTS = [
+    case(LINEAR, F.linear, (4, 32, 130), (140, 130), (140,)),
+    case(PRODUCT, torch.addmm, (140,), (128, 130), (130, 140)),
+    case(LINEAR, lambda x: F.linear(x, x), (130, 140)),
+    case(LINEAR, F.linear, torch.randn(128, 130), (140, 130)),
+    case(LINEAR, F.linear, (128, 130), torch.randn(140, 130), (140,)),
+    case(PRODUCT, torch.matmul, (128, 130), (130, 140)),
+    case(PRODUCT, torch.matmul, (2, 4, 64, 65), (2, 4, 65, 66)),
+    case(LINEAR, lambda x, frozen: (y := 2 * x).add_(F.linear(y, frozen)), (128, 130), torch.randn(130, 130)),
+    case(None, F.linear, (4, 5), (6, 5), (6,)),
+]
+
+
+def test_matrix_products() -> None:
+    check(PRODUCTS)
+
+
+def attention_cases(kernel: str, keys: int) -> list[Case]:
+    shapes = (2, 3, 5, 8), (2, 3, keys, 8), (2, 3, keys, 8)
+    visible = torch.rand(2, 1, 5, keys) < 0.7
+    visible[0, 0, 1] = False
+    return [
+        case(kernel, F.scaled_dot_product_attention, *shapes, is_causal=True),
+        case(kernel, F.scaled_dot_product_attention, *shapes, visible, scale=0.5),
+        case(kernel, F.scaled_dot_product_attention, *shapes, torch.randn(5, keys)),
+        case(kernel, F.scaled_dot_product_attention, *shapes, torch.randn(3, 1, keys)),
+        case(kernel, lambda x: F.scaled_dot_product_attention(x, x, x), shapes[1]),
+    ]
+
+
+SHORT = attention_cases("attention._run_short", 7)
+FLASH = attention_cases("attention._run_flash", 130)
+
+
+def test_attention() -> None:
+    learned_mask = case(None, F.scaled_dot_product_attention, *[(1, 2, 4, 8)] * 3, (4, 4))
+    check([*SHORT, *FLASH, learned_mask])
+
+
+LAYER, GROUP, BATCH = "norms._run_layer", "norms._run_group", "batch_norm._run_forward"
+NORMS = [
+    case(LAYER, F.layer_norm, (3, 4, 10), [10], (10,), (10,)),
+    case(GROUP, F.group_norm, (2, 6, 3, 4), 3, (6,), (6,)),
+    case(BATCH, F.batch_norm, (4, 3, 5, 5), None, None, (3,), (3,), training=True),
+    case(LAYER, F.layer_norm, (3, 4, 10), [4, 10], eps=0.1),
+    case(LAYER, F.layer_norm, torch.randn(3, 10), [10], (10,)),
+    case(GROUP, F.group_norm, (4, 6, 5), 2),
+    case(GROUP, F.group_norm, torch.randn(4, 6), 2, (6,), (6,)),
+    case(BATCH, F.batch_norm, (4, 3, 2, 2), None, None, (3,), (3,), training=True),
+    case(BATCH, F.batch_norm, (6, 3), None, None, training=True, eps=0.1),
+    case(BATCH, F.instance_norm, (2, 3, 7), None, None, (3,), (3,)),
+]
+
+
+def test_norms() -> None:
+    check(NORMS)
+
+
+LABELS = torch.arange(128) % 50
+LOSSES = [
+    case("softmax._run_backward", torch.softmax, (4, 64, 128), 1),
+    case("softmax._run_loss_backward", F.cross_entropy, (128, 256), LABELS, ignore_index=3),
+    case("softmax._run_loss_backward", F.cross_entropy, (128, 256), LABELS, torch.rand(256)),
+    case("softmax._run_loss_backward", F.cross_entropy, (128, 256), LABELS, reduction="none"),
+    case("softmax._run_loss_backward", F.cross_entropy, (128, 256), LABELS, reduction="sum"),
+]
+
+
+def test_softmax_losses_and_selection() -> None:
+    check([*LOSSES, case(None, lambda x: x[1] * x[-1, :, 2:3] + x[0][..., -2, None], (3, 4, 5))])
+
+
+def recurrent(kind, x, *states, **options):
+    """Its inputs are the sequence, the first states and the weights. Its result joins all outputs."""
+    layer = kind(3, 4, **options)
+    shapes = {name: tuple(weight.shape) for name, weight in layer.named_parameters()}
+
+    def run(x, *rest):
+        first = rest[: len(states)]
+        hidden = (first if kind is nn.LSTM else first[0],) if states else ()
+        weights = dict(zip(shapes, rest[len(states) :], strict=True))
+        outputs = torch.func.functional_call(layer, weights, (x, *hidden))
+        return torch.cat([output.flatten() for output in torch.utils._pytree.tree_leaves(outputs)])
+
+    return case("recurrent._run_backward", run, x, *states, *shapes.values())
+
+
+RECURRENT = [
+    recurrent(nn.LSTM, (3, 2, 3), (1, 2, 4), (1, 2, 4)),
+    recurrent(nn.LSTM, torch.randn(2, 5, 3), num_layers=2, bidirectional=True, batch_first=True),
+    recurrent(nn.LSTM, (5, 2, 3), (2, 2, 2), torch.randn(2, 2, 4), num_layers=2, proj_size=2, bias=False),
+    recurrent(nn.GRU, (5, 2, 3), (4, 2, 4), num_layers=2, bidirectional=True),
+    recurrent(nn.RNN, (5, 3), nonlinearity="relu"),
+    recurrent(nn.RNN, (2, 3, 3), batch_first=True),
+]
+
+
+def test_recurrent_layers() -> None:
+    check(RECURRENT)
+    x, layer = torch.randn(5, 2, 3).to("xla"), nn.GRU(3, 4, 2, dropout=0.5).to("xla")
+    assert not torch.equal(layer(x)[0].cpu(), layer(x)[0].cpu())
+    assert torch.equal(layer.eval()(x)[0].cpu(), layer(x)[0].cpu())
+    with torch.autocast("xla", torch.bfloat16):
+        assert layer(x)[0].dtype == torch.bfloat16
+
+
+ONE_OF_EACH = [*CONVOLUTIONS[:2], *POOLS[:2], *PRODUCTS[:2], SHORT[0], FLASH[0], *NORMS[:3], LOSSES[0]]
+ONE_OF_EACH += RECURRENT[:1]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_other_types(dtype: torch.dtype) -> None:
+    check(ONE_OF_EACH, dtype)
+
+
+def test_second_derivatives() -> None:
+    def squared(item: Case) -> Case:
+        return Case(item.kernel, lambda *inputs: item.function(*inputs).square(), item.inputs)
+
+    cases = [*CONVOLUTIONS[:2], *POOLS[:2], PRODUCTS[0], PRODUCTS[2], SHORT[4], *NORMS[:3], LOSSES[1]]
+    check([squared(item) for item in (*cases, RECURRENT[0])], order=2)
+
+
+def test_an_unchanged_transformer_layer_uses_the_kernels_under_checkpointing() -> None:
+    eager = nn.TransformerEncoderLayer(64, 4, 128, dropout=0.0, batch_first=True)
+    layer, x, grad = copy.deepcopy(eager).to("xla"), torch.randn(16, 32, 64), torch.randn(16, 32, 64)
+    eager(x).backward(grad)
+    checkpoint(layer, x.to("xla").requires_grad_()).backward(grad.to("xla"))
+    grads = [parameter.grad for parameter in layer.parameters()]
+    assert {LINEAR, LAYER, "attention._run_short_backward"} <= kernels_in(grads)
+    torch_xla.sync()
+    for ours, theirs in zip(grads, eager.parameters(), strict=True):
+        torch.testing.assert_close(
+            ours.cpu(), theirs.grad, rtol=0, atol=1e-5 * theirs.grad.abs().max().item()
+        )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_dropout_follows_the_xla_seed_and_its_probability(dtype: torch.dtype) -> None:
+    ones = torch.ones(100_001, dtype=dtype).to("xla")
+
+    def dropped() -> Tensor:
+        outputs = [F.dropout(ones, 0.1), F.dropout(ones, 0.1)]
+        assert kernels_in(outputs) == {"dropout._run"}
+        torch_xla.sync()
+        return torch.stack([output.cpu() == 0 for output in outputs])
+
+    torch_xla.manual_seed(7)
+    first, second = dropped(), dropped()
+    torch_xla.manual_seed(7)
+    assert torch.equal(dropped(), first)
+    # Five standard deviations, for the rate and for the independence of calls and of steps.
+    assert first.float().mean().item() == pytest.approx(0.1, abs=0.0034)
+    assert (first[0] & first[1]).float().mean().item() == pytest.approx(0.01, abs=0.0016)
+    assert (first[0] & second[0]).float().mean().item() == pytest.approx(0.01, abs=0.0016)
+
+
+def test_function_transforms_and_dispatch_modes_see_ordinary_operators() -> None:
+    from torch.utils.flop_counter import FlopCounterMode
+
+    x, weight = torch.randn(128, 130), torch.randn(140, 130)
+    with FlopCounterMode(display=False) as counter:
+        F.linear(x.to("xla"), weight.to("xla"))
+    assert counter.get_total_flops() == 2 * 128 * 130 * 140
+    gradient = torch.func.grad(lambda weight, x: F.linear(x, weight).sum())
+    torch.testing.assert_close(
+        gradient(weight.to("xla"), x.to("xla")).cpu(), gradient(weight, x), rtol=0, atol=1e-4
+    )
+
+
+def test_mismatched_shapes_are_refused_while_tracing() -> None:
+    x = torch.zeros(128, 130, device="xla")
+    with pytest.raises(RuntimeError, match="normalized_shape"):
+        F.layer_norm(x, [128])
+    with pytest.raises(RuntimeError, match="channels"):
+        F.conv1d(x, torch.zeros(4, 3, 2, device="xla"))
+
+
+def test_the_switch_can_be_thrown_repeatedly() -> None:
+    x = torch.zeros(1, 1, 4, 4, device="xla")
+    for _ in range(2):
+        with cpu_kernels.without_kernels.applied():
+            assert not kernels_in([F.max_pool2d(x, 2)])
+        assert kernels_in([F.max_pool2d(x, 2)]) == {"pooling._run_max"}
