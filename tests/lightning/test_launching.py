@@ -15,7 +15,7 @@ from tests.harness import ROOT
 from tests.lightning.modules import trainer
 
 SCRIPT = """
-import os, sys, time
+import logging, os, sys, time
 import ddpx
 with ddpx.host.imports.uncollected():
     from tests.lightning.modules import Classifier, loader, trainer
@@ -29,7 +29,9 @@ class Faulty(Classifier):
             if sys.argv[1] == "rank 0 is busy" and self.global_rank == 0:
                 time.sleep(600)
 
-trainer(sys.argv[2], max_epochs=-1).fit(Faulty(), loader(64))
+endless = trainer(sys.argv[2], max_epochs=-1)
+logging.getLogger("lightning.pytorch").setLevel(logging.INFO)  # As users have it.
+endless.fit(Faulty(), loader(64))
 """
 
 
