@@ -91,12 +91,12 @@ def fit_alone(_):
     before, were = functions(), settings()
     trainer(ZERO_REPLAYED, 1).fit(module := Tied("AdamW", lr=0.1), loader(32))
     with pytest.raises(ValueError, match="a bad sample"):
-        trainer(ZERO_REPLAYED, 1).fit(Failing(), loader(32))
+        trainer(ZERO_REPLAYED, 1).fit(Failing("AdamW", lr=0.1), loader(32))
     assert not [patch.name for patch in LEDGER.values() if patch.is_applied and patch.span != Span.PROCESS]
     # Those that stay stand between torch and XLA tensors alone.
-    assert {name for name in replaced(before) if not name.startswith("_xla_")} == (
+    assert (left := {name for name in replaced(before) if not name.startswith("_xla_")}) == (
         {"_maybe_wrap_tensor", "_clear_pending_irs", "_run_cached_graph"} if is_xla() else set()
-    )
+    ), left
     assert settings() == were
     assert_close(stock_results("auto", 1), expected, 0)
     assert not any(parameter._post_accumulate_grad_hooks for parameter in module.parameters())

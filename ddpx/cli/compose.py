@@ -1,4 +1,4 @@
-"""From overrides to a checked config, with Hydra's errors put in plain words. Nothing here imports torch."""
+"""From overrides to a checked config, with Hydra's errors put in plain words."""
 
 import re
 from collections.abc import Iterator, Sequence

@@ -40,8 +40,7 @@ def become_job(folder: RunFolder, code: Path | None) -> NoReturn:
 def run_job(folder: RunFolder, code: Path | None) -> int:
     """Run the job and return its exit status. `code` is a folder to import the user's code from."""
     command, environment = _job(folder, code)
-    # In a one-task SLURM job, Lightning would otherwise wait for srun to start the other ranks.
-    environment.pop("SLURM_NTASKS", None)
+    identity.hide_slurm_tasks(environment)
     prctl = getattr(ctypes.CDLL(None), "prctl", lambda *_: None)  # Only Linux has it.
     slurm_job = identity.slurm_job()
 

@@ -77,13 +77,15 @@ class Group:
         if self.size == 1:
             return _ready(_copy(tensor if is_whole else tensor[0]))
         is_inexact = tensor.is_floating_point() or tensor.is_complex()
-        if op not in REDUCE_OPS or (op == "avg" and not is_inexact) or (op.startswith("b") and is_inexact):
+        is_undefined = tensor.dtype == torch.bool if op == "avg" else op.startswith("b") and is_inexact
+        if op not in REDUCE_OPS or is_undefined:
             raise DDPXError(f"{label} is not defined.")
         shape = tensor.shape if is_whole else tensor.shape[1:]
         call = Collective(kind, label, self.members, tuple(shape), ("sum" if op == "avg" else op,))
         transport = self._transport(call, tensor)
         finish = transport.begin(call, tensor) if in_background else _ready(transport.run(call, tensor))
-        return (lambda: finish() / self.size) if op == "avg" else finish
+        rounding = None if is_inexact else "trunc"  # As NCCL does. Lightning's `ddp` counts on it.
+        return (lambda: finish().div(self.size, rounding_mode=rounding)) if op == "avg" else finish
 
     def broadcast(self, tensor: torch.Tensor, source: int = 0) -> torch.Tensor:
         """The tensor of the member at position `source`."""

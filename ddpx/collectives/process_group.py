@@ -1,6 +1,7 @@
 """The `torch.distributed` backend "ddpx", for the device's tensors and the CPU's alike."""
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -230,4 +231,7 @@ def make_default(run: Changes) -> None:
         # Registering also makes a backend the default for its devices.
         dist.Backend.default_device_backend_map.update(defaults)
     store = dist.PrefixStore("c10d", current.meeting.store)
+    excepthook = sys.excepthook
     dist.init_process_group(NAME, store=store, rank=rank, world_size=size)
+    if size == 1:  # torch prefixes tracebacks with the rank from here on, once more for each new group.
+        sys.excepthook = excepthook

@@ -215,5 +215,10 @@ def slurm_job() -> str | None:
     return os.environ.get("SLURM_JOB_ID")
 
 
+def hide_slurm_tasks(environment: dict[str, str]) -> None:
+    """In a one-task SLURM job, Lightning would otherwise wait for srun to start the other ranks."""
+    environment.pop("SLURM_NTASKS", None)
+
+
 def was_requeued() -> bool:
     return bool(os.environ.get("SLURM_RESTART_COUNT"))

@@ -94,10 +94,19 @@ class Synchronizer:
             return
         # All are begun before any ends, since ranks may differ in how many they began early.
         begun += [_Begun(None, self._begin(bucket)) for bucket in buckets]
-        for bucket, (gradients, finish) in zip(layout.buckets, begun, strict=True):
-            # A reentrant checkpoint, or a hook of the user's, may have changed a gradient that had left.
-            is_stale = gradients is not None and gradients != _versions(bucket)
-            (self._begin(bucket) if is_stale else finish)()
+        for bucket, each, is_stale in zip(layout.buckets, begun, self._stale(begun), strict=True):
+            (self._begin(bucket) if is_stale else each.finish)()
+
+    def _stale(self, begun: list[_Begun]) -> list[bool]:
+        """Whether each bucket changed, on any rank, after it had left: by a reentrant checkpoint or a hook."""
+        layout = self.layout
+        here = [
+            each.gradients is not None and each.gradients != _versions(bucket)
+            for bucket, each in zip(layout.buckets, begun, strict=True)
+        ]
+        if len(here) < 2 or layout.find_unused_parameters:  # None can have left early.
+            return here
+        return layout.group.all_reduce(torch.tensor(here, device="cpu"), "max").tolist()
 
     def _begin(self, bucket: list[nn.Parameter], in_background: bool = False) -> Callable[[], None]:
         members = _with_gradients(bucket)

@@ -21,12 +21,14 @@ def without_torch(tmp_path):
     return {"cwd": tmp_path, "env": {"PYTHONPATH": str(tmp_path)}}
 
 
-def test_help_lists_the_recipes(without_torch):
-    assert "recipe: digits, gpt_text, resnet_fashion, resnet_tpu" in run(*TRAIN, "--help", **without_torch)
+def test_help_lists_the_recipes_and_the_models(tmp_path):
+    printed = run(*TRAIN, "--help", cwd=tmp_path)
+    assert "recipe: digits, gpt_text, resnet_fashion, resnet_tpu" in printed
+    assert "model: alexnet, causal_lm, convnet, convnext_base" in printed
 
 
 def test_the_config_is_shown_and_a_path_needs_no_quotes(without_torch):
-    printed = run(*TRAIN, "recipe=resnet_tpu", "data.root=/données (2)/it's", "--cfg", "job", **without_torch)
+    printed = run(*TRAIN, "data=image_folder", "data.root=/données (2)/it's", "--cfg", "job", **without_torch)
     assert "root: /données (2)/it's" in printed
 
 

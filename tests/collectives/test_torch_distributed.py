@@ -147,8 +147,12 @@ def other_calls(rank):
     assert ddpx.compile(reads_on_one_rank)(torch.ones(2).to(device)).tolist() == [9, 9]
     with pytest.raises(ddpx.DDPXError, match="point-to-point"):
         dist.send(torch.ones(1), (rank + 1) % 3)
-    with pytest.raises(ddpx.DDPXError, match=r"avg.*int64"):
-        dist.all_reduce(torch.tensor(1), dist.ReduceOp.AVG)
+    with pytest.raises(ddpx.DDPXError, match=r"avg.*bool"):
+        dist.all_reduce(torch.tensor(True), dist.ReduceOp.AVG)
+    for place in ("cpu", device):
+        counts = torch.tensor([rank**2, -(rank**2), 2**60 + 1]).to(place)
+        dist.all_reduce(counts, dist.ReduceOp.AVG)
+        assert counts.tolist() == [1, -1, 2**60 + 1]
     with pytest.raises(ddpx.DDPXError, match="sends 1 elements to rank 0, which expects 2"):
         dist.all_to_all_single(torch.empty(6), torch.ones(3), [2] * 3, [1] * 3)
 

@@ -40,7 +40,8 @@ def overlaps(_):
     # The backward pass stands at its last layer until a whole collective has run.
     model.module.layers[0].weight.register_hook(lambda _: seen.append(has_arrived.wait(30)))
     model(torch.ones(4)).backward()
-    assert seen == [True] and channel.calls["all_reduce"] == 4
+    # One for each bucket, and one to agree that none has changed since it left.
+    assert seen == [True] and channel.calls["all_reduce"] == 5
 
 
 def test_a_bucket_is_averaged_before_the_backward_pass_ends():

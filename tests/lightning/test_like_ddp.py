@@ -182,7 +182,7 @@ def built_in_callbacks(rank):
             callbacks.EMAWeightAveraging(decay=0.9),
             callbacks.EarlyStopping("val_loss", min_delta=1.0, patience=3),
             callbacks.GradientAccumulationScheduler({1: 2, 3: 4}),
-            callbacks.DeviceStatsMonitor(cpu_stats=False),
+            callbacks.DeviceStatsMonitor(),
             callbacks.LearningRateMonitor(),
             callbacks.ModelCheckpoint(monitor="val_loss"),
         ]

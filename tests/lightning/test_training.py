@@ -139,7 +139,7 @@ def starts_from_rank_zero(rank):
             self.register_buffer("flags", torch.tensor([rank == 0, rank != 0]))
 
         def on_train_start(self):
-            self.at_start = {name: value.cpu() for name, value in self.state_dict().items()}
+            self.at_start = {name: value.cpu().clone() for name, value in self.state_dict().items()}
 
     trainer(TRACED).fit(module := Odd(rank), loader(16))
     for name, value in Odd(0).state_dict().items():
