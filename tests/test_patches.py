@@ -45,7 +45,7 @@ def functions():
     """Every function, method and property that these packages and their classes have."""
     found = {}
     for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] in ("torch", "torch_xla", "lightning", "multiprocessing", "sys"):
+        if name.partition(".")[0] in ("torch", "torch_xla", "_XLAC", "lightning", "multiprocessing", "sys"):
             members = dict(getattr(module, "__dict__", {}))
             classes = [each for each in members.values() if issubclass(type(each), type)]
             for owner, values in [(name, members), *((each.__qualname__, vars(each)) for each in classes)]:
@@ -79,7 +79,8 @@ def stock_results(strategy, devices):
 
 def replaced(before):
     now = functions()
-    return {key[-1] for key, value in before.items() if now.get(key) is not value}
+    changed = [key for key, value in before.items() if now.get(key) is not value]
+    return {owner if owner == "GRU" else name for _, owner, name in changed}  # torch_xla has a whole class.
 
 
 def fit_alone(_):

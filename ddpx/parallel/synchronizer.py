@@ -98,7 +98,7 @@ class Synchronizer:
             (self._begin(bucket) if is_stale else each.finish)()
 
     def _stale(self, begun: list[_Begun]) -> list[bool]:
-        """Whether each bucket changed, on any rank, after it had left: by a reentrant checkpoint or a hook."""
+        """Whether each bucket changed on any rank after it left, by a reentrant checkpoint or a hook."""
         layout = self.layout
         here = [
             each.gradients is not None and each.gradients != _versions(bucket)
