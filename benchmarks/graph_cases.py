@@ -15,6 +15,7 @@ from benchmarks.workloads import WORKLOADS, Batches, loss_of, schedule
 from ddpx.cli import build, compose
 
 _STEPS = 3
+_RECIPES = Path(__file__).resolve().parents[1] / "conf/recipe"  # This package is run through a link.
 _VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "plain": ({}, {}),
     "zero": ({"zero": True, "skip_nonfinite": True}, {"gradient_clip_val": 1.0, "precision": "bf16-mixed"}),
@@ -66,7 +67,7 @@ def _recipe(name: str) -> Job:
 
 
 def cases() -> dict[str, Callable[[], Job]]:
-    recipes = sorted(file.stem for file in (Path(__file__).parents[1] / "conf/recipe").glob("*.yaml"))
+    recipes = sorted(file.stem for file in _RECIPES.glob("*.yaml"))
     return {
         **{f"{name}-{kind}": partial(_workload, name, kind) for name in WORKLOADS for kind in _VARIANTS},
         **{f"recipe-{name}": partial(_recipe, name) for name in recipes},
@@ -78,6 +79,7 @@ def _train(rank: int, names: list[str]) -> None:
         lightning.seed_everything(0, verbose=False)
         task, batches, strategy, options = cases()[name]()
         quiet = ("logger", "enable_checkpointing", "enable_model_summary", "enable_progress_bar")
+        options = dict.fromkeys(quiet, False) | options
         lightning.Trainer(
             strategy=ddpx.DDPXStrategy(hlo_dir=f"hlo/{name}", **strategy),
             accelerator="cpu",
@@ -85,7 +87,7 @@ def _train(rank: int, names: list[str]) -> None:
             max_steps=_STEPS,
             limit_val_batches=0,
             use_distributed_sampler=False,
-            **dict.fromkeys(quiet, False) | options,
+            **options,
         ).fit(task, batches)
 
 
