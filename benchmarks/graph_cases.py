@@ -1,6 +1,5 @@
 """Train each named case for a few steps on 2 replicas, and keep its HLO. It uses released names only."""
 
-import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +14,7 @@ from benchmarks.workloads import WORKLOADS, Batches, loss_of, schedule
 from ddpx.cli import build, compose
 
 _STEPS = 3
+_LANGUAGE_MODEL = "model"
 _RECIPES = Path(__file__).resolve().parents[1] / "conf/recipe"  # This package is run through a link.
 _VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "plain": ({}, {}),
@@ -42,7 +42,7 @@ def _workload(name: str, variant: str) -> Job:
     return _Task(name), Batches(WORKLOADS[name], 0, 2 * _STEPS), *_VARIANTS[variant]
 
 
-def _small_language_model(folder: str) -> str:
+def _save_small_language_model(folder: str) -> None:
     from tokenizers import Tokenizer, models
     from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
@@ -50,13 +50,12 @@ def _small_language_model(folder: str) -> str:
     PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"a": 0}, "a"))).save_pretrained(
         folder
     )
-    return folder
 
 
 def _recipe(name: str) -> Job:
     overrides = [f"recipe={name}", "data.batch_size=2"]
     if "tokenizer" in (compose.load(overrides).data or {}):
-        overrides.append(f"model.name={_small_language_model('model' + os.environ['RANK'])}")
+        overrides.append(f"model.name={_LANGUAGE_MODEL}")
     config = compose.load(overrides)
     data = build.build_data(config)
     task = build.build_task(config, data, 2)
@@ -92,4 +91,6 @@ def _train(rank: int, names: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    torch.manual_seed(0)
+    _save_small_language_model(_LANGUAGE_MODEL)
     ddpx.launch(_train, (sys.argv[1:],), device="cpu", devices=2)

@@ -117,6 +117,10 @@ class ProcessGroup(dist.ProcessGroup):
         rows = self.group.all_gather(inputs[0], f"gather(to {opts.rootRank}) of {describe(inputs[0])}")
         return _done(outputs[0], rows.unbind()) if self.group.index == opts.rootRank else _done([])
 
+    def gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any) -> Any:
+        rows = self.group.all_gather(input, f"gather(to {opts.rootRank}) of {describe(input)}")
+        return _done([output], [rows]) if self.group.index == opts.rootRank else _done([])
+
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Any:  # type: ignore[override]
         (output,), group = outputs, self.group
         parts = inputs[0] if group.index == opts.rootRank else [torch.zeros_like(output)] * group.size
@@ -158,6 +162,12 @@ class ProcessGroup(dist.ProcessGroup):
     def barrier(self, opts: Any = None) -> Any:
         self.group.barrier()
         return _done([])
+
+    # Their names in later versions of torch.
+    all_gather_single, all_gather_single_coalesced = _allgather_base, allgather_into_tensor_coalesced
+    reduce_scatter_single = _reduce_scatter_base
+    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
+    all_to_all_single = alltoall_base
 
     def _refuse(self, *_: Any, **__: Any) -> Any:
         raise DDPXError(

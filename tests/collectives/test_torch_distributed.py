@@ -149,6 +149,10 @@ def other_calls(rank):
         dist.send(torch.ones(1), (rank + 1) % 3)
     with pytest.raises(ddpx.DDPXError, match=r"avg.*bool"):
         dist.all_reduce(torch.tensor(True), dist.ReduceOp.AVG)
+    if hasattr(dist, "gather_single"):  # Later versions of torch have it.
+        whole = torch.zeros(3, 1)
+        dist.gather_single(torch.tensor([rank + 1.0]), whole if rank == 1 else None, dst=1)
+        assert whole.tolist() == ([[1], [2], [3]] if rank == 1 else [[0]] * 3)
     for place in ("cpu", device):
         counts = torch.tensor([rank**2, -(rank**2), 2**60 + 1]).to(place)
         dist.all_reduce(counts, dist.ReduceOp.AVG)

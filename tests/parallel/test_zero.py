@@ -66,7 +66,9 @@ def three_ranks(rank):
     share, buckets = train_both(network(), replay=True)
     assert share <= 1.05 / 3
     # One bucket holds only the frozen bias.
-    assert (collective_calls("reduce_scatter"), collective_calls("all_reduce")) == (12 * (buckets - 1), 0)
+    assert collective_calls("reduce_scatter") == 12 * (buckets - 1)
+    # Eager ranks agree, once a step, that no bucket has changed since it left.
+    assert collective_calls("all_reduce") == (0 if is_xla() else 12)
     train_both(network(), max_norm=0.5, passes=2)
     train_both(nn.Sequential(nn.Linear(1, 1)))
 
