@@ -9,6 +9,7 @@ import time
 import warnings
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any
 
 _DEADLINE_SECONDS = 1800
@@ -49,7 +50,9 @@ def _replica(run: Run, rank: int, port: int, pipe: Connection) -> None:
     warnings.simplefilter("ignore")
     for name in ("lightning.pytorch", "lightning.fabric", "ddpx"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // run.replicas))
+    torch.set_num_threads(threads := max(1, len(os.sched_getaffinity(0)) // run.replicas))
+    # Inductor writes the number of threads into its kernels, and its cache would serve them for another.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(__file__).parents[1] / f"outputs/inductor-{threads}")
     torch.manual_seed(0)
     workload, contender = (WORKLOADS | STACKS)[run.workload], CONTENDERS[run.contender]
     # One batch more, so that what happens only at the end of an epoch is not timed.

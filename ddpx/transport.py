@@ -46,6 +46,8 @@ class Collective:
     options: tuple[Any, ...] = ()
     # Whether the counts of an `all_to_all` may differ from member to member.
     is_uneven: bool = False
+    # Whether the result of an `all_reduce` may take the memory of its input, which is contiguous.
+    may_overwrite: bool = False
 
 
 class Transport(ABC):
@@ -58,7 +60,7 @@ class Transport(ABC):
 
     @abstractmethod
     def run(self, call: Collective, tensor: torch.Tensor) -> torch.Tensor:
-        """The result, as a new tensor."""
+        """The result, as a new tensor unless `call.may_overwrite`."""
 
     def begin(self, call: Collective, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         """Start the call, and return what waits for its result. `tensor` must not change meanwhile."""

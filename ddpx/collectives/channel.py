@@ -83,7 +83,7 @@ class Channel:
 
     def all_reduce(self, description: str, tensor: torch.Tensor, result: torch.Tensor, op: str) -> None:
         wait = self._agree("all_reduce", description)
-        if self.size == 2 and op == "sum":
+        if self.size == 2 and op == "sum" and result is not tensor:
             # One exchange where gloo's ring takes two. A sum of two is the same bits in either order.
             self._swap(wait, _bytes(tensor), _bytes(result))
             result.add_(tensor)

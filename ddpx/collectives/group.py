@@ -70,7 +70,12 @@ class Group:
         return self.begin_reducing("reduce_scatter", tensor, op)()
 
     def begin_reducing(
-        self, kind: str, tensor: torch.Tensor, op: str = "sum", in_background: bool = False
+        self,
+        kind: str,
+        tensor: torch.Tensor,
+        op: str = "sum",
+        in_background: bool = False,
+        may_overwrite: bool = False,
     ) -> Callable[[], torch.Tensor]:
         """Start an `all_reduce` or a `reduce_scatter`, and return what waits for its result."""
         label, is_whole = f"{kind}({op}) of {describe(tensor)}", kind == "all_reduce"
@@ -81,7 +86,8 @@ class Group:
         if op not in REDUCE_OPS or is_undefined:
             raise DDPXError(f"{label} is not defined.")
         shape = tensor.shape if is_whole else tensor.shape[1:]
-        call = Collective(kind, label, self.members, tuple(shape), ("sum" if op == "avg" else op,))
+        options = ("sum" if op == "avg" else op,)
+        call = Collective(kind, label, self.members, tuple(shape), options, may_overwrite=may_overwrite)
         transport = self._transport(call, tensor)
         finish = transport.begin(call, tensor) if in_background else _ready(transport.run(call, tensor))
         rounding = None if is_inexact else "trunc"  # As NCCL does. Lightning's `ddp` counts on it.

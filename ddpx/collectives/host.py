@@ -17,6 +17,6 @@ class HostTransport(Transport):
 
     def run(self, call: Collective, tensor: torch.Tensor) -> torch.Tensor:
         (values,) = self._backend.read([tensor])
-        result = torch.empty(call.shape, dtype=values.dtype, device="cpu")
+        result = values if call.may_overwrite else torch.empty(call.shape, dtype=values.dtype, device="cpu")
         self._channel_of(call.members.ranks).run(call, values.contiguous(), result)
         return result if tensor.is_cpu else self._backend.upload([result])[0]

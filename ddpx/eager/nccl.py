@@ -55,7 +55,7 @@ class NcclTransport(Transport):
         if ranks not in self._communicators:
             store = dist.PrefixStore(f"nccl/{ranks}", self._job.meeting.store)
             self._communicators[ranks] = self._connect(store, channel.index, channel.size)
-        result = tensor.new_empty(call.shape)
+        result = tensor if call.may_overwrite else tensor.new_empty(call.shape)
         work = _start(self._communicators[ranks], call, tensor, result)
         self._in_flight.append((time.monotonic(), work))
 

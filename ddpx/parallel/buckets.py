@@ -1,5 +1,6 @@
 """Plan, from names, shapes and dtypes alone, which gradients travel together."""
 
+import collections
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -47,3 +48,23 @@ def plan_buckets(tensors: Iterable[tuple[str, torch.Tensor]], bucket_cap_mb: flo
 def pack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     flat = [tensor.detach().reshape(-1) for tensor in tensors]
     return torch.cat(flat) if len(flat) > 1 else flat[0]
+
+
+class Buffers:
+    """Memory to pack buckets into. It is kept, since faulting in fresh pages costs more than the copy."""
+
+    def __init__(self, count: int) -> None:
+        self._free: collections.deque[torch.Tensor] = collections.deque(maxlen=count)
+
+    def pack(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Always a copy, which is the caller's to overwrite."""
+        flat = [tensor.detach().reshape(-1) for tensor in tensors]
+        wanted = (sum(map(len, flat)), flat[0].dtype, flat[0].device)
+        for index, buffer in enumerate(self._free):
+            if (len(buffer), buffer.dtype, buffer.device) == wanted:
+                del self._free[index]
+                return torch.cat(flat, out=buffer)
+        return torch.cat(flat)
+
+    def give_back(self, buffer: torch.Tensor) -> None:
+        self._free.append(buffer)

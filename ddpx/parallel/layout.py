@@ -8,7 +8,7 @@ from torch import nn
 from ddpx.collectives.group import Group
 from ddpx.errors import DDPXError
 from ddpx.optim.share import Share
-from ddpx.parallel.buckets import pack, plan_buckets
+from ddpx.parallel.buckets import Buffers, pack, plan_buckets
 
 
 class Layout(Share):
@@ -34,6 +34,7 @@ class Layout(Share):
         self.plan = plan_buckets(self.parameters.items(), bucket_cap_mb)
         self.buckets = [[self.parameters[name] for name in bucket.names] for bucket in self.plan]
         self.find_unused_parameters, self.compression = find_unused_parameters, compression
+        self._buffers = None if self.backend.compiles else Buffers(len(self.plan))
 
     def attach(self, optimizer: torch.optim.Optimizer) -> None:
         """Have `optimizer` work on this rank's share."""
@@ -45,9 +46,12 @@ class Layout(Share):
 
         With `keep_whole`, every rank gets all of each gradient, whatever the layout.
         """
-        flat = pack([parameter.grad for parameter in parameters])  # type: ignore[misc]
+        buffers = self._buffers
+        flat = (buffers.pack if buffers else pack)([parameter.grad for parameter in parameters])  # type: ignore[misc]
         dtype, sent = flat.dtype, flat.to(self.compression or flat.dtype)
-        total = self.group.queued().begin_reducing("all_reduce", sent, in_background=in_background)
+        total = self.group.queued().begin_reducing(
+            "all_reduce", sent, in_background=in_background, may_overwrite=bool(buffers)
+        )
         size = flat.new_full((), self.group.size)  # A Python number would be an input for each gradient.
 
         def finish() -> None:
@@ -56,6 +60,8 @@ class Layout(Share):
             for parameter, part in zip(parameters, parts, strict=True):
                 assert parameter.grad is not None
                 parameter.grad = self.backend.divide(part.to(dtype), size, parameter.grad)
+            if buffers:
+                buffers.give_back(flat)
 
         return finish
 
