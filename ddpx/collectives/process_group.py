@@ -113,12 +113,15 @@ class ProcessGroup(dist.ProcessGroup):
     def allgather_into_tensor_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Any:
         return _done(outputs, [self.group.all_gather(tensor) for tensor in inputs])
 
+    def _gather(self, tensor: torch.Tensor, root: int) -> torch.Tensor:
+        return self.group.all_gather(tensor, f"gather(to {root}) of {describe(tensor)}")
+
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Any:  # type: ignore[override]
-        rows = self.group.all_gather(inputs[0], f"gather(to {opts.rootRank}) of {describe(inputs[0])}")
+        rows = self._gather(inputs[0], opts.rootRank)
         return _done(outputs[0], rows.unbind()) if self.group.index == opts.rootRank else _done([])
 
     def gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any) -> Any:
-        rows = self.group.all_gather(input, f"gather(to {opts.rootRank}) of {describe(input)}")
+        rows = self._gather(input, opts.rootRank)
         return _done([output], [rows]) if self.group.index == opts.rootRank else _done([])
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Any:  # type: ignore[override]
