@@ -29,8 +29,7 @@ def load_pretrained(auto_class: str, name: str, **options: Any) -> Any:
 
 def pretrained(*, name: str, spec: int) -> nn.Module:
     # Weights saved in half precision would otherwise train in it, whatever trainer.precision says.
-    # The hub's kernels, on by default, are built for one kind of device and raise on any other.
-    model = load_pretrained("AutoModelForCausalLM", name, dtype=torch.float32, use_kernels=False)
+    model = load_pretrained("AutoModelForCausalLM", name, dtype=torch.float32)
     positions = getattr(model.config, "max_position_embeddings", None)
     if positions and spec > positions:
         raise DDPXError(f"data.sequence_length={spec} is more than the {positions} positions of {name}.")

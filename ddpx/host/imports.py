@@ -47,6 +47,21 @@ def when_imported(name: str, callback: Callable[[], None]) -> None:
 
 
 @contextlib.contextmanager
+def on_import(name: str, callback: Callable[[ModuleType], None]) -> Iterator[None]:
+    """As `when_imported`, but only until the block ends, and `callback` is given the module."""
+    watcher = _Watcher(name, lambda: callback(sys.modules[name]))
+    if name in sys.modules:
+        callback(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, watcher)
+    try:
+        yield
+    finally:
+        if watcher in sys.meta_path:
+            sys.meta_path.remove(watcher)
+
+
+@contextlib.contextmanager
 def uncollected() -> Iterator[None]:
     """For the first imports of a process that ddpx started, whose objects all live as long as it does.
 

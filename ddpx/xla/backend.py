@@ -102,6 +102,7 @@ class XlaBackend(Backend):
             torch_device.device_module.applied(placement),
             torch_device.no_autograd_threads.applied(),
             torch_device.real_recomputation.applied(),
+            transformers.without_hub_kernels.applied(),
         ]
         if self.kind == "cpu":
             needed.append(threads.shared_cores.applied(placement.local_world_size))
