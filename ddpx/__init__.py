@@ -58,5 +58,12 @@ def _register_with_lightning() -> None:
     _importlib.import_module("ddpx.lightning.registration").strategies.keep()
 
 
+def _register_with_pytorch_lightning() -> None:
+    # `lightning` brings this package along, at any version. One that ddpx does not know must still import.
+    if _importlib.import_module("pytorch_lightning").__version__.startswith("2.6."):
+        _importlib.import_module("ddpx.pytorch_lightning.registration").strategies.keep()
+
+
 _on_import.prepare()
 _when_imported("lightning.pytorch", _register_with_lightning)
+_when_imported("pytorch_lightning", _register_with_pytorch_lightning)

@@ -16,6 +16,7 @@ from ddpx.errors import DDPXError
 from ddpx.host import hardware, processes
 from ddpx.host.spawn import spawn
 from ddpx.journal import Journal
+from ddpx.libraries import torch_cuda
 from ddpx.membership import identity
 from ddpx.membership.identity import Placement
 from ddpx.parallel.ddp import DistributedDataParallel
@@ -36,7 +37,18 @@ def start(run: Changes, backend: Backend, place: Placement, /, timeout: float, *
     _runs[key := object()] = joined.backend
     run.callback(_end_run, key)
     joined.backend.prepare_run(run, joined.placement, **options)
+    if not torch.cuda.is_available():
+        run.enter_context(torch_cuda.naming_the_line.applied())
     process_group.make_default(run)
+    return joined
+
+
+def start_for_good(backend: Backend, place: Placement, /, **options: Any) -> job.Job:
+    """A run that nothing ends but the next such run of its back end."""
+    with Changes() as run:
+        joined = start(run, backend, place, **options)
+        _run_of_init.pop(backend.name, Changes()).close()
+        _run_of_init[backend.name] = run.pop_all()
     return joined
 
 
@@ -63,11 +75,7 @@ def init(
     kinds = [each.kind for each in joined.transports if each.name == name] if joined else []
     kind = kinds[-1] if kinds and device == "auto" else backends.choose_device(name, device)
     place = joined.placement if joined and joined.placement.world_size > 1 else identity.from_environment()
-    with Changes() as run:
-        joined = start(run, backends.create(name, kind), place, timeout=limit)
-        _run_of_init.pop(name, Changes()).close()
-        _run_of_init[name] = run.pop_all()
-    return joined.backend.device
+    return start_for_good(backends.create(name, kind), place, timeout=limit).backend.device
 
 
 def _run_rank(function: Callable[..., R], args: Sequence[Any], kind: str, timeout: float, backend: str) -> R:

@@ -16,6 +16,9 @@ from ddpx.membership.identity import Placement
 from ddpx.patches import Changes
 from ddpx.transport import Transport
 
+# A tensor's shape in an earlier call and in this one, where it may be gone.
+Reshaping = tuple[tuple[int, ...], tuple[int, ...] | None]
+
 
 @dataclass(kw_only=True)
 class Call:
@@ -26,8 +29,10 @@ class Call:
     number: int
     # What kind of graph the caller knows this to be, such as a batch that only accumulates.
     phase: str = ""
-    # Set if a new shape is no surprise here.
-    shape_excuse: str | None = None
+    # Why these new shapes are no surprise here, if they are none.
+    excuse_for: Callable[[list[Reshaping]], str | None] = lambda changes: None
+    # What to do about lengths that vary.
+    length_cure: str = "Pad to a few lengths with ddpx.PaddingCollate"
     must_trace: bool = False
 
 
@@ -94,6 +99,10 @@ class Backend(ABC):
 
     def constants(self) -> contextlib.AbstractContextManager[Any]:
         """Around code whose Python numbers never change."""
+        return contextlib.nullcontext()
+
+    def on_host(self) -> contextlib.AbstractContextManager[Any]:
+        """Around work on CPU tensors in the middle of a step, which then runs as it would under DDP."""
         return contextlib.nullcontext()
 
     def submit(self) -> None:  # noqa: B027

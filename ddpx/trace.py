@@ -22,6 +22,9 @@ class Trace:
     guards: list[Guard] = field(default_factory=list)
     effects: list[Callable[[], None]] = field(default_factory=list)
     feeds: list[tuple[torch.Tensor, Callable[[], torch.Tensor]]] = field(default_factory=list)
+    checks: list[tuple[Callable[..., None], tuple[Any, ...]]] = field(default_factory=list)
+    # What the step is reading its inputs for, if that is to run on the host.
+    host_work: str | None = None
     # Set while recording for replay.
     add_state: Callable[[dict[str, Any], str], None] = lambda holder, key: None
     add_root: Callable[[str, Any], None] = lambda name, root: None
@@ -39,12 +42,12 @@ def current() -> Trace | None:
 
 
 @contextlib.contextmanager
-def tracing(step: Trace) -> Iterator[None]:
-    _local.trace = step
+def tracing(step: Trace | None) -> Iterator[None]:
+    outer, _local.trace = _local.trace, step
     try:
         yield
     finally:
-        _local.trace = None
+        _local.trace = outer
 
 
 def prevent_replay(reason: str) -> None:
@@ -63,6 +66,14 @@ def on_replay(effect: Callable[[], None]) -> None:
     """Call `effect` at each replay, in place of a change that the traced Python made on the host."""
     if _local.trace is not None:
         _local.trace.effects.append(effect)
+
+
+def check_later(check: Callable[..., None], *args: Any) -> None:
+    """Call `check(*args)` once the step has run, with its tensors on the host. Reading now would cut it."""
+    if _local.trace is None:
+        return check(*args)
+    kept = tuple(arg.detach().clone() if isinstance(arg, torch.Tensor) else arg for arg in args)
+    return _local.trace.checks.append((check, kept))
 
 
 def feed(make: Callable[[], torch.Tensor], upload: Callable[..., list[torch.Tensor]]) -> torch.Tensor:

@@ -66,6 +66,8 @@ def settings():
         "optimizer hooks": len(optimizer._global_optimizer_pre_hooks),
         "collector": (gc.isenabled(), list(gc.callbacks)),
         "signals": (wakeup, signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)),
+        "function modes": torch._C._len_torch_function_stack(),
+        "importers": list(sys.meta_path),
         "torch.xla": hasattr(torch, "xla"),
         "process group": dist.is_initialized(),
     }
@@ -106,6 +108,7 @@ def fit_alone(_):
         patch.undo()
     # What is left are those that `import ddpx` had made, and which are now undone too.
     made_on_import = {"__init__", "_check_and_init_precision", "_log_device_info"}
+    made_on_import |= {"_verify_strategy_supports_compile", "_argument_from_env"}
     assert replaced(before) - {"GRU", "clip_grad_norm_", "is_bf16_supported"} == made_on_import
     assert "ddpx" not in L.pytorch.strategies.StrategyRegistry
 

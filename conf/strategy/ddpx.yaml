@@ -13,3 +13,4 @@ hlo_dir: null
 profile_dir: null
 cache_dir: null
 async_save: false
+pad_to_buckets: false

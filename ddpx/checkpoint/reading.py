@@ -32,6 +32,10 @@ class TornError(DDPXError):
     """The file's own bytes show that it is a checkpoint which was cut short or damaged."""
 
 
+class MissingError(DDPXError, FileNotFoundError):
+    """Code written for Lightning catches the latter."""
+
+
 class _Unloaded:
     """Takes the place of a class or function that `weights_only=True` refuses, and of what it would make."""
 
@@ -117,8 +121,9 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
             if len(head) >= name_end and not head[:name_end].endswith(_PICKLE.encode()):
                 raise foreign from error
             raise TornError(f"The checkpoint {path} is truncated or damaged ({error}).") from error
-        cause = "there is no such file" if isinstance(failure, FileNotFoundError) else failure or error
-        raise DDPXError(f"Cannot load the checkpoint {path}: {cause}.") from error
+        if isinstance(failure, FileNotFoundError):
+            raise MissingError(f"Cannot load the checkpoint {path}: there is no such file.") from error
+        raise DDPXError(f"Cannot load the checkpoint {path}: {failure or error}.") from error
 
 
 def _pickled_part(file: BinaryIO, path: Path) -> bytes:

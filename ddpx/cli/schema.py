@@ -36,7 +36,7 @@ class Metric(Section):
 class Trainer(Section):
     devices: Count | Literal["auto"]
     num_nodes: Count | Literal["auto"]
-    precision: Literal["32-true", "bf16-mixed", "bf16-true"]
+    precision: Literal["32-true", "bf16-mixed", "bf16-true", "16-mixed"]
     max_epochs: Count | Literal[-1]
     max_steps: Count | Literal[-1]
     accumulate_grad_batches: Count
@@ -89,6 +89,7 @@ class _Ddpx(_Ddp):
     profile_dir: Location | None
     cache_dir: Location | None
     async_save: bool
+    pad_to_buckets: bool | list[Count] = False
 
 
 class _Optimizer(Section):

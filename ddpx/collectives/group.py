@@ -1,7 +1,9 @@
 """Some ranks of the job, and the collectives among them."""
 
+import contextlib
 import pickle
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -15,6 +17,18 @@ from ddpx.errors import DDPXError
 from ddpx.transport import Collective, Members, Transport
 
 T = TypeVar("T")
+Watcher = Callable[[tuple[int, ...] | None], None]
+_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+
+
+@contextlib.contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    """Before each collective, call `watcher` with the shape that all ranks must give it, if there is one."""
+    before = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(before)
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +130,8 @@ class Group:
 
     def barrier(self, label: str = "barrier") -> None:
         if self.size > 1:
+            if watcher := _watcher.get():
+                watcher(None)
             self._prepare_host()
             self.channel_of(self.ranks).barrier(label)
 
@@ -149,6 +165,9 @@ class Group:
                 f"Collectives take dense tensors on the CPU or on {self.backend.device}, "
                 f"not {tensor.layout} on {tensor.device}."
             )
+        if watcher := _watcher.get():
+            is_pickled = tensor.dtype == torch.uint8 and tensor.dim() == 1
+            watcher(None if is_pickled or call.label.startswith("all_gather_uneven") else tuple(tensor.shape))
         if not self.transport.takes(call, tensor, self.may_queue):
             self._prepare_host()
             return HostTransport(self.backend, self.channel_of)

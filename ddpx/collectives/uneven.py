@@ -46,7 +46,8 @@ class _GatherOnHost(torch.autograd.Function):
     def forward(ctx: Any, tensor: torch.Tensor, dim: int, lengths: list[int], group: Group) -> torch.Tensor:
         ctx.layout = dim, lengths, group
         (values,) = group.backend.read([tensor])
-        rows = group.all_gather(_padded(values, dim, max(lengths)))
+        padded = _padded(values, dim, max(lengths))
+        rows = group.all_gather(padded, f"all_gather_uneven of {describe(padded)}")
         whole = torch.cat(
             [row.narrow(dim, 0, length) for row, length in zip(rows, lengths, strict=True)], dim
         )

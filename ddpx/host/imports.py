@@ -46,19 +46,18 @@ def when_imported(name: str, callback: Callable[[], None]) -> None:
         sys.meta_path.insert(0, _Watcher(name, callback))
 
 
-@contextlib.contextmanager
-def on_import(name: str, callback: Callable[[ModuleType], None]) -> Iterator[None]:
+def on_import(name: str, callback: Callable[[ModuleType], None]) -> contextlib.ExitStack:
     """As `when_imported`, but only until the block ends, and `callback` is given the module."""
     watcher = _Watcher(name, lambda: callback(sys.modules[name]))
     if name in sys.modules:
         callback(sys.modules[name])
     else:
         sys.meta_path.insert(0, watcher)
-    try:
-        yield
-    finally:
-        if watcher in sys.meta_path:
-            sys.meta_path.remove(watcher)
+    # Not a generator, whose end would run while the interpreter shuts down, if the block never ends.
+    (block := contextlib.ExitStack()).callback(
+        lambda: watcher in sys.meta_path and sys.meta_path.remove(watcher)
+    )
+    return block
 
 
 @contextlib.contextmanager

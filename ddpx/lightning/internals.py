@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import inspect
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,55 +15,12 @@ from lightning.fabric.strategies.launchers.subprocess_script import (
 from lightning.fabric.utilities import imports
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.strategies.launchers.launcher import _Launcher
-from lightning.pytorch.trainer import setup
-from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
 
 from ddpx.patches import Changes
 
 Launcher = _Launcher
 ResultCollection = _ResultCollection
-
-
-def choose_plugins(
-    changes: Changes,
-    backend_of: Callable[[Any], str | None],
-    accelerator_for: Callable[[Any, str], Any],
-    precision_for: Callable[[Any, Any], Any],
-) -> None:
-    """Let a strategy pick its accelerator and precision plugin from the Trainer's flags.
-
-    Lightning would refuse a TPU, need CUDA for a GPU, and turn 16-mixed into bf16-mixed on a CPU.
-    """
-    connector: Any = _AcceleratorConnector
-    initialize, init_precision = connector.__init__, connector._check_and_init_precision
-    log_device_info = setup._log_device_info
-
-    @functools.wraps(initialize)
-    def with_accelerator(*args: Any, **kwargs: Any) -> None:
-        call = inspect.signature(initialize).bind(*args, **kwargs)
-        call.apply_defaults()
-        if backend := backend_of(strategy := call.arguments["strategy"]):
-            call.arguments["accelerator"] = accelerator_for(call.arguments["accelerator"], backend)
-            if not isinstance(strategy, str):  # Left by an earlier Trainer.
-                strategy._accelerator = strategy._precision_plugin = strategy.parallel_devices = None
-                strategy.cluster_environment = None
-        initialize(*call.args, **call.kwargs)
-
-    def with_precision(self: Any) -> Any:
-        if backend_of(self.strategy):
-            return precision_for(self._precision_plugin_flag or self._precision_flag, self.accelerator)
-        return init_precision(self)
-
-    def with_device_info(trainer: pl.Trainer) -> None:
-        with warnings.catch_warnings():
-            if backend_of(trainer.strategy):  # Lightning knows only its own accelerators.
-                warnings.filterwarnings("ignore", f"{trainer.accelerator.name().upper()} available but not")
-            log_device_info(trainer)
-
-    changes.set(connector, "__init__", with_accelerator)
-    changes.set(connector, "_check_and_init_precision", with_precision)
-    changes.set(setup, "_log_device_info", with_device_info)
 
 
 def is_interactive() -> bool:
@@ -116,7 +71,7 @@ def called_by_lightning() -> bool:
     frame = sys._getframe(2)
     if frame.f_globals["__name__"] == pl.LightningModule.__module__ and frame.f_back:
         frame = frame.f_back
-    return frame.f_globals.get("__name__", "").startswith("lightning.")
+    return frame.f_globals.get("__name__", "").startswith(("lightning.pytorch", "lightning.fabric"))
 
 
 class Loops:
@@ -205,6 +160,11 @@ class Loops:
     def evaluation_batch_counts(self) -> list[float]:
         return list(self.trainer._active_loop.max_batches)  # type: ignore[union-attr,arg-type]
 
+    def batch_sizes(self) -> set[int | None]:
+        """Those of the running loop's loaders."""
+        combined = self.trainer._active_loop._combined_loader  # type: ignore[union-attr]
+        return {getattr(loader, "batch_size", None) for loader in combined.flattened} if combined else set()
+
     def evaluate_without_inference_mode(self) -> None:
         for loop in (*self._evaluating, self.trainer.predict_loop):
             self.replace(loop, "inference_mode", False)
@@ -215,6 +175,16 @@ class Loops:
 
     def around_sampler_choice(self, wrapper: Callable[..., Any]) -> None:
         self.wrap(self.trainer._data_connector, "_resolve_sampler", wrapper)
+
+    def around_evaluation_batch(self, wrapper: Callable[..., None]) -> None:
+        """Each goes to `wrapper(run, batch, index, number, loader)`. `run(batch, index)` has its hooks."""
+
+        def step(loop: Any, stock: Any, batch: Any, index: int, number: int, iterator: Any) -> None:
+            loader = loop._combined_loader.flattened[number] if loop._is_sequential and not iterator else None
+            wrapper(lambda *given: stock(*given, number, iterator), batch, index, number, loader)
+
+        for loop in self._evaluating:
+            self.wrap(loop, "_evaluation_step", functools.partial(step, loop))
 
     # Logging
 

@@ -17,7 +17,7 @@ from ddpx.errors import DDPXError
 from ddpx.host import processes
 from ddpx.host.spawn import spawn
 from ddpx.lightning import internals
-from ddpx.lightning.ranks import RankedStrategy
+from ddpx.lightning.ranks import Ranks
 from ddpx.membership.identity import Placement
 
 
@@ -27,7 +27,7 @@ class Launcher(internals.Launcher):
     A notebook cannot be run again, so there each call sends the Trainer to new processes.
     """
 
-    def __init__(self, strategy: RankedStrategy) -> None:
+    def __init__(self, strategy: Ranks) -> None:
         self._strategy = strategy
         self._has_fitted = False
 
@@ -42,7 +42,7 @@ class Launcher(internals.Launcher):
         self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kwargs: Any
     ) -> Any:
         strategy, environment = self._strategy, self._strategy.cluster_environment
-        assert environment is not None and trainer is not None
+        assert environment is not None
         environment.validate_settings(num_devices=strategy.num_processes, num_nodes=strategy.num_nodes)
         joined = job.current_or_none()
         ranks_exist = environment.creates_processes_externally or (
@@ -56,7 +56,9 @@ class Launcher(internals.Launcher):
             environments = [
                 place.as_environment() | {"NODE_RANK": str(strategy.node_rank)} for place in places
             ]
-            if internals.is_interactive():
+            if internals.is_interactive() and trainer is None:  # Fabric's.
+                return spawn(functools.partial(function, *args, **kwargs), environments)[0]
+            if internals.is_interactive() and trainer is not None:
                 return self._run_in_workers(
                     functools.partial(function, *args, **kwargs), trainer, environments
                 )

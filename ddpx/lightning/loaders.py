@@ -1,6 +1,6 @@
 """Start a Trainer's training loaders where a checkpoint left them, and only once: a stream may not rewind.
 
-With `internals.py`, this is all that reaches into Lightning's private parts.
+With `internals.py` and `connectors.py`, this is all that reaches into Lightning's private parts.
 """
 
 import copy

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ddpx import backends
@@ -27,6 +28,7 @@ class Options:
     profile_dir: Folder
     cache_dir: Folder
     backend: str = "xla"
+    pad_to_buckets: bool | Sequence[int] = False
 
     def __post_init__(self) -> None:
         check_cap(self.bucket_cap_mb)
@@ -34,6 +36,12 @@ class Options:
             if field.type is bool and not isinstance(value := getattr(self, field.name), bool):
                 raise DDPXError(f"{field.name}={value!r} is neither True nor False.")
         backends.check(self.backend, vars(self))
+        lengths = self.pad_to_buckets
+        are_lengths = isinstance(lengths, Sequence) and all(
+            type(each) is int and each > 0 for each in lengths
+        )
+        if not isinstance(lengths, bool) and not (lengths and are_lengths):
+            raise DDPXError(f"pad_to_buckets={lengths!r} is not True, False or a list of positive lengths.")
         if self.zero_group_size is not None and not self.zero:
             raise DDPXError("zero_group_size is set, but zero is not.")
 

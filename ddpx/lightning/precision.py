@@ -1,6 +1,9 @@
 """Lightning's own precision plugins, with clipping that knows of layouts and skipped steps."""
 
-from lightning.pytorch.plugins.precision import HalfPrecision, MixedPrecision, Precision
+from typing import Any
+
+from lightning.pytorch.plugins import precision as stock
+from lightning.pytorch.plugins.precision import HalfPrecision, Precision
 from lightning.pytorch.utilities import GradClipAlgorithmType
 from torch.optim import Optimizer
 
@@ -21,7 +24,7 @@ class FullPrecision(Precision):
             updates.clip(getattr(optimizer, "optimizer", optimizer), clip_val, by_norm)
 
 
-class MixedBfloat16(FullPrecision, MixedPrecision):
+class MixedBfloat16(FullPrecision, stock.MixedPrecision):
     def __init__(self) -> None:
         super().__init__("bf16-mixed", "xla")
 
@@ -31,23 +34,60 @@ class TrueBfloat16(FullPrecision, HalfPrecision):
         super().__init__("bf16-true")
 
 
-_PLUGINS = {"32-true": FullPrecision, "bf16-mixed": MixedBfloat16, "bf16-true": TrueBfloat16}
+class MixedPrecision(FullPrecision, stock.MixedPrecision):
+    """float16. A checkpoint holds the scaler's state under this class's name, which is Lightning's own."""
+
+    def __init__(self, scaler: Any = None) -> None:
+        super().__init__("16-mixed", "xla", loss_scaler(scaler))
+
+    def clip_gradients(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        if getattr(optimizer, "_step_supports_amp_scaling", False):  # Lightning leaves those scaled.
+            self.scaler.unscale_(optimizer)  # type: ignore[union-attr]
+        super().clip_gradients(optimizer, *args, **kwargs)
+
+    def teardown(self) -> None:
+        self.load_state_dict(self.state_dict())
 
 
-def precision_for(requested: str | Precision, device_type: str) -> Precision:
-    plugin = requested if isinstance(requested, FullPrecision) else _named(requested)
-    if isinstance(plugin, MixedPrecision):
+def loss_scaler(given: Any) -> Any:
+    """One with the settings of the user's `GradScaler`, if there is one."""
+    from ddpx.parallel.scaler import LossScaler
+
+    if given is not None and not given.is_enabled():
+        raise DDPXError('The GradScaler is disabled, as one for "cuda" is without CUDA. Make it for "cpu".')
+    return LossScaler(given and given.state_dict())
+
+
+_PLUGINS = {
+    "32-true": FullPrecision,
+    "bf16-mixed": MixedBfloat16,
+    "bf16-true": TrueBfloat16,
+    "16-mixed": MixedPrecision,
+}
+
+
+def check_precision(name: str, kind: str) -> None:
+    if name not in _PLUGINS:
+        raise DDPXError(f"ddpx does not support precision={name!r}. Use one of {', '.join(_PLUGINS)}.")
+    if name == "16-mixed" and kind == "tpu":
+        raise DDPXError("precision='16-mixed' needs float16, which a TPU lacks. Use 'bf16-mixed'.")
+
+
+def refuse_custom(plugin: Any, known: tuple[type, ...]) -> None:
+    if type(plugin) not in known:
+        raise DDPXError(f"ddpx cannot use the plugin {type(plugin).__name__}. Pass precision= instead.")
+
+
+def precision_for(requested: str | Precision, kind: str, device_type: str) -> Precision:
+    if isinstance(requested, Precision) and not isinstance(requested, FullPrecision):
+        refuse_custom(requested, (Precision, stock.MixedPrecision, HalfPrecision))
+    check_precision(name := requested if isinstance(requested, str) else requested.precision, kind)
+    if isinstance(requested, FullPrecision):
+        plugin = requested
+    else:
+        plugin = (
+            MixedPrecision(getattr(requested, "scaler", None)) if name == "16-mixed" else _PLUGINS[name]()
+        )
+    if isinstance(plugin, stock.MixedPrecision):
         plugin.device = device_type
     return plugin
-
-
-def _named(requested: str | Precision) -> Precision:
-    if isinstance(requested, Precision):
-        if type(requested) not in (Precision, MixedPrecision, HalfPrecision):
-            raise DDPXError(
-                f"ddpx cannot use the plugin {type(requested).__name__}. Pass precision= instead."
-            )
-        requested = requested.precision
-    if requested not in _PLUGINS:
-        raise DDPXError(f"ddpx does not support precision={requested!r}. Use one of {', '.join(_PLUGINS)}.")
-    return _PLUGINS[requested]()

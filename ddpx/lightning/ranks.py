@@ -1,12 +1,13 @@
 """The part of the strategy that joins a job and talks to its other ranks."""
 
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities import rank_zero_only
 
+from ddpx import backends
 from ddpx.collectives import autograd, job, process_group
 from ddpx.collectives.group import Group
 from ddpx.membership import identity
@@ -15,7 +16,11 @@ from ddpx.membership.identity import Placement
 T = TypeVar("T")
 
 
-class RankedStrategy(ParallelStrategy):
+# Fabric has a `ParallelStrategy` of its own, with the same members.
+_Parallel = ParallelStrategy if TYPE_CHECKING else object
+
+
+class Ranks(_Parallel):  # type: ignore[valid-type,misc]
     is_distributed = True
     num_nodes = 1
     last_report: dict[str, Any]
@@ -82,6 +87,11 @@ class RankedStrategy(ParallelStrategy):
             port=environment.main_port,
         )
 
+    def name_devices(self, backend: str) -> None:
+        """Lightning asks the accelerator's class for them, which knows no back end."""
+        if (kind := backends.device_type(backend, self.accelerator.kind)) != "cpu":
+            self.parallel_devices = [torch.device(kind, index) for index in range(self.num_processes)]
+
     def barrier(self, name: str | None = None) -> None:
         if self._group:
             self._group.barrier(f"barrier({name})" if name else "barrier")
@@ -113,3 +123,7 @@ class RankedStrategy(ParallelStrategy):
 
     def _members(self, group: Any) -> Group | None:
         return self._group and process_group.members(group, self._group)
+
+
+class RankedStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
+    pass

@@ -3,10 +3,11 @@
 import importlib
 from typing import Any
 
-from lightning.pytorch.strategies import StrategyRegistry
+from lightning.pytorch.strategies import Strategy, StrategyRegistry
 
 from ddpx import backends
-from ddpx.lightning import internals
+from ddpx.errors import DDPXError
+from ddpx.lightning import connectors
 from ddpx.lightning.accelerator import accelerator_for
 from ddpx.lightning.precision import precision_for
 from ddpx.patches import Changes, Span, patch
@@ -26,11 +27,30 @@ def _backend_of(strategy: Any) -> str | None:
 
 
 def _precision(requested: Any, accelerator: Any) -> Any:
-    return precision_for(requested, backends.device_type(accelerator.backend, accelerator.kind))
+    return precision_for(
+        requested, accelerator.kind, backends.device_type(accelerator.backend, accelerator.kind)
+    )
 
 
 def _create(**options: Any) -> Any:
     return importlib.import_module("ddpx.lightning.strategy").DDPXStrategy(**options)
+
+
+def _for_this_package(strategy: Any) -> None:
+    """Make one that was built on the other of Lightning's two packages this one's, in place."""
+    if not isinstance(strategy, Strategy):
+        if type(strategy).__name__ != "DDPXStrategy" or not type(strategy).__module__.startswith("ddpx."):
+            raise DDPXError(f"{type(strategy).__name__} needs a Trainer that is imported from `lightning`.")
+        made = _create(**vars(strategy.options))
+        strategy.__class__, strategy.__dict__ = type(made), vars(made)
+
+
+def _for_fabric(strategy: Any) -> Any:
+    module = importlib.import_module("ddpx.lightning.fabric_strategy")
+    if isinstance(strategy, module.FabricStrategy):
+        return strategy
+    given = _create(**_NAMES[strategy.lower()]) if isinstance(strategy, str) else strategy
+    return module.FabricStrategy(given.options)
 
 
 @patch(
@@ -42,4 +62,5 @@ def strategies(changes: Changes) -> None:
     for name, options in _NAMES.items():
         StrategyRegistry.register(name, _create, "Data parallelism by ddpx", override=True, **options)
         changes.callback(StrategyRegistry.remove, name)
-    internals.choose_plugins(changes, _backend_of, accelerator_for, _precision)
+    connectors.choose_for_trainer(changes, _backend_of, _for_this_package, accelerator_for, _precision)
+    connectors.choose_for_fabric(changes, _backend_of, _for_fabric, accelerator_for)

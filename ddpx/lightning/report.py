@@ -5,10 +5,11 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ddpx.backend import Backend
 from ddpx.journal import Journal
 from ddpx.log import log
-from ddpx.parallel.buckets import Bucket
 
 _FIRST_PROFILED_BATCH, _PROFILED_BATCHES = 5, 5
 
@@ -38,7 +39,7 @@ class RunClock:
     def stop_profile(self) -> None:
         self._profile.close()
 
-    def report(self, buckets: list[Bucket], skipped_steps: int | None) -> dict[str, Any]:
+    def report(self, buckets: list[list[torch.nn.Parameter]], skipped_steps: int | None) -> dict[str, Any]:
         journal, total = self._journal, time.perf_counter() - self._started
         now, before = self._backend.statistics(), self._at_start
         seconds = {"total": total, "compile": now.compile_seconds - before.compile_seconds}
@@ -51,8 +52,13 @@ class RunClock:
             "compile_cache_hits": now.compile_cache_hits - before.compile_cache_hits,
             "graph_cuts": journal.cuts,
             "buckets": [
-                {"dtype": str(b.dtype).removeprefix("torch."), "tensors": len(b.names), "bytes": b.bytes}
-                for b in buckets
+                {
+                    "dtype": str(trained[0].dtype).removeprefix("torch."),
+                    "tensors": len(trained),
+                    "bytes": sum(parameter.nbytes for parameter in trained),
+                }
+                for bucket in buckets
+                if (trained := [parameter for parameter in bucket if parameter.requires_grad])
             ],
             "traced_calls": journal.calls["traced"],
             "replayed_calls": journal.calls["replayed"],
@@ -60,6 +66,15 @@ class RunClock:
             "samples_per_second": journal.calls["samples"] / training if training > 0 else 0.0,
             "seconds": seconds,
         }
+
+
+def followed_by(earlier: dict[str, Any], evaluation: dict[str, Any]) -> dict[str, Any]:
+    """Training's buckets and speed stay as they were. All else adds up."""
+    if not earlier:
+        return evaluation
+    counted = ("graphs", "graph_cuts", "compiles", "compile_cache_hits", "traced_calls", "replayed_calls")
+    seconds = {name: value + evaluation["seconds"][name] for name, value in earlier["seconds"].items()}
+    return earlier | {name: earlier[name] + evaluation[name] for name in counted} | {"seconds": seconds}
 
 
 def show(report: dict[str, Any], is_compiled: bool) -> None:

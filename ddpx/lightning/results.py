@@ -5,7 +5,7 @@ read them at every batch.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -38,12 +38,21 @@ class Entry(NamedTuple):
     synced: torch.Tensor | None
 
 
+class _Declarations(ResultCollection):
+    """Makes Lightning's checks of a call to `self.log`, and keeps no value."""
+
+    def update_metrics(self, *_: Any) -> None:
+        pass
+
+
 class DeferredResults(ResultCollection):
-    def __init__(self, training: bool, group: Group) -> None:
+    def __init__(self, training: bool, group: Group, syncing: Callable[[], Any]) -> None:
         super().__init__(training)
-        self._group = group
+        self._group, self._syncing = group, syncing
         # False for a batch that not every rank has.
         self.can_sync_step = True
+        self._declarations = _Declarations(training)
+        self._declared: dict[tuple[Any, ...], dict[str, Any]] = {}
         self._queue: list[Entry] = []
         self._has_step_values = False
         self._captured: list[Entry] | None = None
@@ -65,6 +74,7 @@ class DeferredResults(ResultCollection):
     def log(self, fx: str, name: str, value: Any, **options: Any) -> None:  # type: ignore[override]
         metric, synced = (value if isinstance(value, Metric) else None), None
         self._sync_on_host, options["sync_dist_fn"] = options["sync_dist_fn"], self._sync
+        self._declare(fx, name, options)
         reduction = getattr(options["reduce_fx"], "__name__", str(options["reduce_fx"])).lower()
         if metric is not None:
             value = metric._forward_cache if options["on_step"] else None
@@ -74,7 +84,10 @@ class DeferredResults(ResultCollection):
             if is_shared and options["on_step"]:
                 synced = value.to(torch.promote_types(value.dtype, torch.float32), copy=True)
                 members = process_group.members(options["sync_dist_group"], self._group)
-                synced = named_sync.reduce(name, synced, reduction, members if self.can_sync_step else None)
+                with self._syncing():
+                    synced = named_sync.reduce(
+                        name, synced, reduction, members if self.can_sync_step else None
+                    )
             is_weighted = options["on_epoch"] and reduction in ("mean", "avg")
             if options["batch_size"] is None and is_weighted and self.batch is not None:
                 options["batch_size"] = self.batch_size = self.batch_size or extract_batch_size(self.batch)
@@ -85,6 +98,15 @@ class DeferredResults(ResultCollection):
             self._captured.append(entry)
         else:
             self.extend([entry])
+
+    def _declare(self, fx: str, name: str, options: dict[str, Any]) -> None:
+        """So that a bad call raises at its own line, not where the queue is read."""
+        key, settings = (fx, name, self.dataloader_idx), options | {"batch_size": 1}
+        if self._declared.get(key) != settings:
+            self._declarations.dataloader_idx = self.dataloader_idx
+            with self._group.backend.constants():
+                self._declarations.log(fx, name, torch.zeros((), device="cpu"), **settings)
+            self._declared[key] = settings
 
     def extend(self, entries: list[Entry]) -> None:
         self._queue += entries

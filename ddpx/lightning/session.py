@@ -11,8 +11,10 @@ from ddpx.collectives.group import Group
 from ddpx.collectives.job import Job
 from ddpx.errors import DDPXError
 from ddpx.journal import Journal
+from ddpx.libraries import generation
 from ddpx.lightning.internals import Loops
 from ddpx.lightning.options import Options
+from ddpx.lightning.padding import Buckets
 from ddpx.lightning.preemption import Preemption
 from ddpx.lightning.report import RunClock
 from ddpx.lightning.resume import DataPosition
@@ -52,6 +54,11 @@ class Session:
     def _folder(self, folder: Any) -> Path | None:
         return None if folder is None else Path(folder, f"rank{self.group.index}")
 
+    def prepare_model(self) -> None:
+        if lengths := self.options.pad_to_buckets:
+            self.steps.buckets = Buckets(lengths, self.trainer.lightning_module)
+            self.loops.changes.enter_context(generation.past_padding.applied())
+
     def prepare_to_train(self) -> None:
         module, options = self.trainer.lightning_module, self.options
         layout = Layout(module, self.group, options.bucket_cap_mb, options.find_unused_parameters)
@@ -85,7 +92,7 @@ class Session:
 
     def report(self) -> dict[str, Any]:
         skipped = sum(self.skipped_steps()) if self.options.skip_nonfinite else None
-        return self.clock.report(self.synchronizer.layout.plan if self.synchronizer else [], skipped)
+        return self.clock.report(self.synchronizer.layout.buckets if self.synchronizer else [], skipped)
 
     def resume_state(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """What a checkpoint needs besides Lightning's own state. Every rank calls this."""

@@ -1,30 +1,28 @@
 """Hand each of a Trainer's batches to the back end."""
 
 import functools
-import inspect
 import math
 import os
 import time
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch.utils.data import DistributedSampler
 
 from ddpx import trace
-from ddpx.backend import Call, Step
+from ddpx.backend import Call, Reshaping, Step
 from ddpx.collectives.group import Group
 from ddpx.journal import Journal
 from ddpx.lightning.internals import Loops
 from ddpx.lightning.loaders import TrainingLoaders
+from ddpx.lightning.padding import Buckets
 from ddpx.lightning.progress import BatchIndex, watched_trainers
 from ddpx.lightning.results import DeferredResults
+from ddpx.lightning.shares import Shares
 from ddpx.nested import named_leaves
 from ddpx.parallel import replicas
 
@@ -61,8 +59,8 @@ class Steps:
         self._seed_at(anew=True)
         self._index = BatchIndex if replay else int
         self.before_shared_batch: Callable[[], None] = lambda: None
+        self.buckets: Buckets | None = None
         self._buffers_may_differ = False
-        self._shared_batches: list[float] = []
         self._callback_hook = hook_inside_the_step(self._trainer)
         options: Any = {"roots": {"self": self._module}, "opaque": (pl.Trainer, Logger), "hlo_dir": hlo_dir}
         # The end of each epoch and of the run is checked anyway.
@@ -74,9 +72,9 @@ class Steps:
         if replay:
             loops.changes.enter_context(watched_trainers.applied())
         loops.around_optimization(self._train)
-        loops.around_sampler_choice(self._without_repeats)
+        self._shares = Shares(loops, group, journal)
         loops.evaluate_without_inference_mode()
-        loops.use_results(functools.partial(DeferredResults, group=group))
+        loops.use_results(functools.partial(DeferredResults, group=group, syncing=self._shares.logging))
         if (bar := self._trainer.progress_bar_callback) is not None:
             self._bar_metrics: tuple[float, Any] = (0.0, None)
             loops.wrap(bar, "get_metrics", self._metrics_for_bar)
@@ -123,7 +121,8 @@ class Steps:
             arguments=inputs,
             number=trainer.global_step,
             phase=phase,
-            shape_excuse="a short last batch" if is_last else None,
+            excuse_for=functools.partial(self._excuse, is_last),
+            length_cure=_length_cure(inputs),
             must_trace=batch_idx == 0 or is_at_an_end,
         )
         started = time.perf_counter() - self._journal.seconds["compile"]
@@ -135,17 +134,17 @@ class Steps:
         if self._buffers_may_differ:
             self._buffers_may_differ = False
             replicas.broadcast(list(self._module.buffers()), self._group)
-        counts = self._group.gather_objects(self._loops.evaluation_batch_counts(), "starting to evaluate")
-        self._shared_batches = [min(of_loader) for of_loader in zip(*counts, strict=False)]
+        self._shares.start()
 
     def evaluate(self, name: str, step: Callable[..., Any], *args: Any) -> Any:
-        """`args` are a batch, then its index and its loader's if the user's step takes them."""
+        """`args` are an iterator, or a batch and then its index and its loader's if the step takes them."""
         batch, *indexes = args
         loader = indexes[1] if len(indexes) > 1 else 0
         batch_idx = indexes[0] if indexes else self._loops.evaluation_batch_idx
         remaining = self._loops.evaluation_batch_counts()[loader] - batch_idx - 1
-        is_shared = name == "predict step" or batch_idx < self._shared_batches[loader]
-        if name == "validation step" and batch_idx < self._shared_batches[loader] < math.inf:
+        shared_batches = math.inf if name == "predict step" else self._shares.shared_batches(loader)
+        is_shared = batch_idx < shared_batches
+        if name == "validation step" and is_shared and shared_batches < math.inf:
             self.before_shared_batch()
         if isinstance(results := self._loops.active_results, DeferredResults):
             results.can_sync_step = is_shared
@@ -154,7 +153,8 @@ class Steps:
             arguments={"batch": batch, "is_shared": is_shared},
             number=self._trainer.global_step,
             phase=f"loader {loader}" if loader else "",
-            shape_excuse="a short last batch" if remaining == 0 or not is_shared else None,
+            excuse_for=functools.partial(self._excuse, remaining <= 0 or not is_shared),
+            length_cure=_length_cure({"batch": batch}),
             must_trace=batch_idx == 0 or remaining <= 1,
         )
         return self._run(name, call, self._trainer.global_step, loader, batch_idx)
@@ -163,6 +163,8 @@ class Steps:
         results, step = self._loops.active_results, call.function
 
         def step_with_logs() -> Any:
+            if any(isinstance(value, Iterator) for value in call.arguments.values()):
+                trace.prevent_replay("takes its batches from dataloader_iter")
             if not isinstance(results, DeferredResults):
                 return step(), []
             with results.capturing() as entries:
@@ -174,6 +176,24 @@ class Steps:
         if entries:
             results.extend(entries)
         return output
+
+    def _excuse(self, is_last: bool, changes: list[Reshaping]) -> str | None:
+        buckets = self.buckets.lengths if self.buckets else ()
+        if any(new is not None and len(new) != len(old) for old, new in changes):
+            return None
+        # Samples that come as a list are gone from a short batch.
+        sizes = [
+            (dim, was, now)
+            for old, new in changes
+            for dim, (was, now) in enumerate(zip(old, new, strict=True) if new else [(1, 0)])
+            if was != now and not (dim and now in buckets)
+        ]
+        if not sizes:
+            return "another bucket"
+        rows = self._loops.batch_sizes()
+        has_fewer_rows = any(dim == 0 or was in rows for dim, was, _ in sizes)
+        is_short = is_last and has_fewer_rows and all(now < was for _, was, now in sizes)
+        return "a short last batch" if is_short else None
 
     def seed_batch_hooks(self) -> None:
         """For random ops before the step, such as augmentation in `on_after_batch_transfer`."""
@@ -188,27 +208,6 @@ class Steps:
         """
         self._group.backend.seed_at(hash((self.seed, self._group.rank, *position)), anew)
 
-    def _without_repeats(
-        self, choose: Callable[..., Any], loader: Any, shuffle: bool, mode: Any = None
-    ) -> Any:
-        """Lightning's sampler pads every rank's share to one length, and so counts some samples twice."""
-        if mode in (None, RunningStage.TRAINING, RunningStage.PREDICTING):
-            return choose(loader, shuffle, mode)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Using `DistributedSampler`")
-            sampler = choose(loader, shuffle, mode)
-        if sampler is loader.sampler or not isinstance(sampler, DistributedSampler):
-            return sampler
-        if sampler.total_size > len(sampler.dataset) and _gathers_by_itself(self._module):  # type: ignore[arg-type]
-            self._journal.say_once(
-                "As under DDP, evaluation repeats a few samples, because self.all_gather needs equal shares. "
-                "With ddpx.all_gather_uneven in its place, each sample counts once."
-            )
-        else:
-            sampler.total_size = len(sampler.dataset)  # type: ignore[arg-type]
-            sampler.num_samples = len(range(sampler.rank, sampler.total_size, sampler.num_replicas))
-        return sampler
-
     def _metrics_for_bar(self, get_metrics: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A read waits for the step in flight, so the bar gets new values only as often as eyes need them."""
         read_at, metrics = self._bar_metrics
@@ -220,16 +219,10 @@ class Steps:
         return dict(metrics)
 
 
-def _gathers_by_itself(module: pl.LightningModule) -> bool:
-    """Whether a method of the user's, other than `training_step`, calls `all_gather`."""
-    methods = inspect.getmembers_static(type(module), inspect.isfunction)
-    codes = [
-        inspect.unwrap(method).__code__
-        for name, method in methods
-        if name not in ("training_step", "all_gather")
-    ]
-    nested = [constant for code in codes for constant in code.co_consts if inspect.iscode(constant)]
-    return any("all_gather" in code.co_names for code in (*codes, *nested))
+def _length_cure(arguments: dict[str, Any]) -> str:
+    if any(name.endswith('["attention_mask"]') for name in named_leaves(arguments)):
+        return "Set DDPXStrategy(pad_to_buckets=True), or pad to a few lengths with ddpx.PaddingCollate"
+    return Call.length_cure
 
 
 def _advance(steps: list[tuple[Any, str, int]]) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -47,6 +47,7 @@ class DDPXStrategy(RankedStrategy):
         profile_dir: Write a profile of five training batches here.
         cache_dir: Keep compiled graphs here, on a device that can load them.
         backend: "xla" compiles each step as one graph. "eager" runs it as plain PyTorch.
+        pad_to_buckets: Pad batches of tokens to 128, 256, 512 and so on, or to the next of these lengths.
     """
 
     strategy_name = "ddpx"
@@ -68,6 +69,7 @@ class DDPXStrategy(RankedStrategy):
         profile_dir: Folder = None,
         cache_dir: Folder = None,
         backend: str = "xla",
+        pad_to_buckets: bool | Sequence[int] = False,
     ) -> None:
         super().__init__()
         self.options = Options(
@@ -85,6 +87,7 @@ class DDPXStrategy(RankedStrategy):
             profile_dir=profile_dir,
             cache_dir=cache_dir,
             backend=backend,
+            pad_to_buckets=pad_to_buckets,
         )
         self.last_report = {}
         self._own_io = checkpoints.AtomicCheckpointIO(async_save)
@@ -94,15 +97,17 @@ class DDPXStrategy(RankedStrategy):
         self._last_resume_state: dict[str, Any] = {}
 
     def report(self) -> dict[str, Any]:
-        """The graphs, buckets, speed and times of the present `fit`, or of the last one."""
-        return self._session.report() if self._session and self._session.is_fitting else self.last_report
+        """The graphs, buckets, speed and times of the latest `fit`, and of the evaluations since."""
+        if (session := self._session) is None:
+            return self.last_report
+        return (
+            session.report() if session.is_fitting else report.followed_by(self.last_report, session.report())
+        )
 
     # Setting up
 
     def _configure_launcher(self) -> None:
-        assert isinstance(self.accelerator, DDPXAccelerator)
-        if (kind := backends.device_type(self.options.backend, self.accelerator.kind)) != "cpu":
-            self.parallel_devices = [torch.device(kind, index) for index in range(self.num_processes)]
+        self.name_devices(self.options.backend)
         self.options.check_world_size(self.world_size)
         if self.options.async_save and self._checkpoint_io is not None:
             raise DDPXError("async_save is set, but a CheckpointIO plugin does the saving.")
@@ -132,6 +137,7 @@ class DDPXStrategy(RankedStrategy):
         replicas.check_same_model(module, session.group, self.options.that_ranks_must_share())
         replicas.copy_from_first_rank(module, session.group)
         self.model_to_device()
+        session.prepare_model()
         if session.is_fitting:
             kind = torch.nn.Module if self._layer_sync else torch.nn.SyncBatchNorm
             batch_norm.synchronize(module, session.group, kind)
@@ -158,7 +164,9 @@ class DDPXStrategy(RankedStrategy):
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         if self._session is not None and self._session.trainer.state.stage is not None:
-            self._session.steps.seed_batch_hooks()
+            steps = self._session.steps
+            steps.seed_batch_hooks()
+            batch = batch if steps.buckets is None or batch is None else steps.buckets.pad(batch)
         return super().batch_to_device(batch, device, dataloader_idx)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -285,6 +293,9 @@ class DDPXStrategy(RankedStrategy):
             # After a failure, the device holds no values that could be read.
             is_lost = session.trainer.interrupted and session.backend.is_lost
             if not session.job.has_failed and not is_lost:
+                if not session.is_fitting and not session.trainer.interrupted:
+                    session.backend.wait()
+                    self.last_report = report.followed_by(self.last_report, session.report())
                 self._last_resume_state = session.finish() or self._last_resume_state
                 batch_norm.revert(session.trainer.lightning_module)
                 super(ParallelStrategy, self).teardown()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 
@@ -24,6 +25,14 @@ class Share:
 
     def sum_over_parts(self, value: Tensor) -> Tensor:
         return value
+
+    def are_gradients_finite(self, parameters: Sequence[nn.Parameter]) -> Tensor:
+        faults = torch.stack([(~self.gradient_of(each).isfinite()).any() for each in parameters]).any().int()
+        return self.sum_over_parts(faults) == 0
+
+    def multiply_gradients(self, parameters: Sequence[nn.Parameter], factor: Tensor) -> None:
+        for parameter in parameters:
+            parameter.grad.detach().mul_(factor)  # type: ignore[union-attr]
 
     def clip(self, parameters: Sequence[nn.Parameter], limit: float, by_norm: bool) -> None:
         """Limit the global norm of the gradients, or else each element."""

@@ -93,10 +93,11 @@ class Update:
         """Decide whether to skip this step. Call before clipping, which can hide an infinity."""
         if not self.skips or self._is_finite is not None:
             return
-        share = self.state.share
-        if gradients := [share.gradient_of(p) for p in parameters_of(optimizer) if p.grad is not None]:
-            faults = torch.stack([(~gradient.isfinite()).any() for gradient in gradients]).any().int()
-            self._is_finite = share.sum_over_parts(faults) == 0
+        if stepping := [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]:
+            self._is_finite = self.state.share.are_gradients_finite(stepping)
+
+    def skip_next_unless(self, is_finite: torch.Tensor) -> None:
+        self._is_finite = is_finite
 
     def _apply(self, optimizer: Optimizer) -> None:
         share, parameters = self.state.share, parameters_of(optimizer)
@@ -125,10 +126,10 @@ class Update:
                     updated[parameter] = self._updated(h, group, parameter, buffers)
         for parameter, value in share.finish_update(updated).items():
             self._backend.write(parameter, value)
-        if self._is_finite is not None:
+        if self._is_finite is not None and self.skips:
             trace.state(self.skips, "count")
             self.skips["count"].add_((~self._is_finite).long())
-            self._is_finite = None
+        self._is_finite = None
         trace.guard("the optimizer's groups or state", lambda: self._layout(optimizer))
 
     def _updated(self, h: Numbers, group: Settings, parameter: nn.Parameter, buffers: State) -> torch.Tensor:
@@ -170,6 +171,10 @@ def update_of(optimizer: Optimizer) -> Update | None:
     return _updates.get(optimizer)
 
 
+def share_of(optimizer: Optimizer) -> Share:
+    return update.state.share if (update := update_of(optimizer)) else Share()
+
+
 def by_rule(optimizer: Optimizer, backend: Backend) -> Update | None:
     """Put a rule in the place of the optimizer's own `step`, if it has one."""
     if optimizer not in _updates and (rule := _rule_for(optimizer)) is not None:
@@ -199,4 +204,4 @@ def clip(optimizer: Optimizer, limit: float, by_norm: bool) -> None:
         update.check_gradients(optimizer)
     parameters = [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
     if parameters:
-        (update.state.share if update else Share()).clip(parameters, limit, by_norm)
+        share_of(optimizer).clip(parameters, limit, by_norm)

@@ -122,6 +122,13 @@ class Zero(Layout):
             del gradient.layout_of_shards
             gradient.add_(whole)
 
+    def multiply_gradients(self, parameters: Sequence[nn.Parameter], factor: torch.Tensor) -> None:
+        for parameter in parameters:
+            if isinstance(parameter.grad, _ShardedGradient):
+                self._gradients[parameter].mul_(factor)
+            else:
+                super().multiply_gradients([parameter], factor)
+
     def clip(self, parameters: Sequence[nn.Parameter], limit: float, by_norm: bool) -> None:
         if not all(isinstance(parameter.grad, _ShardedGradient) for parameter in parameters):
             return super().clip(parameters, limit, by_norm)

@@ -16,7 +16,7 @@ from ddpx import trace
 from ddpx.backend import Backend, Call, Statistics, Step
 from ddpx.collectives.job import Job
 from ddpx.host import processes, threads
-from ddpx.libraries import transformers
+from ddpx.libraries import generation, safetensors, torchmetrics, transformers
 from ddpx.membership.identity import Placement
 from ddpx.optim import updates
 from ddpx.patches import Changes, Span, patch
@@ -24,7 +24,15 @@ from ddpx.xla import corrections, cpu_kernels, devices, generator, lazy, live_te
 from ddpx.xla.corrections.value_checks import unchecked_row
 from ddpx.xla.devices.base import Device
 from ddpx.xla.step.runner import StepRunner
-from ddpx.xla.torch_patches import autocast_regions, modules, torch_device
+from ddpx.xla.torch_patches import (
+    autocast_regions,
+    calls,
+    cuda,
+    execution,
+    generator_objects,
+    modules,
+    torch_device,
+)
 from ddpx.xla.transports import functional, xm_routing
 from ddpx.xla.transports.base import GraphTransport
 from ddpx.xla.transports.gloo import GlooTransport
@@ -102,8 +110,18 @@ class XlaBackend(Backend):
             torch_device.device_module.applied(placement),
             torch_device.no_autograd_threads.applied(),
             torch_device.real_recomputation.applied(),
+            calls.on_this_thread.applied(),
+            calls.in_backward.applied(),
+            generation.on_the_host.applied(self),
+            safetensors.from_the_host.applied(self),
+            torchmetrics.without_cuts.applied(self),
+            execution.inference_as_no_grad.applied(),
+            execution.uncompiled.applied(placement.rank == 0),
+            generator_objects.for_any_device.applied(),
             transformers.without_hub_kernels.applied(),
         ]
+        if self.kind == "gpu" or not torch.cuda.is_available():
+            needed.append(cuda.as_xla.applied())
         if self.kind == "cpu":
             needed.append(threads.shared_cores.applied(placement.local_world_size))
         if not options.get("cpu_kernels", True):
@@ -125,6 +143,12 @@ class XlaBackend(Backend):
         """Outside a step, each computation on the device would be compiled."""
         return not lazy.in_compiled_step()
 
+    @contextlib.contextmanager
+    def on_host(self) -> Iterator[None]:
+        trace.prevent_replay("computes on the host")
+        with trace.tracing(None), autocast_regions.for_the_host(), calls.seen(False):
+            yield
+
     def submit(self) -> None:
         if not lazy.in_compiled_step():
             lazy.launch_pending()
@@ -141,8 +165,12 @@ class XlaBackend(Backend):
     read = staticmethod(lazy.download)
     upload = staticmethod(lazy.upload)
     write = staticmethod(lazy.overwrite)
-    constants = staticmethod(lazy.fixed_scalars)
     is_compiling = staticmethod(lazy.is_compiling)
+
+    @contextlib.contextmanager
+    def constants(self) -> Iterator[None]:
+        with lazy.fixed_scalars(), calls.seen(False):
+            yield
 
     def split(self, flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
         """Copies, since writing to one view of a buffer would rewrite the whole buffer."""

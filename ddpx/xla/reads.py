@@ -8,7 +8,6 @@ reports a failed collective as its own error, and can crash on what the failed g
 import functools
 import numbers
 import time
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +17,8 @@ import torch_xla
 
 from ddpx import trace
 from ddpx.errors import DDPXError
+from ddpx.host.frames import users_line
+from ddpx.nested import map_tensors
 from ddpx.patches import Changes
 from ddpx.xla import bad_values, lazy
 from ddpx.xla.overrides import Override, operator_named
@@ -25,28 +26,33 @@ from ddpx.xla.overrides import Override, operator_named
 
 @dataclass
 class Read:
-    """A device value that the step read, with the Python stack that led there."""
+    """A device value that the step read, with the line of the user's that led there."""
 
-    stack: traceback.StackSummary
+    line: str
     cuts_graph: bool
     fallback_op: str | None
+    host_work: str | None
 
 
 @dataclass
 class TraceWithReads(trace.Trace):
     reads: list[Read] = field(default_factory=list)
+    # The frame that calls the step, while it does.
+    outermost: Any = None
     _fallbacks: dict[str, int] = field(default_factory=lazy.fallback_counts)
 
     @property
     def was_cut(self) -> bool:
         return any(read.cuts_graph for read in self.reads)
 
+    def line(self) -> str:
+        return users_line(self.outermost)
+
     def note_read(self, cuts_graph: bool) -> None:
         before, self._fallbacks = self._fallbacks, lazy.fallback_counts()
         fell_back = [op for op, count in self._fallbacks.items() if count != before.get(op)]
         op = next((op for op in fell_back if op != "aten::_local_scalar_dense"), None)
-        stack = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
-        self.reads.append(Read(stack, cuts_graph, op))
+        self.reads.append(Read(self.line() or "the step", cuts_graph, op, self.host_work))
 
 
 @dataclass
@@ -58,6 +64,8 @@ class DeviceAccess:
     kernel_failure: str | None = None
     blocked_since: float | None = None
     reads: int = 0
+    # What launched steps gave to `trace.check_later`.
+    checks: list[tuple[Callable[..., None], tuple[Any, ...]]] = field(default_factory=list)
     # `torch_xla.compile` launches in a `finally`, so even the half of a step that raised.
     skip_next_launch: bool = False
     # True of the stand-in plugin. Even a read of a plain copy launches a graph, and holds the GIL meanwhile.
@@ -112,6 +120,15 @@ def check_values() -> None:
     if (record := bad_values.take_launched()) is not None:
         lazy.wait_for_device()
         bad_values.raise_if_faulty(*_guarded(_download, [record]))
+    if access.checks:
+        checks, access.checks = access.checks, []
+        lazy.wait_for_device()
+        for check, args in checks:
+            check(*map_tensors(args, _on_host))
+
+
+def _on_host(launched: torch.Tensor) -> torch.Tensor:
+    return _guarded(_download, [launched])[0] if lazy.on_device(launched) else launched
 
 
 def wait_for_last_launch(idle: torch.Tensor) -> None:

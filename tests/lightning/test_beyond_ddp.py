@@ -155,11 +155,10 @@ def explains(rank):
     fitter = trainer(options, 1)
     fitter.fit(Branching(), iter(batches[:3] + batches[2:]))
     report = fitter.strategy.report()
-    assert [(graph["step"], graph["reason"]) for graph in report["graphs"]] == [
-        (0, "first call"),
-        (2, "self.depth changed from 0 to 1"),
-        (4, 'batch["ids"] changed from (3, 4, 8) to (3, 5, 8)'),
-    ]
+    assert [graph["step"] for graph in report["graphs"]] == [0, 2, 4]
+    first, branch, shape = (graph["reason"] for graph in report["graphs"])
+    assert first == "first call" and shape.startswith('batch["ids"] changed from (3, 4, 8) to (3, 5, 8). Pad')
+    assert re.fullmatch(r"self.depth changed from 0 to 1; .*test_beyond_ddp.py:\d+ now calls sin", branch)
     assert report["samples_per_second"] > 0 and all(seconds > 0 for seconds in report["seconds"].values())
     assert len(list(Path("hlo/rank0").glob("*.hlo"))) == 3 and list(Path("profile").rglob("*.xplane.pb"))
     with pytest.raises(
@@ -198,7 +197,7 @@ def names_cuts(rank):
         lines[int(number) - 1].split("# ")[-1]: text
         for number, text in re.findall(r"ddp\.py:(\d+) (.*)", cuts)
     }
-    assert "validate_args=False" in named["The metric."] and "aten::nonzero" in named["The fallback."]
+    assert "The metric." not in named and "aten::nonzero" in named["The fallback."]
     assert ("reads a value" in named.get("The read.", "")) == (rank == 0)
     with pytest.raises(ddpx.DDPXError, match=r"test_beyond_ddp\.py:\d+ .*strict=True"):
         trainer({"strict": True}).fit(Cutting(), loader(24))

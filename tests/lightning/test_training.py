@@ -184,7 +184,7 @@ def test_bfloat16_is_honoured_with_batch_norm():
     run_ranks(honours_precision, 2)
 
 
-@pytest.mark.parametrize("precision", ["16-mixed", "16-true", "64-true", "transformer-engine"])
+@pytest.mark.parametrize("precision", ["16-true", "64-true", "transformer-engine"])
 def test_other_precisions_are_refused_by_name(precision):
     with pytest.raises(ddpx.DDPXError, match=f"precision='{precision}'"):
         trainer("ddpx", precision=precision)

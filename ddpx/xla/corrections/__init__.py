@@ -24,6 +24,7 @@ from ddpx.xla.corrections import (
     reductions,
     resizing,
     sampling,
+    slices,
     value_checks,
 )
 from ddpx.xla.overrides import register
@@ -43,6 +44,7 @@ _LAYERS = (
     reductions,
     resizing,
     sampling,
+    slices,
     half_precision,
     # A kernel in Python holds the GIL, so it must never be the one to wait for the device.
     reads,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ddpx.backend import Reshaping
 from ddpx.xla import lazy
 
 PLAIN = (bool, int, float, complex, str, bytes, type(None), enum.Enum, np.generic, torch.dtype, torch.device)
@@ -32,11 +33,13 @@ def signature_of(leaves: dict[str, Any]) -> Signature:
     return tuple((name, _kind_of(leaf)) for name, leaf in leaves.items())
 
 
+def _tensors(signature: Signature) -> dict[str, TensorKind]:
+    return {name: kind for name, kind in signature if isinstance(kind, TensorKind)}
+
+
 def tensor_changes(old: Signature, new: Signature) -> list[str]:
     """How the tensors among the arguments differ, in words."""
-    before, after = (
-        {name: kind for name, kind in each if isinstance(kind, TensorKind)} for each in (old, new)
-    )
+    before, after = map(_tensors, (old, new))
     changes = [
         f"{name} is {'new' if name in after else 'gone'}" for name in sorted(before.keys() ^ after.keys())
     ]
@@ -47,6 +50,15 @@ def tensor_changes(old: Signature, new: Signature) -> list[str]:
             if was != now
         ]
     return changes
+
+
+def reshapings(old: Signature, new: Signature) -> list[Reshaping] | None:
+    """None if a tensor is new, or differs in more than its shape."""
+    before, after = map(_tensors, (old, new))
+    if any(name not in before or before[name][1:] != kind[1:] for name, kind in after.items()):
+        return None
+    shapes = ((kind.shape, after[name].shape if name in after else None) for name, kind in before.items())
+    return [(was, now) for was, now in shapes if was != now]
 
 
 def value_changes(old: Signature, new: Signature) -> list[str]:

@@ -1,26 +1,14 @@
 """Note which Python code a trace runs, and so which attributes and globals it can have read."""
 
 import contextlib
-import os
 import sys
-import sysconfig
 import types
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 
-_LIBRARY_FOLDERS = (
-    *{sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")},
-    os.path.dirname(os.path.dirname(torch.__file__)) + os.sep,
-    str(Path(__file__).parents[2]) + os.sep,  # The ddpx package.
-    "<frozen",
-)
-
-
-def is_library(filename: str) -> bool:
-    return filename.startswith(_LIBRARY_FOLDERS)
+from ddpx.host.frames import is_library
 
 
 class ExecutedCode:

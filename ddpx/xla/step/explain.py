@@ -1,30 +1,62 @@
-"""Say where a step's graph was cut, and that a long compile is under way."""
+"""Say why a step compiled again, where its graph was cut, and that a long compile is under way."""
 
 import functools
+import re
 import threading
 import time
+from typing import NamedTuple
 
+from ddpx.backend import Call
 from ddpx.log import log
 from ddpx.xla import lazy
 from ddpx.xla.reads import Read
-from ddpx.xla.step.executed_code import is_library
+from ddpx.xla.step import arguments
+from ddpx.xla.step.call_log import CallLog
+from ddpx.xla.step.python_state import PythonState
 
+_OF_A_PUBLIC_VALUE = re.compile(r"(?!the number of attributes)(?!.*\._).* changed from .*")
 _FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 5, 20
 
 
-def describe_read(read: Read) -> str:
-    frames = [frame for frame in read.stack if not is_library(frame.filename)]
-    # With no code of the user's on the stack, name the innermost library that is not torch or ddpx.
-    frames += [
-        frame for frame in read.stack if not any(f"/{n}/" in frame.filename for n in ("torch", "ddpx"))
-    ]
-    inside = read.stack[: read.stack.index(frames[0])] if frames else []
-    place = f"{frames[0].filename}:{frames[0].lineno}" if frames else "the step"
-    if any("/torchmetrics/" in frame.filename for frame in inside):
-        return (
-            f"{place} calls torchmetrics, which reads from the device and cuts the graph. "
-            "Pass validate_args=False."
+class Traced(NamedTuple):
+    signature: arguments.Signature
+    state: PythonState
+    calls: CallLog
+
+
+def describe_recompile(
+    call: Call, earlier: Traced, now: Traced, reads: list[Read], moving_slice: str | None
+) -> tuple[str, bool]:
+    """The reason, and whether the caller expected it."""
+    if causes := arguments.tensor_changes(earlier.signature, now.signature):
+        reason, shapes = "; ".join(causes[:3]), arguments.reshapings(earlier.signature, now.signature)
+        if excuse := shapes and call.excuse_for(shapes):
+            return f"{excuse}: {reason}", True
+        is_a_length = any(new and old[1:] != new[1:] for old, new in shapes or ())
+        return f"{reason}. {call.length_cure}" if is_a_length else reason, False
+    # Of all that has changed, only plain, public values are likely to have chosen a branch.
+    values = [each for each in earlier.state.changes() if _OF_A_PUBLIC_VALUE.fullmatch(each)]
+    causes = [*arguments.value_changes(earlier.signature, now.signature), *values][:3]
+    if cut := next((read for read in reads if read.cuts_graph), None):
+        causes.insert(0, f"the graph depends on a value that {cut.line} reads from the device")
+    if moving_slice:
+        causes.append(
+            f"{moving_slice} writes to a slice that moves. From now on its bounds are inputs of the graph. "
+            "A mask and torch.where would save this compile"
         )
+    elif difference := now.calls.difference_from(earlier.calls):
+        causes.append(difference)
+    otherwise = (
+        f"from {now.calls.first_line} on it makes the same calls, but keeps other tensors, or finds state "
+        "that an earlier step made. Make such state before the first step"
+    )
+    return "; ".join(causes) or otherwise, False
+
+
+def describe_read(read: Read) -> str:
+    place = read.line
+    if read.host_work:
+        return f"{place} calls {read.host_work}, which runs on the host and so cuts the graph."
     if read.fallback_op:
         return (
             f"{place} uses {read.fallback_op}, which XLA cannot run. It falls back to the CPU "

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import re
+import sys
 import time
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ import torch_xla
 
 from ddpx import trace
 from ddpx.backend import Call, Step
-from ddpx.host import processes
+from ddpx.host import frames, processes
 from ddpx.libraries import torch_transformer
 from ddpx.nested import named_leaves
 from ddpx.xla import generator, lazy, reads
@@ -23,11 +24,13 @@ from ddpx.xla.live_tensors import live_tensors
 from ddpx.xla.step import arguments as argument_tools
 from ddpx.xla.step import cached_graph
 from ddpx.xla.step.arguments import PLAIN, Signature
-from ddpx.xla.step.explain import compile_clock, describe_read
+from ddpx.xla.step.call_log import CallLog
+from ddpx.xla.step.explain import Traced, compile_clock, describe_read, describe_recompile
+from ddpx.xla.step.moving_slices import MovingSlices
 from ddpx.xla.step.python_state import PythonState, is_device_tensor
 from ddpx.xla.step.recorder import Recorder
 from ddpx.xla.step.replay import Recordings, Variant
-from ddpx.xla.torch_patches import autocast_regions
+from ddpx.xla.torch_patches import autocast_regions, calls
 
 _TRACES_BEFORE_NOTICE = 16
 # For a rank that reads nothing from its device.
@@ -38,8 +41,10 @@ _CALLS_BETWEEN_VALUE_CHECKS = 100
 class StepRunner(Step):
     device: Device
     _leaves: dict[str, Any] = field(default_factory=dict)
-    _compiled: dict[str, tuple[Signature, PythonState]] = field(default_factory=dict)
+    _compiled: dict[str, Traced] = field(default_factory=dict)
     _dumped: set[bytes] = field(default_factory=set)
+    _log: CallLog = field(default_factory=CallLog)
+    _slices: MovingSlices = field(default_factory=MovingSlices)
     _traces_in_a_row: int = 0
     _calls: int = 0
 
@@ -51,8 +56,10 @@ class StepRunner(Step):
         if lazy.in_compiled_step():
             return call.function()
         # The seed is set here, and not by each sync, so that tracing and replay draw the same numbers.
-        with autocast_regions.of_the_caller(), generator.stream_of_a_step() as seed:
-            return self._run(call, seed)
+        with autocast_regions.of_the_caller(), generator.stream_of_a_step() as seed, calls.seen(False):
+            result, checks = self._run(call, seed)
+        reads.access.checks += checks
+        return result
 
     def _run(self, call: Call, seed: int) -> Any:
         self.device.before_step()
@@ -115,12 +122,30 @@ class StepRunner(Step):
     def _run_python(
         self, call: Call, step: reads.TraceWithReads, run: Callable[..., Any] | None = None
     ) -> Any:
+        self._log = log = CallLog()
+
+        def make_call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            result = self._slices.call(step.line, function, args, kwargs)
+            if not frames.is_ddpx(sys._getframe(2)):
+                log.note(step.line, function, args, kwargs, result)
+            return result
+
+        def function() -> Any:
+            step.outermost = sys._getframe()
+            self._slices.start_trace()
+            try:
+                with calls.made_by(make_call):
+                    return call.function(), step.checks
+            finally:
+                step.outermost = None
+                self._slices.end_trace()
+
         with (
             self._timed("trace"),
             trace.tracing(step),
             torch_transformer.without_shortcuts.applied(),
         ):
-            result = run(call.function) if run else call.function()
+            result = run(function) if run else function()
         for read in step.reads:
             if read.cuts_graph or read.fallback_op:
                 self.journal.note_cut(f"In the {self.name}, {describe_read(read)}")
@@ -158,23 +183,13 @@ class StepRunner(Step):
         self, call: Call, signature: Signature, step: reads.TraceWithReads, count: int, seconds: float
     ) -> None:
         earlier = self._compiled.get(call.phase)
+        now = Traced(signature, PythonState(self.roots, self.opaque), self._log)
         reason, is_expected = call.phase or "first call", True
         if earlier is not None:
-            old_signature, old_state = earlier
-            causes = argument_tools.tensor_changes(old_signature, signature)
-            is_expected = bool(causes and call.shape_excuse)
-            if not causes:
-                causes = [*argument_tools.value_changes(old_signature, signature), *old_state.changes()]
-                if step.was_cut:
-                    causes = ["the graph depends on a value read from the device", *causes]
-            reason = (
-                "; ".join(causes[:3])
-                or "a Python value changed the graph, outside the arguments and the model"
-            )
-            reason = f"{call.shape_excuse}: {reason}" if is_expected else reason
+            reason, is_expected = describe_recompile(call, earlier, now, step.reads, self._slices.new_line)
         # Later calls are compared with the usual shape, not with an excused one.
-        usual = earlier[0] if earlier is not None and is_expected else signature
-        self._compiled[call.phase] = usual, PythonState(self.roots, self.opaque)
+        is_excused = earlier is not None and is_expected
+        self._compiled[call.phase] = earlier._replace(state=now.state) if earlier and is_excused else now
         if count > 1:
             reason += f" (cut into {count} graphs)"
         self.journal.note_graph(self.name, call.number, reason, is_expected, count, seconds)

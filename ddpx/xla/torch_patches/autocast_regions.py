@@ -67,6 +67,17 @@ def for_any_device() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def for_the_host() -> Iterator[None]:
+    """Within a step, give the CPU its own autocast back, and the region that XLA is in."""
+    is_enabled, dtype = torch.is_autocast_enabled("xla"), torch.get_autocast_dtype("xla")
+    with Changes() as changes:
+        changes.set(_thread, "is_in_step", False)
+        if is_enabled:
+            changes.enter_context(torch.autocast("cpu", dtype))
+        yield
+
+
 def of_the_caller() -> contextlib.AbstractContextManager[Any]:
     """A region for another device that is open around the whole step."""
     if not torch.is_autocast_enabled("xla"):

@@ -14,6 +14,7 @@ from torch import nn
 
 from ddpx.patches import Changes, Span, patch
 from ddpx.xla import lazy, live_tensors
+from ddpx.xla.torch_patches import cuda
 
 
 def _swap_in(tensor: torch.Tensor, value: torch.Tensor) -> None:
@@ -48,6 +49,8 @@ def _move_parameters(module: nn.Module, target: torch.device) -> None:
 def _keeping_identity(move: Callable[..., nn.Module], target_of: Callable[..., torch.device | None]) -> Any:
     @functools.wraps(move)
     def wrapper(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        args = (*map(cuda.device_for, args[:1]), *args[1:])
+        kwargs = {name: cuda.device_for(value) for name, value in kwargs.items()}
         target = target_of(*args, **kwargs)
         tensors = itertools.chain(module.parameters(), module.buffers())
         if target is None or not (target.type == "xla" or any(map(lazy.on_device, tensors))):

@@ -1,0 +1,54 @@
+"""Tell the user's code from that of libraries, to name the line that a message is about."""
+
+import functools
+import os
+import sys
+import sysconfig
+import types
+from pathlib import Path
+
+import torch
+
+_DDPX = str(Path(__file__).parents[1]) + os.sep
+_PACKAGES = os.path.dirname(os.path.dirname(torch.__file__)) + os.sep
+_LIBRARY_FOLDERS = (
+    *{sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")},
+    _PACKAGES,
+    _DDPX,
+    "<frozen",
+)
+_MACHINERY = (
+    _DDPX,
+    *(
+        _PACKAGES + name
+        for name in ("torch/", "torch_xla/", "lightning", "pytorch_lightning/", "torchmetrics/")
+    ),
+)
+
+
+@functools.cache
+def is_library(filename: str) -> bool:
+    return filename.startswith(_LIBRARY_FOLDERS)
+
+
+@functools.cache
+def is_machinery(filename: str) -> bool:
+    return filename.startswith(_MACHINERY) or (is_library(filename) and not filename.startswith(_PACKAGES))
+
+
+def is_ddpx(frame: types.FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_DDPX)
+
+
+def users_line(outermost: types.FrameType | None = None) -> str:
+    """`FILE:LINE` of the user's innermost call within `outermost`, then of the library that it led to."""
+    frame: types.FrameType | None = sys._getframe(1)
+    library = ""
+    while frame is not None and frame is not outermost:
+        filename = frame.f_code.co_filename
+        if not is_library(filename):
+            return f"{filename}:{frame.f_lineno}" + (f" (in {library})" if library else "")
+        if not library and not is_machinery(filename):
+            library = f"{filename.removeprefix(_PACKAGES)}:{frame.f_lineno}"
+        frame = frame.f_back
+    return library

@@ -1,0 +1,41 @@
+"""Subscripts that torch_xla refuses, or for which it cuts the graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ddpx.xla.overrides import Override
+
+aten = torch.ops.aten
+
+
+def _slice(
+    stock: Callable[..., Tensor], x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Tensor:
+    """torch_xla raises for `x[-n:]` where `x` is shorter than `n`."""
+    start, end = (None if bound is None else max(bound, -x.size(dim)) for bound in (start, end))
+    return stock(x, dim, start, end, step)
+
+
+def _put_by_mask(
+    x: Tensor, indexes: Sequence[Tensor | None], values: Tensor, accumulate: bool = False, *_: Any, **__: Any
+) -> Tensor:
+    """`x[mask] = value`, for one value that all the places get. torch_xla would count the places first."""
+    given = [(dim, index) for dim, index in enumerate(indexes) if index is not None]
+    if len(given) != 1 or given[0][1].dtype != torch.bool or accumulate or values.dtype != x.dtype:
+        return NotImplemented
+    ((first, mask),) = given
+    rest = x.shape[first + mask.dim() :]
+    is_one_value = values.dim() <= len(rest) or (values.numel() == 1 and values.dim() <= len(rest) + 1)
+    if mask.shape != x.shape[first : first + mask.dim()] or not mask.dim() or not is_one_value:
+        return NotImplemented
+    mask = mask.to(x.device).reshape(*mask.shape, *[1] * len(rest))
+    return x.copy_(torch.where(mask, values.to(x.device), x))
+
+
+OVERRIDES = (
+    Override(aten.slice_copy.Tensor, "XLA", _slice, takes_stock_kernel=True),
+    Override(aten.index_put_.default, "AutogradXLA", _put_by_mask),
+)
