@@ -1,6 +1,7 @@
 """Compare ddpx with its peers on this machine's CPU. docs/performance.md gives the method."""
 
 import argparse
+import itertools
 import json
 import os
 import re
@@ -14,6 +15,7 @@ from typing import Any
 
 from benchmarks import report
 from benchmarks.contenders import CONTENDERS, LOG_EVERY
+from benchmarks.porting import CASES
 from benchmarks.runner import Run, measure
 from benchmarks.workloads import STACKS, WORKLOADS
 
@@ -22,11 +24,13 @@ _TABLES: dict[str, Callable[..., str]] = {
     "speed": report.speed,
     "growth": report.growth,
     "scaling": report.scaling,
+    "porting": report.porting,
 }
 _FOR_THE_MANUAL: dict[str, Callable[..., str]] = {
     "speed": report.expectations,
     "growth": partial(report.growth, is_judged=False),
     "scaling": partial(report.scaling, is_judged=False),
+    "porting": report.porting,
 }
 
 
@@ -35,10 +39,10 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     usual = [name for name, contender in CONTENDERS.items() if contender.by_default]
     add = parser.add_argument
     add("mode", nargs="?", choices=_TABLES, default="speed", help="growth and scaling run ddpx-replay only")
-    add("--workloads", nargs="+", choices=WORKLOADS, help="default: all, or mlp for growth")
+    add("--workloads", nargs="+", choices=[*WORKLOADS, *CASES], help="default: all, or mlp for growth")
     add("--contenders", nargs="+", choices=CONTENDERS, default=usual)
     add("--replicas", nargs="+", type=int, choices=(1, 2), help="default: both, or 1 for scaling")
-    add("--repeats", type=int, help="default: 3 for speed, else 1")
+    add("--repeats", type=int, help="default: 3 for speed and porting, else 1")
     add("--steps", type=int, help="steps to time, after the warm-up")
     add("--json", type=Path, help="where to write every run (default: outputs/benchmark-MODE.json)")
     add("--markdown", type=Path, help="a page whose marked section for this mode gets a summary")
@@ -52,6 +56,12 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         options.markdown.is_file() and _section(options.mode).search(options.markdown.read_text())
     ):
         parser.error(f"{options.markdown} has no lines <!-- {options.mode} --> and <!-- /{options.mode} -->")
+    if strangers := [
+        name for name in options.workloads or () if (name in CASES) != (options.mode == "porting")
+    ]:
+        parser.error(f"{strangers[0]} is no workload of {options.mode}")
+    if options.mode == "porting" and (options.steps or options.replicas or options.contenders != usual):
+        parser.error("porting takes no --steps, --replicas or --contenders")
     if not any(_runs(options)):
         parser.error("none of these contenders runs on that many replicas")
     return options
@@ -63,6 +73,11 @@ def _section(mode: str) -> re.Pattern[str]:
 
 def _runs(options: argparse.Namespace) -> Iterator[Run]:
     """Every contender runs once before any runs again, so that a drift in the machine's speed hits all."""
+    if options.mode == "porting":
+        for _, name in itertools.product(range(options.repeats or 3), options.workloads or CASES):
+            for each in ("ddp", "ddpx"):
+                yield Run(workload=name, contender=each, replicas=1, warm_up_steps=0, steps=CASES[name].steps)
+        return
     workloads, contenders, replicas, warm_up = options.workloads, ["ddpx-replay"], [1, 2], _WARM_UP_STEPS
     if options.mode == "speed":
         workloads, contenders = workloads or WORKLOADS, options.contenders
@@ -109,7 +124,7 @@ def main(arguments: Sequence[str]) -> int:
         records.append(record)
         path.write_text(json.dumps(conditions | {"runs": records}, indent=1))
         label = f"[{number}/{len(runs)}] {run.workload}, {run.contender} on {run.replicas}"
-        print(f"{label}: {record['step_ms']:.1f} ms a step", file=sys.stderr)
+        print(f"{label}: {record['step_ms']:.1f} ms", file=sys.stderr)
     complete = not problems
     problems += report.disagreements(records)
     if complete or (records and options.mode != "scaling"):

@@ -12,7 +12,9 @@ from lightning.pytorch.accelerators import XLAAccelerator
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import SingleDeviceXLAStrategy
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
+from benchmarks.porting import Case
 from benchmarks.probe import Probe
 from benchmarks.workloads import Batch, Batches, Workload, loss_of, schedule
 from ddpx import DDPXStrategy
@@ -133,6 +135,27 @@ def _hand_written_loop(job: Job) -> None:
         job.probe.after(number)
         if number % LOG_EVERY == 0:
             job.probe.losses[number] = loss.item()
+
+
+def fit_ported(case: Case, contender: str, probe: Probe) -> None:
+    """At default settings, so with the sanity check."""
+    lightning.seed_everything(0, verbose=False)
+    module = case.module()
+    training, validation = ([case.batch() for _ in range(n)] for n in (case.steps, case.validation_batches))
+    probe.after(0)
+    lightning.Trainer(
+        strategy="ddp" if contender == "ddp" else DDPXStrategy(pad_to_buckets=case.is_padded),
+        accelerator="cpu",
+        devices=1,
+        max_epochs=1,
+        logger=_Losses(probe),
+        log_every_n_steps=LOG_EVERY,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        enable_progress_bar=False,
+        use_distributed_sampler=False,
+    ).fit(module, *(DataLoader(part, batch_size=None) for part in (training, validation) if part))  # type: ignore[arg-type]
+    probe.after(1)
 
 
 @dataclass(frozen=True)

@@ -224,3 +224,17 @@ def scaling(records: Sequence[Record], is_judged: bool = True) -> str:
         judged = "" if measure == "warm_up_s" or not is_judged else f" (≤ 10) {_verdict(ratio <= 10)}"
         rows.append([title, _with_spread(few), _with_spread(many), f"{ratio:.1f}{judged}"])
     return _table(["Parameter tensors", "200", "2,000", "Ratio"], rows)
+
+
+def porting(records: Sequence[Record]) -> str:
+    """A whole `fit` counts as one step."""
+    rows = []
+    for name in dict.fromkeys(record["workload"] for record in records):
+        theirs, ours = (
+            _values(records, "step_ms", workload=name, contender=each) for each in ("ddp", "ddpx")
+        )
+        if ratios := [own / peer for own, peer in zip(ours, theirs, strict=False)]:
+            seconds = (_number(statistics.median(times) / 1000) for times in (theirs, ours))
+            compiles = _values(records, "compiles", workload=name, contender="ddpx")
+            rows.append([f"`{name}`", *seconds, _with_spread(ratios), _with_spread(compiles)])
+    return _table(["Workload", "`ddp`, s", "ddpx, s", "ddpx ÷ `ddp`", "All compiles"], rows)

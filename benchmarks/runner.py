@@ -31,7 +31,8 @@ class Run:
 def _replica(run: Run, rank: int, port: int, pipe: Connection) -> None:
     import torch
 
-    from benchmarks.contenders import CONTENDERS, Job
+    from benchmarks.contenders import CONTENDERS, Job, fit_ported
+    from benchmarks.porting import CASES
     from benchmarks.probe import Probe
     from benchmarks.workloads import STACKS, WORKLOADS, Batches
 
@@ -53,6 +54,9 @@ def _replica(run: Run, rank: int, port: int, pipe: Connection) -> None:
     torch.set_num_threads(threads := max(1, len(os.sched_getaffinity(0)) // run.replicas))
     # Inductor writes the number of threads into its kernels, and its cache would serve them for another.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(__file__).parents[1] / f"outputs/inductor-{threads}")
+    if run.workload in CASES:
+        fit_ported(CASES[run.workload], run.contender, probe := Probe((0, 1), xla=run.contender != "ddp"))
+        return pipe.send((probe.summary(0, 1), probe.losses))
     torch.manual_seed(0)
     workload, contender = (WORKLOADS | STACKS)[run.workload], CONTENDERS[run.contender]
     # One batch more, so that what happens only at the end of an epoch is not timed.
@@ -61,7 +65,7 @@ def _replica(run: Run, rank: int, port: int, pipe: Connection) -> None:
     gc.collect()
     probe = Probe((0, run.warm_up_steps, run.steps), xla=contender.xla)
     contender.train(Job(workload=workload, model=model, batches=batches, replicas=run.replicas, probe=probe))
-    pipe.send((probe.summary(run.warm_up_steps, run.steps), probe.losses))
+    return pipe.send((probe.summary(run.warm_up_steps, run.steps), probe.losses))
 
 
 def _free_port() -> int:

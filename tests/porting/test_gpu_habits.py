@@ -114,9 +114,7 @@ def runs_compiled_modules(rank):
     for module in (inner, outer):
         assert_close(list(module.parameters()), list(expected.parameters()))
     graphs = []
-    torch.compile(lambda x: x.sin(), backend=lambda graph, _: graphs.append(graph) or graph)(
-        torch.ones(1)
-    )
+    torch.compile(lambda x: x.sin(), backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(1))
     assert graphs  # After the run, it compiles again.
 
 

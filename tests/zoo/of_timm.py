@@ -77,7 +77,5 @@ MODELS = {
     "maxvit": _sized("maxvit_pico_rw_256", 64, depths=_ONE_EACH, embed_dim=(32, 32, 32, 32)),
     "mobilevit": _model("mobilevit_xxs"),
     "levit": _sized("levit_128s", 64, embed_dim=(32, 48, 64), depth=(1, 1, 1)),
-    "hiera": _model(
-        "hiera_tiny_224", img_size=(64, 64), embed_dim=16, stages=_ONE_EACH, drop_path_rate=0.0
-    ),
+    "hiera": _model("hiera_tiny_224", img_size=(64, 64), embed_dim=16, stages=_ONE_EACH, drop_path_rate=0.0),
 }
