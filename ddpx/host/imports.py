@@ -53,10 +53,13 @@ def on_import(name: str, callback: Callable[[ModuleType], None]) -> contextlib.E
         callback(sys.modules[name])
     else:
         sys.meta_path.insert(0, watcher)
+
+    def stop_watching() -> None:
+        if watcher in sys.meta_path:
+            sys.meta_path.remove(watcher)
+
     # Not a generator, whose end would run while the interpreter shuts down, if the block never ends.
-    (block := contextlib.ExitStack()).callback(
-        lambda: watcher in sys.meta_path and sys.meta_path.remove(watcher)
-    )
+    (block := contextlib.ExitStack()).callback(stop_watching)
     return block
 
 
