@@ -149,3 +149,26 @@ def writes_by_mask(rank):
 
 def test_a_write_by_mask_cuts_nothing_and_slices_may_reach_past_the_start():
     run_ranks(writes_by_mask, 1)
+
+
+def normalizes(rank):
+    class Normed(Classifier):
+        def __init__(self):
+            super().__init__()
+            norms = torch.nn.utils.parametrizations
+            wraps = (norms.weight_norm, norms.spectral_norm, torch.nn.utils.weight_norm)
+            layers = (wrap(torch.nn.Linear(8, 8)) for wrap in (*wraps, torch.nn.utils.spectral_norm))
+            self.first = torch.nn.Sequential(*layers)
+
+        def training_step(self, batch):
+            deviation, mean = torch.std_mean(x := self.first(batch[0]), dim=1, keepdim=True)
+            variance, _ = torch.var_mean(x)
+            return F.cross_entropy(self((x - mean) / deviation), batch[1]) + variance
+
+    for _, fitter in compare_with_ddp(Normed, lambda: [loader(40)], [TRACED, REPLAYED], 1)[1:]:
+        report = fitter.strategy.report()
+        assert [graph["compiles"] for graph in report["graphs"]] == [1] and not report["graph_cuts"], report
+
+
+def test_weight_norm_spectral_norm_and_std_mean_are_one_graph():
+    run_ranks(normalizes, 1, join=False)

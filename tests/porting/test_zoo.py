@@ -1,0 +1,19 @@
+"""A seeded few of `scripts/zoo`."""
+
+import random
+
+from tests.harness import run_ranks
+
+
+def judges(rank):
+    from tests.zoo.compare import judge
+    from tests.zoo.models import MODELS
+
+    for library in ("transformers", "timm"):
+        name = random.Random(0).choice([name for name in MODELS if name.startswith(f"{library}/")])
+        outcome = judge(MODELS[name])
+        assert outcome.verdict.startswith("same") and outcome.is_one_graph, (name, outcome)
+
+
+def test_models_of_other_libraries_train_as_in_eager_in_one_graph():
+    run_ranks(judges, 1, join=False)
