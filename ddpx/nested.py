@@ -45,3 +45,18 @@ def map_tensors(value: Any, function: Callable[[torch.Tensor], torch.Tensor]) ->
         items = [map_tensors(item, function) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     return value
+
+
+class TiedCopies:
+    """Keeps the copies of a tied weight one tensor. Keep the originals alive while it is in use."""
+
+    def __init__(self) -> None:
+        self._first: dict[Any, torch.Tensor] = {}
+
+    def share(self, original: torch.Tensor, copy: torch.Tensor) -> torch.Tensor:
+        storage = original.untyped_storage()
+        if original.nbytes != storage.nbytes():
+            return copy
+        first = self._first.setdefault((storage._cdata, original.shape, original.dtype), copy)
+        # XLA's views have no true strides, so only the values tell a square weight from its transpose.
+        return first if first is copy or torch.equal(first, copy) else copy

@@ -12,27 +12,17 @@ from fsspec.implementations.local import LocalFileSystem
 
 from ddpx.checkpoint.reading import FORMAT_VERSION, KEY, Path
 from ddpx.errors import DDPXError
-from ddpx.nested import map_tensors
+from ddpx.nested import TiedCopies, map_tensors
 
 
 def snapshot(
     checkpoint: dict[str, Any], own: dict[str, Any], read: Callable[..., list[torch.Tensor]]
 ) -> dict[str, Any]:
     """A copy on the host with ddpx's `own` section, in which tied weights are still one tensor."""
-    copies: dict[Any, torch.Tensor] = {}
+    tied = TiedCopies()
 
     def copy(tensor: torch.Tensor) -> torch.Tensor:
-        key = (
-            tensor.untyped_storage()._cdata,
-            tensor.storage_offset(),
-            tensor.shape,
-            tensor.stride(),
-            tensor.dtype,
-        )
-        is_whole = tensor.nbytes == tensor.untyped_storage().nbytes()
-        if key not in copies or not is_whole:
-            copies[key] = tensor.detach().clone() if tensor.is_cpu else read([tensor])[0]
-        return copies[key]
+        return tied.share(tensor, tensor.detach().clone() if tensor.is_cpu else read([tensor])[0])
 
     section = checkpoint.get(KEY, {}) | {"format_version": FORMAT_VERSION} | own
     return map_tensors(checkpoint | {KEY: section}, copy)

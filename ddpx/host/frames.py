@@ -36,6 +36,12 @@ def is_machinery(filename: str) -> bool:
     return filename.startswith(_MACHINERY) or (is_library(filename) and not filename.startswith(_PACKAGES))
 
 
+def file_of(frame: types.FrameType) -> str:
+    """For generated code, such as a dataclass's methods, that of its module."""
+    filename = frame.f_code.co_filename
+    return frame.f_globals.get("__file__") or filename if filename == "<string>" else filename
+
+
 def is_ddpx(frame: types.FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_DDPX)
 
@@ -45,7 +51,7 @@ def users_line(outermost: types.FrameType | None = None) -> str:
     frame: types.FrameType | None = sys._getframe(1)
     library = ""
     while frame is not None and frame is not outermost:
-        filename = frame.f_code.co_filename
+        filename = file_of(frame)
         if not is_library(filename):
             return f"{filename}:{frame.f_lineno}" + (f" (in {library})" if library else "")
         if not library and not is_machinery(filename):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ddpx import trace
 from ddpx.backend import Backend
+from ddpx.nested import TiedCopies
 from ddpx.patches import Changes
 
 # Vocabularies and data sets are longer, and hold no tensor of the device's.
@@ -57,17 +58,6 @@ def _replace(places: list[Place], by_id: dict[int, Tensor]) -> None:
         holder[key] = torch.utils._pytree.tree_map_only(Tensor, lambda each: by_id.get(id(each), each), value)
 
 
-def _memory_of(tensor: Tensor) -> Any:
-    """Equal for the entries of a state dict that are one tied weight."""
-    return (
-        tensor.untyped_storage()._cdata,
-        tensor.storage_offset(),
-        tensor.shape,
-        tensor.stride(),
-        tensor.dtype,
-    )
-
-
 def _like(original: Tensor, value: Tensor) -> Tensor:
     return (
         nn.Parameter(value, original.requires_grad) if isinstance(original, nn.Parameter) else value.detach()
@@ -83,12 +73,11 @@ def visiting_host(work: str, root: Any, backend: Backend) -> Iterator[None]:
     places = list(_places(root))
     before = _leaves(places)
     originals = [tensor for tensor in before if backend.holds(tensor)]
-    distinct = {_memory_of(tensor): tensor for tensor in originals}
     with Changes() as changes:
         if (step := trace.current()) is not None:
             changes.set(step, "host_work", work)
-        values = dict(zip(distinct, backend.read(list(distinct.values())), strict=True))
-    copies = [_like(original, values[_memory_of(original)]) for original in originals]
+        values = list(map(TiedCopies().share, originals, backend.read(originals)))
+    copies = list(map(_like, originals, values))
     versions = [copy._version for copy in copies]
     _replace(places, dict(zip(map(id, originals), copies, strict=True)))
     try:

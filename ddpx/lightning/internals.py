@@ -163,7 +163,7 @@ class Loops:
     def batch_sizes(self) -> set[int | None]:
         """Those of the running loop's loaders."""
         combined = self.trainer._active_loop._combined_loader  # type: ignore[union-attr]
-        return {getattr(loader, "batch_size", None) for loader in combined.flattened} if combined else set()
+        return {getattr(loader, "batch_size", None) for loader in getattr(combined, "flattened", ())}
 
     def evaluate_without_inference_mode(self) -> None:
         for loop in (*self._evaluating, self.trainer.predict_loop):

@@ -25,7 +25,7 @@ RECIPE = "# café\ndefaults: [digits, _self_]\noptimizer:\n  lr: 1e-3\n"
         ("optimizer.lr=nan", "optimizer.lr=nan: should be a finite number"),
         ("data.batch_size=0", "data.batch_size=0: should be greater than 0"),
         ("trainer.devices=true", "trainer.devices=True: should be a valid integer, or 'auto'"),
-        ("trainer.precision=16-mixed", "trainer.precision='16-mixed': should be '32-true'"),
+        ("trainer.precision=64-true", "trainer.precision='64-true': should be '32-true'"),
         ("trainer.max_epochs=-1", "would never end"),
         ("strategy=ddp +strategy.zero=true", "strategy.zero is not a key"),
         ("strategy.zero_group_size=2", "needs strategy=zero"),

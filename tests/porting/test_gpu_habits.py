@@ -181,3 +181,28 @@ def fails_as_lightning_does(rank):
 @pytest.mark.contract
 def test_bad_logs_missing_checkpoints_and_device_statistics_are_as_in_lightning():
     run_ranks(fails_as_lightning_does, 1, join=False)
+
+
+def copies_views(rank):
+    from safetensors.torch import load_file, save_file
+
+    from ddpx.checkpoint.writing import snapshot
+    from ddpx.xla import lazy
+
+    def views(weight):
+        return {"whole": weight, "turned": weight.T, "top": weight[0], "bottom": weight[1]}
+
+    expected = views(weight := torch.arange(4.0).view(2, 2))
+    saved = snapshot(
+        (on_device := views(weight.to(ddpx.init()))) | {"tied": on_device["whole"].detach()},
+        {},
+        lazy.download,
+    )
+    save_file(on_device, "views.safetensors")
+    for copies in (saved, load_file("views.safetensors")):
+        assert all(torch.equal(copies[name], value) for name, value in expected.items())
+    assert saved["tied"] is saved["whole"]
+
+
+def test_views_of_one_tensor_are_saved_with_their_own_values():
+    run_ranks(copies_views, 1)

@@ -19,6 +19,12 @@ def _slice(
     return stock(x, dim, start, end, step)
 
 
+def _write_to_slice(
+    stock: Callable[..., Tensor], x: Tensor, values: Tensor, *bounds: Any, **named: Any
+) -> Tensor:
+    return _slice(lambda x, *clamped: stock(x, values, *clamped), x, *bounds, **named)
+
+
 def _put_by_mask(
     x: Tensor, indexes: Sequence[Tensor | None], values: Tensor, accumulate: bool = False, *_: Any, **__: Any
 ) -> Tensor:
@@ -37,5 +43,6 @@ def _put_by_mask(
 
 OVERRIDES = (
     Override(aten.slice_copy.Tensor, "XLA", _slice, takes_stock_kernel=True),
+    Override(aten.slice_scatter.default, "XLA", _write_to_slice, takes_stock_kernel=True),
     Override(aten.index_put_.default, "AutogradXLA", _put_by_mask),
 )

@@ -117,6 +117,8 @@ class StepRunner(Step):
         self.journal.calls["traced"] += 1
         if count := lazy.compiles() - compiles:
             self._explain(call, signature, step, count, lazy.compile_seconds() - compile_seconds)
+        elif call.phase not in self._compiled:  # An earlier run in this process compiled it.
+            self._compiled[call.phase] = Traced(signature, PythonState(self.roots, self.opaque), self._log)
         return result
 
     def _run_python(
