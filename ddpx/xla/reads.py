@@ -106,7 +106,8 @@ def _read(tensors: Sequence[torch.Tensor], call: Callable[..., Any], *args: Any,
         step.note_read(cuts_graph=is_pending)
     access.intercept(tensors)
     if is_pending and access.has_unlaunched_collectives():
-        lazy.launch_pending()
+        with trace.tracing(None):  # This cut is noted already.
+            lazy.launch_pending()
     elif is_pending or access.launches_need_python:
         _guarded(_launch_only, [*tensors, *bad_values.unlaunched()], [], False, False)
     # The read itself holds the GIL, which a graph in flight may need.
