@@ -1,7 +1,6 @@
 """Say why a step compiled again, where its graph was cut, and that a long compile is under way."""
 
 import functools
-import re
 import threading
 import time
 from typing import NamedTuple
@@ -10,17 +9,15 @@ from ddpx.backend import Call
 from ddpx.log import log
 from ddpx.xla import lazy
 from ddpx.xla.reads import Read
-from ddpx.xla.step import arguments
+from ddpx.xla.step import arguments, public_values
 from ddpx.xla.step.call_log import CallLog
-from ddpx.xla.step.python_state import PythonState
 
-_OF_A_PUBLIC_VALUE = re.compile(r"(?!the number of attributes)(?!.*\._).* changed from .*")
 _FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 5, 20
 
 
 class Traced(NamedTuple):
     signature: arguments.Signature
-    state: PythonState
+    values: dict[str, str]
     calls: CallLog
 
 
@@ -34,8 +31,7 @@ def describe_recompile(
             return f"{excuse}: {reason}", True
         is_a_length = any(new and old[1:] != new[1:] for old, new in shapes or ())
         return f"{reason}. {call.length_cure}" if is_a_length else reason, False
-    # Of all that has changed, only plain, public values are likely to have chosen a branch.
-    values = [each for each in earlier.state.changes() if _OF_A_PUBLIC_VALUE.fullmatch(each)]
+    values = public_values.changes(earlier.values, now.values)
     causes = [*arguments.value_changes(earlier.signature, now.signature), *values][:3]
     if cut := next((read for read in reads if read.cuts_graph), None):
         causes.insert(0, f"the graph depends on a value that {cut.line} reads from the device")

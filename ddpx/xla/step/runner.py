@@ -27,6 +27,7 @@ from ddpx.xla.step.arguments import PLAIN, Signature
 from ddpx.xla.step.call_log import CallLog
 from ddpx.xla.step.explain import Traced, compile_clock, describe_read, describe_recompile
 from ddpx.xla.step.moving_slices import MovingSlices
+from ddpx.xla.step.public_values import public_values
 from ddpx.xla.step.python_state import PythonState, is_device_tensor
 from ddpx.xla.step.recorder import Recorder
 from ddpx.xla.step.replay import Recordings, Variant
@@ -118,7 +119,7 @@ class StepRunner(Step):
         if count := lazy.compiles() - compiles:
             self._explain(call, signature, step, count, lazy.compile_seconds() - compile_seconds)
         elif call.phase not in self._compiled:  # An earlier run in this process compiled it.
-            self._compiled[call.phase] = Traced(signature, PythonState(self.roots, self.opaque), self._log)
+            self._compiled[call.phase] = Traced(signature, public_values(self.roots, self.opaque), self._log)
         return result
 
     def _run_python(
@@ -185,13 +186,13 @@ class StepRunner(Step):
         self, call: Call, signature: Signature, step: reads.TraceWithReads, count: int, seconds: float
     ) -> None:
         earlier = self._compiled.get(call.phase)
-        now = Traced(signature, PythonState(self.roots, self.opaque), self._log)
+        now = Traced(signature, public_values(self.roots, self.opaque), self._log)
         reason, is_expected = call.phase or "first call", True
         if earlier is not None:
             reason, is_expected = describe_recompile(call, earlier, now, step.reads, self._slices.new_line)
         # Later calls are compared with the usual shape, not with an excused one.
         is_excused = earlier is not None and is_expected
-        self._compiled[call.phase] = earlier._replace(state=now.state) if earlier and is_excused else now
+        self._compiled[call.phase] = earlier._replace(values=now.values) if earlier and is_excused else now
         if count > 1:
             reason += f" (cut into {count} graphs)"
         self.journal.note_graph(self.name, call.number, reason, is_expected, count, seconds)
