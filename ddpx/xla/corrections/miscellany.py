@@ -32,6 +32,18 @@ def _huber_loss(x: Tensor, target: Tensor, reduction: int = 1, delta: float = 1.
     return aten.smooth_l1_loss(x, target, reduction, delta) * delta if delta > 0 else NotImplemented
 
 
+def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
+    """ATen picks a fused kernel, which torch_xla lacks. That one computes in float32 at least."""
+    wide = direction.to(torch.promote_types(direction.dtype, torch.float32))
+    scaled = wide * (length / torch.norm_except_dim(wide, 2, dim))
+    return scaled.to(torch.result_type(direction, length))
+
+
+def _vdot(x: Tensor, y: Tensor) -> Tensor:
+    """Spectral norm uses it, and torch_xla has no lowering."""
+    return NotImplemented if x.is_complex() else torch.dot(x, y)
+
+
 def _pack_padded_sequence(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
     """torch_xla puts the batch sizes on the device, where recurrent layers cannot read them."""
     rows = torch.arange(x.shape[0] * x.shape[1], device="cpu").view(x.shape[:2])
@@ -131,4 +143,6 @@ OVERRIDES = (
     ),
     Override(aten.nll_loss.default, "AutogradXLA", _nll_loss),
     Override(aten.huber_loss.default, "AutogradXLA", _huber_loss),
+    Override(aten._weight_norm.default, "AutogradXLA", _weight_norm),
+    Override(aten.vdot.default, "AutogradXLA", _vdot),
 )
