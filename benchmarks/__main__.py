@@ -17,7 +17,7 @@ from benchmarks import report
 from benchmarks.contenders import CONTENDERS, LOG_EVERY
 from benchmarks.porting import CASES
 from benchmarks.runner import Run, measure
-from benchmarks.workloads import STACKS, WORKLOADS
+from benchmarks.workloads import ALL, HOST_BOUND, STACKS, WORKLOADS
 
 _WARM_UP_STEPS = 10
 _TABLES: dict[str, Callable[..., str]] = {
@@ -25,12 +25,14 @@ _TABLES: dict[str, Callable[..., str]] = {
     "growth": report.growth,
     "scaling": report.scaling,
     "porting": report.porting,
+    "host": report.host_bound,
 }
 _FOR_THE_MANUAL: dict[str, Callable[..., str]] = {
     "speed": report.expectations,
     "growth": partial(report.growth, is_judged=False),
     "scaling": partial(report.scaling, is_judged=False),
     "porting": report.porting,
+    "host": report.host_bound,
 }
 
 
@@ -42,7 +44,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--workloads", nargs="+", choices=[*WORKLOADS, *CASES], help="default: all, or mlp for growth")
     add("--contenders", nargs="+", choices=CONTENDERS, default=usual)
     add("--replicas", nargs="+", type=int, choices=(1, 2), help="default: both, or 1 for scaling")
-    add("--repeats", type=int, help="default: 3 for speed and porting, else 1")
+    add("--repeats", type=int, help="default: 3 for speed, host and porting, else 1")
     add("--steps", type=int, help="steps to time, after the warm-up")
     add("--json", type=Path, help="where to write every run (default: outputs/benchmark-MODE.json)")
     add("--markdown", type=Path, help="a page whose marked section for this mode gets a summary")
@@ -60,6 +62,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         name for name in options.workloads or () if (name in CASES) != (options.mode == "porting")
     ]:
         parser.error(f"{strangers[0]} is no workload of {options.mode}")
+    if options.mode == "host" and (options.workloads or options.replicas or options.contenders != usual):
+        parser.error("host takes no --workloads, --replicas or --contenders")
     if options.mode == "porting" and (options.steps or options.replicas or options.contenders != usual):
         parser.error("porting takes no --steps, --replicas or --contenders")
     if not any(_runs(options)):
@@ -84,10 +88,12 @@ def _runs(options: argparse.Namespace) -> Iterator[Run]:
     elif options.mode == "growth":
         workloads, warm_up = workloads or ["mlp"], 500
     else:
-        workloads, replicas = STACKS, [1]
-    for repeat in range(options.repeats or (3 if options.mode == "speed" else 1)):
+        workloads, replicas = HOST_BOUND if options.mode == "host" else STACKS, [1]
+    for repeat in range(options.repeats or (3 if options.mode in ("speed", "host") else 1)):
         for workload in workloads:
-            timed = 4500 if options.mode == "growth" else (WORKLOADS | STACKS)[workload].timed_steps
+            timed = 4500 if options.mode == "growth" else ALL[workload].timed_steps
+            if options.mode == "host":
+                contenders = ["ddpx-replay", report.peer_of(workload)]
             for count in options.replicas or replicas:
                 for name in reversed(contenders) if repeat % 2 else contenders:
                     if count in CONTENDERS[name].replicas:

@@ -1,5 +1,6 @@
 """The ways to train a workload. All but the hand-written loop run one LightningModule by `Trainer.fit`."""
 
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -13,10 +14,11 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import SingleDeviceXLAStrategy
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
+from torchmetrics import Accuracy
 
 from benchmarks.porting import Case
 from benchmarks.probe import Probe
-from benchmarks.workloads import Batch, Batches, Workload, loss_of, schedule
+from benchmarks.workloads import CLASSES, Batch, Batches, Workload, loss_of, schedule
 from ddpx import DDPXStrategy
 
 LOG_EVERY = 10
@@ -44,6 +46,23 @@ class _Task(lightning.LightningModule):
     def configure_optimizers(self) -> Any:
         optimizer = self._optimizer(self.parameters())
         return [optimizer], [{"scheduler": schedule(optimizer), "interval": "step"}]
+
+
+class _MonitoredTask(_Task):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.accuracy, self._is_timed = Accuracy("multiclass", num_classes=CLASSES), job.workload.is_timed
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:  # type: ignore[override]
+        logits = self.model(batch[0])
+        loss = nn.functional.cross_entropy(logits, batch[1])
+        self.accuracy(logits, batch[1])
+        self.log("loss", loss, prog_bar=True)
+        self.log("accuracy", self.accuracy, on_step=True, on_epoch=True)
+        self.log("rate", self.trainer.optimizers[0].param_groups[0]["lr"])
+        if self._is_timed:
+            self.finished_at = time.time()
+        return loss
 
 
 class _Clock(lightning.Callback):
@@ -88,7 +107,7 @@ class _XLAOnCPU(XLAAccelerator):
 
 
 def _fit(job: Job, strategy: Any, accelerator: Any = "cpu", *, compiled: bool = False) -> None:
-    task = _Task(job)
+    task = (_MonitoredTask if job.workload.is_monitored else _Task)(job)
     if compiled:
         task.model = torch.compile(task.model)  # type: ignore[assignment]
     trainer = lightning.Trainer(
@@ -97,6 +116,7 @@ def _fit(job: Job, strategy: Any, accelerator: Any = "cpu", *, compiled: bool = 
         devices=job.replicas,
         max_epochs=1,
         callbacks=[_Clock(job.probe)],
+        gradient_clip_val=1.0 if job.workload.is_monitored else None,
         logger=_Losses(job.probe),
         log_every_n_steps=LOG_EVERY,
         enable_checkpointing=False,
@@ -167,10 +187,10 @@ class Contender:
 
 
 CONTENDERS = {
-    "ddpx-replay": Contender(partial(_ddpx, replay=True)),
+    "ddpx-replay": Contender(_ddpx),
     "ddpx-traced": Contender(partial(_ddpx, replay=False)),
-    "ddpx-zero": Contender(partial(_ddpx, replay=True, zero=True), replicas=(2,)),
-    "ddpx-no-kernels": Contender(partial(_ddpx, replay=True, cpu_kernels=False), by_default=False),
+    "ddpx-zero": Contender(partial(_ddpx, zero=True), replicas=(2,)),
+    "ddpx-no-kernels": Contender(partial(_ddpx, cpu_kernels=False), by_default=False),
     "ddpx-eager": Contender(partial(_ddpx, backend="eager"), xla=False),
     # Stock torch_xla has no collectives between CPU processes.
     "lightning-xla": Contender(_lightning_xla, replicas=(1,)),

@@ -38,8 +38,8 @@ _XLA, _EAGER = ("lightning-xla",), ("ddp", "ddp-compile")
 TARGETS = (
     Target("Steps a second ÷ `lightning-xla`", "step_ms", 1, _XLA, (2.5, 1.6, 2.5), as_speed=True),
     Target("Steps a second ÷ `ddp`", "step_ms", 2, ("ddp",), (1.0, 0.85, 1.0), as_speed=True),
-    Target("Host time ÷ `lightning-xla`", "host_ms", 1, _XLA, (0.3, 0.1, 0.15)),
-    Target("The same, in the median step", "usual_host_ms", 1, _XLA, (0.3, 0.1, 0.15)),
+    Target("Host time ÷ `lightning-xla`", "host_ms", 1, _XLA, (0.2, 0.05, 0.1)),
+    Target("The same, in the median step", "usual_host_ms", 1, _XLA, (0.2, 0.05, 0.1)),
     Target("Time to step 10 ÷ `lightning-xla`", "warm_up_s", 1, _XLA, (0.6, 0.6, 0.5)),
     Target("Peak memory ÷ `lightning-xla`", "peak_mb", 1, _XLA, (1.25, 1.25, 1.25)),
     Target("Traced: steps a second ÷ `lightning-xla`", "step_ms", 1, _XLA, (1, 1, 1), "ddpx-traced", True),
@@ -220,10 +220,26 @@ def scaling(records: Sequence[Record], is_judged: bool = True) -> str:
     }.items():
         few, many = (_values(records, measure, workload=name) for name in ("stack200", "stack2000"))
         ratio = statistics.median(many) / statistics.median(few)
-        # The time to step 10 is mostly XLA's compiler, and has no target.
-        judged = "" if measure == "warm_up_s" or not is_judged else f" (≤ 10) {_verdict(ratio <= 10)}"
+        bound = 3 if measure == "host_ms" else 10
+        judged = f" (≤ {bound}) {_verdict(ratio <= bound)}" if is_judged else ""
         rows.append([title, _with_spread(few), _with_spread(many), f"{ratio:.1f}{judged}"])
     return _table(["Parameter tensors", "200", "2,000", "Ratio"], rows)
+
+
+def peer_of(host_bound: str) -> str:
+    return "ddpx-traced" if host_bound.endswith("-timed") else "lightning-xla"
+
+
+def host_bound(records: Sequence[Record]) -> str:
+    rows = []
+    for name in dict.fromkeys(record["workload"] for record in records):
+        pair = "ddpx-replay", peer_of(name)
+        if all(times := [_values(records, "step_ms", workload=name, contender=each) for each in pair]):
+            ratio = _speed_ratio(records, *pair, workload=name)
+            rows.append([f"`{name}`", f"`{pair[1]}`", *map(_with_spread, times), ratio])
+    return _table(
+        ["Workload", "Peer", "ddpx, ms a step", "Peer, ms a step", "Steps a second ÷ the peer's"], rows
+    )
 
 
 def porting(records: Sequence[Record]) -> str:

@@ -34,7 +34,7 @@ def _replica(run: Run, rank: int, port: int, pipe: Connection) -> None:
     from benchmarks.contenders import CONTENDERS, Job, fit_ported
     from benchmarks.porting import CASES
     from benchmarks.probe import Probe
-    from benchmarks.workloads import STACKS, WORKLOADS, Batches
+    from benchmarks.workloads import ALL, Batches
 
     # What torchrun would set.
     os.environ.update(
@@ -58,7 +58,7 @@ def _replica(run: Run, rank: int, port: int, pipe: Connection) -> None:
         fit_ported(CASES[run.workload], run.contender, probe := Probe((0, 1), xla=run.contender != "ddp"))
         return pipe.send((probe.summary(0, 1), probe.losses))
     torch.manual_seed(0)
-    workload, contender = (WORKLOADS | STACKS)[run.workload], CONTENDERS[run.contender]
+    workload, contender = ALL[run.workload], CONTENDERS[run.contender]
     # One batch more, so that what happens only at the end of an epoch is not timed.
     model, batches = workload.model(), Batches(workload, rank, run.steps + 1)
     # A forked process copies each page of the heap when it first writes to it. Get that over with.

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 Batch = tuple[Tensor, Tensor]
 
+CLASSES = 4
 _VOCABULARY = 1000
 _DISTINCT_BATCHES = 16
 
@@ -48,6 +49,30 @@ class Stack(nn.Module):
         return hidden
 
 
+class Thin(nn.Module):
+    """Twelve of transformers' layers, 8 wide, so that the device has next to nothing to do."""
+
+    def __init__(self, kind: str) -> None:
+        import transformers
+
+        super().__init__()
+        sizes = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 12, "num_attention_heads": 2}
+        rates = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+        config = transformers.AutoConfig.for_model(
+            kind, vocab_size=32, pad_token_id=0, num_labels=CLASSES, **sizes, **rates
+        )
+        self.model = transformers.AutoModelForSequenceClassification.from_config(config)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.model(input_ids=tokens, attention_mask=torch.ones_like(tokens)).logits
+
+
+def _sentences(generator: torch.Generator) -> Batch:
+    return torch.randint(1, 32, (2, 8), generator=generator), torch.randint(
+        CLASSES, (2,), generator=generator
+    )
+
+
 def _mlp() -> nn.Module:
     return nn.Sequential(nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10))
 
@@ -74,6 +99,10 @@ class Workload:
     batch: Callable[[torch.Generator], Batch]
     optimizer: Callable[[Iterable[Tensor]], torch.optim.Optimizer]
     timed_steps: int
+    # With a metric, two more logged values and clipping.
+    is_monitored: bool = False
+    # Its step reads the clock, so it can never be replayed.
+    is_timed: bool = False
 
 
 class Batches:
@@ -120,3 +149,10 @@ STACKS = {
     )
     for tensors in (200, 2000)
 }
+_thin = partial(Workload, batch=_sentences, optimizer=_adamw, is_monitored=True)
+HOST_BOUND = {
+    "thin-bert": _thin(model=partial(Thin, "bert"), timed_steps=100),
+    "thin-llama": _thin(model=partial(Thin, "llama"), timed_steps=100),
+    "thin-bert-timed": _thin(model=partial(Thin, "bert"), timed_steps=100, is_timed=True),
+}
+ALL = WORKLOADS | STACKS | HOST_BOUND

@@ -3,14 +3,14 @@
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from ddpx import backends
-from ddpx.backend import Backend, Call, Step
+from ddpx import backends, trace
+from ddpx.backend import Backend, Call, Replay, Step
 from ddpx.collectives import job, process_group
 from ddpx.errors import DDPXError
 from ddpx.host import hardware, processes
@@ -115,16 +115,19 @@ def launch(
     return spawn(run, [place.as_environment() for place in identity.on_this_host(count)])
 
 
-def compile(step: Callable[P, R], replay: bool = False, strict: bool = False) -> Callable[P, R]:
+def compile(step: Callable[P, R], replay: Replay = "auto", strict: bool = False) -> Callable[P, R]:
     """Make each call of `step` one graph, and explain every compile after the first.
 
-    With `replay`, calls that are known to trace the same graph run it without tracing.
+    A call that is known to do what an earlier one did is not traced, unless `replay` is False.
     With `strict`, a further compile, a cut in the graph or a fallback to the CPU raises `DDPXError`.
-    The eager back end calls `step` as it is, and refuses both.
+    The eager back end calls `step` as it is, and refuses `replay=True` and `strict`.
     """
     if not callable(step):
         raise DDPXError(f"ddpx.compile takes a function, not {step!r}.")
     parameters = inspect.signature(step.forward if isinstance(step, torch.nn.Module) else step)
+    positional = [
+        name for name, each in parameters.parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD
+    ]
     name = f"step `{getattr(step, '__name__', type(step).__name__)}`"
     numbers = itertools.count()
 
@@ -139,8 +142,14 @@ def compile(step: Callable[P, R], replay: bool = False, strict: bool = False) ->
         if not _runs:  # Not before the first call: a decorator runs before `ddpx.init()` does.
             joined = job.current_or_none()
             init(timeout=joined.timeout, backend=joined.backend.name) if joined else init()
-        arguments = parameters.bind(*args, **kwargs).arguments
-        call = Call(function=lambda: step(*args, **kwargs), arguments=arguments, number=next(numbers))
+        names = [each for each in positional[: len(args)] if each not in kwargs]
+        names += [f"args[{index}]" for index in range(len(args) - len(names))]
+
+        def function(given: Mapping[str, Any]) -> R:
+            return trace.call(step, *(given[each] for each in names), **{key: given[key] for key in keywords})
+
+        keywords, arguments = list(kwargs), dict(zip(names, args, strict=True)) | kwargs
+        call = Call(function=function, arguments=arguments, form=len(args), number=next(numbers))
         return runner(job.current().backend)(call)
 
     return compiled

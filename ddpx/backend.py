@@ -3,10 +3,10 @@
 import contextlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,16 +16,21 @@ from ddpx.membership.identity import Placement
 from ddpx.patches import Changes
 from ddpx.transport import Transport
 
+Replay = bool | Literal["auto"]
 # A tensor's shape in an earlier call and in this one, where it may be gone.
 Reshaping = tuple[tuple[int, ...], tuple[int, ...] | None]
 
 
 @dataclass(kw_only=True)
 class Call:
-    """One call of a step. `function` takes nothing, and `arguments` names what it closes over."""
+    """One call of a step. `function` takes `arguments` and `context` in one mapping."""
 
-    function: Callable[[], Any]
+    function: Callable[[Mapping[str, Any]], Any]
     arguments: Mapping[str, Any]
+    # Arguments that explain no recompile, such as the batch's index.
+    context: Mapping[str, Any] = field(default_factory=dict)
+    # Whatever else tells two functions apart.
+    form: Hashable = None
     number: int
     # What kind of graph the caller knows this to be, such as a batch that only accumulates.
     phase: str = ""
@@ -33,7 +38,9 @@ class Call:
     excuse_for: Callable[[list[Reshaping]], str | None] = lambda changes: None
     # What to do about lengths that vary.
     length_cure: str = "Pad to a few lengths with ddpx.PaddingCollate"
-    must_trace: bool = False
+
+    def run(self) -> Any:
+        return self.function({**self.arguments, **self.context})
 
 
 @dataclass(kw_only=True)
@@ -42,11 +49,10 @@ class Step:
 
     name: str
     journal: Journal
-    # Where to look for the Python state that the step depends on, and the types not to look into.
+    # Where to look for the Python state that may explain a recompile, and the types not to look into.
     roots: dict[str, Any]
     opaque: tuple[type, ...] = ()
-    replay: bool = False
-    replays_before_first_check: int = 8
+    replay: Replay = False
     hlo_dir: Path | None = None
 
 

@@ -23,7 +23,10 @@ def check(name: str, options: Mapping[str, Any] = {}) -> None:
         raise DDPXError(f"backend={name!r} is not one of xla, eager.")
     if name == "xla" and importlib.util.find_spec("torch_xla") is None:
         raise DDPXError(f"The XLA back end needs torch_xla, which is not installed. {_USE_EAGER}")
-    refused = [f"{key}={options[key]!r}" for key, off in _OF_XLA.items() if options.get(key, off) != off]
+    if not isinstance(replay := options.get("replay", False), bool) and replay != "auto":
+        raise DDPXError(f'replay={replay!r} is not "auto", True or False.')
+    given = {**options, "replay": replay is True}  # "auto" allows replay, and does not ask for it.
+    refused = [f"{key}={given[key]!r}" for key, off in _OF_XLA.items() if given.get(key, off) != off]
     if name == "eager" and refused:
         raise DDPXError(f"The eager back end compiles nothing, so it cannot honour {', '.join(refused)}.")
 

@@ -17,6 +17,8 @@ class Journal:
     seconds: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
     calls: collections.Counter[str] = field(default_factory=collections.Counter)
     cuts: list[str] = field(default_factory=list)
+    # For each step that has not been replayed yet, why.
+    not_replayed: dict[str, str] = field(default_factory=dict)
     _said: set[str] = field(default_factory=set)
 
     def say_once(self, message: str, key: str | None = None) -> None:

@@ -1,7 +1,7 @@
 """The step being traced, as seen by the code that runs inside it.
 
-A replayed step runs no Python. Code that keeps state on the host, or that cannot be replayed, says so here.
-Where no step is traced, as on the eager back end, these calls do nothing.
+A replayed step runs no Python. The user's Python is observed, but most of ddpx's is not, and says here what
+it depends on. Where no step is traced, as on the eager back end, these calls do nothing.
 """
 
 import contextlib
@@ -12,22 +12,34 @@ from typing import Any
 
 import torch
 
-# A name, a way to read a value, and the value that a replay needs.
-Guard = tuple[str, Callable[[], Any], Any]
+
+class Observer:
+    """Takes the calls of the same names below. This one is for a trace that will not be replayed."""
+
+    def prevent_replay(self, reason: str) -> None: ...
+
+    def guard(self, name: str, read: Callable[[], Any]) -> None: ...
+
+    def on_replay(self, effect: Callable[[], None]) -> None: ...
+
+    def state(self, holder: dict[str, Any], key: str) -> None: ...
+
+    def uses(self, value: Any) -> None: ...
+
+    def feeds_from(self, holders: list[Any]) -> None: ...
+
+    def unobserved(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
 
 @dataclass
 class Trace:
-    obstacles: list[str] = field(default_factory=list)
-    guards: list[Guard] = field(default_factory=list)
-    effects: list[Callable[[], None]] = field(default_factory=list)
+    observer: Observer = field(default_factory=Observer)
     feeds: list[tuple[torch.Tensor, Callable[[], torch.Tensor]]] = field(default_factory=list)
     checks: list[tuple[Callable[..., None], tuple[Any, ...]]] = field(default_factory=list)
     # What the step is reading its inputs for, if that is to run on the host.
     host_work: str | None = None
-    # Set while recording for replay.
-    add_state: Callable[[dict[str, Any], str], None] = lambda holder, key: None
-    add_root: Callable[[str, Any], None] = lambda name, root: None
+    on_state: Callable[[Any], None] = lambda value: None
 
 
 class _Local(threading.local):
@@ -50,22 +62,45 @@ def tracing(step: Trace | None) -> Iterator[None]:
         _local.trace = outer
 
 
+def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Where ddpx calls the step's own code. The call is observed, and ddpx only passes the result on."""
+    return function(*args, **kwargs)
+
+
+def unobserved() -> contextlib.AbstractContextManager[None]:
+    """Around a library's Python that ddpx calls for its own bookkeeping."""
+    return _local.trace.observer.unobserved() if _local.trace is not None else contextlib.nullcontext()
+
+
 def prevent_replay(reason: str) -> None:
     """The step does something that a replay would leave out. `reason` completes "the step ..."."""
     if _local.trace is not None:
-        _local.trace.obstacles.append(reason)
+        _local.trace.observer.prevent_replay(reason)
 
 
 def guard(name: str, read: Callable[[], Any]) -> None:
-    """Replay this step only while `read()` equals what it returns now."""
+    """Replay this step only while `read()` gives what it does now: an object, a plain value or a tuple."""
     if _local.trace is not None:
-        _local.trace.guards.append((name, read, read()))
+        _local.trace.observer.guard(name, read)
 
 
 def on_replay(effect: Callable[[], None]) -> None:
     """Call `effect` at each replay, in place of a change that the traced Python made on the host."""
     if _local.trace is not None:
-        _local.trace.effects.append(effect)
+        _local.trace.observer.on_replay(effect)
+
+
+def state(holder: dict[str, Any], key: str) -> None:
+    """`holder[key]` is about to be read, and perhaps changed or replaced."""
+    if _local.trace is not None:
+        _local.trace.on_state(holder.get(key))
+        _local.trace.observer.state(holder, key)
+
+
+def uses(value: Any) -> None:
+    """The step depends on this tensor, or on this container and all that it holds."""
+    if _local.trace is not None:
+        _local.trace.observer.uses(value)
 
 
 def check_later(check: Callable[..., None], *args: Any) -> None:
@@ -76,21 +111,17 @@ def check_later(check: Callable[..., None], *args: Any) -> None:
     return _local.trace.checks.append((check, kept))
 
 
-def feed(make: Callable[[], torch.Tensor], upload: Callable[..., list[torch.Tensor]]) -> torch.Tensor:
-    """Upload `make()` as an input of the graph, and do so again at each replay."""
+def feed(
+    make: Callable[[], torch.Tensor],
+    upload: Callable[..., list[torch.Tensor]],
+    reads: list[Any] | None = None,
+) -> torch.Tensor:
+    """Upload `make()` as an input of the graph, and do so again before each replay.
+
+    `reads` are the containers that `make` looks in, which the step must not have changed so far.
+    """
     (tensor,) = upload([make()])
     if _local.trace is not None:
+        _local.trace.observer.feeds_from(reads or [])
         _local.trace.feeds.append((tensor, make))
     return tensor
-
-
-def state(holder: dict[str, Any], key: str) -> None:
-    """The device tensor `holder[key]` is about to be read, changed or replaced by the step."""
-    if _local.trace is not None:
-        _local.trace.add_state(holder, key)
-
-
-def watch(name: str, root: Any) -> None:
-    """The step depends on the attributes of `root`."""
-    if _local.trace is not None:
-        _local.trace.add_root(name, root)

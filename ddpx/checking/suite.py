@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import ddpx
+from ddpx import trace
 from ddpx.collectives import job
 
 _STEPS, _BATCH = 6, 8
@@ -88,7 +89,7 @@ def _train(replay: bool = False, zero: bool = False) -> str:
     optimizers = [torch.optim.SGD(each.parameters(), lr=0.1, momentum=0.9) for each in (eager, model)]
     if zero:
         ddpx.shard_optimizer(optimizers[1], model)
-    traces = _Count()
+    replays: list[None] = []
 
     def update(model: nn.Module, optimizer: torch.optim.Optimizer, batch: torch.Tensor) -> None:
         (model(batch) - batch[:, :4]).square().mean().backward()
@@ -96,7 +97,7 @@ def _train(replay: bool = False, zero: bool = False) -> str:
         optimizer.zero_grad()
 
     def step(batch: torch.Tensor) -> None:
-        traces.value += 1
+        trace.on_replay(lambda: replays.append(None))
         update(model, optimizers[1], batch)
 
     compiled = ddpx.compile(step, replay=replay)
@@ -110,19 +111,11 @@ def _train(replay: bool = False, zero: bool = False) -> str:
     pairs = zip(backend.read(list(model.parameters())), eager.parameters(), strict=True)
     error = float(torch.stack([(ours - theirs.detach()).abs().max() for ours, theirs in pairs]).max())
     detail = f"{error:.0e} from eager; {_STEPS} steps"
-    detail += f", {traces.value} traced, {graphs} compiled" if backend.compiles else ""
-    if not error <= _TOLERANCE or graphs != int(backend.compiles) or (replay and traces.value == _STEPS):
+    detail += f", {_STEPS - len(replays)} traced, {graphs} compiled" if backend.compiles else ""
+    expected = (0, 1) if replay else (int(backend.compiles),)  # Replay runs the graph of the check before.
+    if not error <= _TOLERANCE or graphs not in expected or (replay and not replays):
         raise Mismatch(detail)
     return detail
-
-
-class _Count:
-    """It has slots, which replay does not watch."""
-
-    __slots__ = ("value",)
-
-    def __init__(self) -> None:
-        self.value = 0
 
 
 def _graphs_built() -> int:

@@ -32,9 +32,13 @@ def resolve(composed: DictConfig) -> Config:
         values = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     values.pop("rehearsal", None)
     strategy = values.get("strategy")
-    is_eager = isinstance(strategy, dict) and strategy.get("backend") == "eager"
-    if is_eager and OmegaConf.is_interpolation(composed.strategy, "replay"):
-        values["strategy"]["replay"] = False  # `pure_steps` allows replay, and does not ask for it.
+    if (
+        isinstance(strategy, dict)
+        and "replay" in strategy
+        and OmegaConf.is_interpolation(composed.strategy, "replay")
+    ):
+        # `pure_steps` allows replay, and does not ask the eager back end for it.
+        strategy["replay"] = strategy.get("backend") != "eager" and (strategy["replay"] or "auto")
     return check(values)
 
 

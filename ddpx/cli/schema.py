@@ -81,7 +81,7 @@ class _Ddpx(_Ddp):
     backend: Literal["xla", "eager"] = "xla"
     zero: bool
     zero_group_size: Count | None
-    replay: bool
+    replay: bool | Literal["auto"]
     strict: bool
     skip_nonfinite: bool
     cpu_kernels: bool

@@ -178,7 +178,9 @@ class Group:
 
     def _prepare_host(self) -> None:
         """All of a rank's collectives must reach the channels in the order of the program."""
-        trace.prevent_replay("runs a collective on the host")
+        trace.prevent_replay(
+            "runs a collective on the host. Give it device tensors, and leave find_unused_parameters off"
+        )
         for transport in self.all_transports:
             transport.make_way()
 

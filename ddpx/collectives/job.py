@@ -79,7 +79,8 @@ class Job:
 
     def fail(self, error: BaseException) -> None:
         """Tell the other ranks that this one will not call any more collectives, and why."""
-        report = "".join(traceback.format_exception(error)).rstrip()
+        is_interrupt = isinstance(error, KeyboardInterrupt)  # Its place says nothing.
+        report = "KeyboardInterrupt" if is_interrupt else "".join(traceback.format_exception(error)).rstrip()
         if self.placement.world_size > 1:
             self.monitor.leave(f"rank {self.placement.rank} raised:\n{report}", is_failure=True)
 

@@ -42,7 +42,7 @@ class EagerBackend(Backend):
         run.enter_context(threads.shared_cores.applied(placement.local_world_size))
 
     def runner(self, step: Step) -> Callable[[Call], Any]:
-        return lambda call: call.function()
+        return Call.run
 
     def wait(self) -> None:
         if self._is_cuda:

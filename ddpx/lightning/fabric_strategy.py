@@ -55,7 +55,7 @@ class FabricStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
     def __init__(self, options: Options) -> None:
         super().__init__(checkpoint_io=None)
         for names, home in ((_OF_A_STEP, "ddpx.compile"), (_OF_A_TRAINER, "a Trainer")):
-            if given := [name for name in names if getattr(options, name)]:
+            if given := [name for name in names if getattr(options, name) not in (None, False, "auto")]:
                 raise DDPXError(f"Under Fabric, {given[0]} has no effect. It is an option of {home}.")
         self.options, self._num_nodes = options, 1
         self._backward_sync_control, self._files = _NoSync(), _Files()

@@ -1,9 +1,7 @@
 """Reaches into Lightning's private parts. tests/lightning/test_internals.py fails when they move."""
 
-import dataclasses
 import functools
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import lightning.pytorch as pl
@@ -66,14 +64,6 @@ def is_in_validation(checkpoint: dict[str, Any]) -> bool:
     return batches is not None and batches["processed"] == batches["started"] - 1
 
 
-def called_by_lightning() -> bool:
-    """Whether the caller's caller is Lightning itself, not user code asking through a LightningModule."""
-    frame = sys._getframe(2)
-    if frame.f_globals["__name__"] == pl.LightningModule.__module__ and frame.f_back:
-        frame = frame.f_back
-    return frame.f_globals.get("__name__", "").startswith(("lightning.pytorch", "lightning.fabric"))
-
-
 class Loops:
     """One Trainer's loops and connectors. `restore` undoes every change made through this object."""
 
@@ -111,35 +101,21 @@ class Loops:
 
     # Steps
 
-    def around_optimization(
-        self, wrapper: Callable[[Callable[[int], Any], dict[str, Any], int], Any]
-    ) -> None:
-        """Each batch goes to `wrapper(run, arguments, batch_idx)`, where `run(batch_idx)` trains on it."""
+    def around_optimization(self, wrapper: Callable[..., Any]) -> None:
+        """Each batch goes to `wrapper(run, arguments, batch_idx, optimizer)`.
 
-        def with_index(arguments: dict[str, Any], index: int) -> dict[str, Any]:
-            return {name: index if name == "batch_idx" else value for name, value in arguments.items()}
+        It trains by `run(optimizer, batch_idx, arguments)`, or under manual optimization, where `optimizer`
+        is None, by `run(arguments)`.
+        """
 
         def automatic(run: Any, optimizer: Any, batch_idx: int, arguments: dict[str, Any]) -> Any:
-            return wrapper(
-                lambda index: run(optimizer, index, with_index(arguments, index)), arguments, batch_idx
-            )
+            return wrapper(run, arguments, batch_idx, optimizer)
 
         def manual(run: Any, arguments: dict[str, Any]) -> Any:
-            return wrapper(lambda index: run(with_index(arguments, index)), arguments, self._epoch.batch_idx)
+            return wrapper(run, arguments, self._epoch.batch_idx, None)
 
         self.wrap(self._epoch.automatic_optimization, "run", automatic)
         self.wrap(self._epoch.manual_optimization, "run", manual)
-
-    def optimization_counters(self) -> Iterator[tuple[Any, str]]:
-        """The objects and fields in which Lightning counts optimizer steps, `global_step` among them."""
-        automatic = self._epoch.automatic_optimization.optim_progress.optimizer
-        for progress in (
-            automatic.step,
-            automatic.zero_grad,
-            self._epoch.manual_optimization.optim_step_progress,
-        ):
-            for tracker in (progress.total, progress.current):
-                yield from ((tracker, field.name) for field in dataclasses.fields(tracker))
 
     @property
     def is_accumulating(self) -> bool:

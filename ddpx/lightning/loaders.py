@@ -4,14 +4,14 @@ With `internals.py` and `connectors.py`, this is all that reaches into Lightning
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.fabric.utilities.types import _Stateful
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from ddpx.lightning.internals import Loops
 
@@ -63,17 +63,6 @@ class TrainingLoaders:
     def _samplers(self) -> list[Any]:
         owners = [*self._all, *(getattr(loader, "batch_sampler", None) for loader in self._all)]
         return [getattr(owner, "sampler", None) for owner in owners]
-
-    @property
-    def next_batch_is_short_and_last(self) -> bool:
-        if self._fit.epoch_loop.batch_idx + 2 != self._loops.trainer.num_training_batches:
-            return False
-        return any(
-            isinstance(each, BatchSampler)
-            and isinstance(each.sampler, Sized)
-            and len(each.sampler) < len(each) * each.batch_size
-            for each in (getattr(loader, "batch_sampler", None) for loader in self._all)
-        )
 
     @property
     def can_resume(self) -> bool:

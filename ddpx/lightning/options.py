@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from ddpx import backends
 from ddpx.errors import DDPXError
@@ -18,7 +19,7 @@ class Options:
     find_unused_parameters: bool
     zero: bool
     zero_group_size: int | None
-    replay: bool
+    replay: bool | Literal["auto"]
     strict: bool
     timeout: float
     skip_nonfinite: bool

@@ -62,6 +62,8 @@ class RunClock:
             ],
             "traced_calls": journal.calls["traced"],
             "replayed_calls": journal.calls["replayed"],
+            "replayed_share": _share(journal.calls["replayed"], journal.calls["traced"]),
+            "not_replayed": dict(journal.not_replayed),
             "skipped_steps": skipped_steps,
             "samples_per_second": journal.calls["samples"] / training if training > 0 else 0.0,
             "seconds": seconds,
@@ -74,7 +76,15 @@ def followed_by(earlier: dict[str, Any], evaluation: dict[str, Any]) -> dict[str
         return evaluation
     counted = ("graphs", "graph_cuts", "compiles", "compile_cache_hits", "traced_calls", "replayed_calls")
     seconds = {name: value + evaluation["seconds"][name] for name, value in earlier["seconds"].items()}
-    return earlier | {name: earlier[name] + evaluation[name] for name in counted} | {"seconds": seconds}
+    both: dict[str, Any] = (
+        earlier | {name: earlier[name] + evaluation[name] for name in counted} | {"seconds": seconds}
+    )
+    both["not_replayed"] = earlier["not_replayed"] | evaluation["not_replayed"]
+    return both | {"replayed_share": _share(both["replayed_calls"], both["traced_calls"])}
+
+
+def _share(replayed: int, traced: int) -> float:
+    return replayed / (replayed + traced) if replayed else 0.0
 
 
 def show(report: dict[str, Any], is_compiled: bool) -> None:
@@ -87,7 +97,8 @@ def show(report: dict[str, Any], is_compiled: bool) -> None:
     ]
     if is_compiled:
         lines += [
-            f"{report['traced_calls']} calls traced, {report['replayed_calls']} replayed. "
+            f"{report['traced_calls']} calls traced, {report['replayed_calls']} replayed "
+            f"({report['replayed_share']:.0%}). "
             f"Tracing took {seconds['trace']:.1f} s.",
             f"Compiles: {report['compiles']}. Loaded from the compile cache: {report['compile_cache_hits']}.",
             *(

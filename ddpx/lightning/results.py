@@ -5,6 +5,7 @@ read them at every batch.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -77,6 +78,7 @@ class DeferredResults(ResultCollection):
         self._declare(fx, name, options)
         reduction = getattr(options["reduce_fx"], "__name__", str(options["reduce_fx"])).lower()
         if metric is not None:
+            trace.state(vars(metric), "_forward_cache")
             value = metric._forward_cache if options["on_step"] else None
         else:
             value = value.detach()
@@ -104,7 +106,7 @@ class DeferredResults(ResultCollection):
         key, settings = (fx, name, self.dataloader_idx), options | {"batch_size": 1}
         if self._declared.get(key) != settings:
             self._declarations.dataloader_idx = self.dataloader_idx
-            with self._group.backend.constants():
+            with self._group.backend.constants(), trace.unobserved():
                 self._declarations.log(fx, name, torch.zeros((), device="cpu"), **settings)
             self._declared[key] = settings
 
@@ -121,7 +123,7 @@ class DeferredResults(ResultCollection):
             self._compute_by_name()
         found = super().metrics(on_step)
         if self._captured is not None:
-            trace.prevent_replay("reads the Trainer's metrics")
+            trace.prevent_replay("reads the Trainer's metrics. Read them in a hook outside the step")
             self._add_values_of_this_step(found, self._captured)
         return found
 
@@ -159,6 +161,11 @@ class DeferredResults(ResultCollection):
                     found[kind][forked] = value
 
     def reset(self, metrics: bool | None = None, fx: str | None = None) -> None:
+        trace.on_replay(functools.partial(self.reset, metrics, fx))
+        with trace.unobserved():
+            self._reset(metrics, fx)
+
+    def _reset(self, metrics: bool | None, fx: str | None) -> None:
         if fx is None or any(entry.call.fx == fx for entry in self._queue):
             self._flush()
         super().reset(metrics, fx)

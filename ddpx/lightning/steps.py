@@ -4,7 +4,8 @@ import functools
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,11 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from ddpx import trace
-from ddpx.backend import Call, Reshaping, Step
+from ddpx.backend import Call, Replay, Reshaping, Step
 from ddpx.collectives.group import Group
 from ddpx.journal import Journal
 from ddpx.lightning.internals import Loops
-from ddpx.lightning.loaders import TrainingLoaders
 from ddpx.lightning.padding import Buckets
-from ddpx.lightning.progress import BatchIndex, watched_trainers
 from ddpx.lightning.results import DeferredResults
 from ddpx.lightning.shares import Shares
 from ddpx.nested import named_leaves
@@ -47,30 +46,23 @@ def hook_inside_the_step(trainer: pl.Trainer) -> str | None:
 
 class Steps:
     def __init__(
-        self, loops: Loops, group: Group, journal: Journal, replay: bool, hlo_dir: Path | None
+        self, loops: Loops, group: Group, journal: Journal, replay: Replay, hlo_dir: Path | None
     ) -> None:
         self._loops, self._trainer, self._group, self._journal = loops, loops.trainer, group, journal
-        self._loaders = TrainingLoaders(loops)
         self._module = loops.trainer.lightning_module
         # Like eager dropout, each call of `predict` or `test` draws anew unless it is seeded anew.
         is_seeded = self._trainer.state.fn == "fit" or "PL_GLOBAL_SEED" in os.environ
         draws_anew = group.backend.compiles and not is_seeded
         self.seed = int(torch.randint(2**62, (), device="cpu")) if draws_anew else torch.initial_seed()
         self._seed_at(anew=True)
-        self._index = BatchIndex if replay else int
         self.before_shared_batch: Callable[[], None] = lambda: None
         self.buckets: Buckets | None = None
         self._buffers_may_differ = False
-        self._callback_hook = hook_inside_the_step(self._trainer)
         options: Any = {"roots": {"self": self._module}, "opaque": (pl.Trainer, Logger), "hlo_dir": hlo_dir}
-        # The end of each epoch and of the run is checked anyway.
-        options["replays_before_first_check"] = 64
         self._runners = {
             name: group.backend.runner(Step(name=name, journal=journal, replay=replay, **options))
             for name in _STEP_NAMES
         }
-        if replay:
-            loops.changes.enter_context(watched_trainers.applied())
         loops.around_optimization(self._train)
         self._shares = Shares(loops, group, journal)
         loops.evaluate_without_inference_mode()
@@ -79,26 +71,20 @@ class Steps:
             self._bar_metrics: tuple[float, Any] = (0.0, None)
             loops.wrap(bar, "get_metrics", self._metrics_for_bar)
 
-    def _train(self, run: Callable[[int], Any], arguments: dict[str, Any], batch_idx: int) -> Any:
+    def _train(
+        self, run: Callable[..., Any], arguments: dict[str, Any], batch_idx: int, optimizer: Any
+    ) -> Any:
         trainer, loops = self._trainer, self._loops
         is_automatic, is_accumulating = self._module.automatic_optimization, loops.is_accumulating
         is_first = batch_idx % trainer.accumulate_grad_batches == 0
 
-        def step() -> Any:
-            trace.guard(
-                "a Trainer setting", lambda: (trainer.accumulate_grad_batches, trainer.gradient_clip_val)
-            )
-            if self._callback_hook:
-                trace.prevent_replay(f"calls {self._callback_hook}")
-            counts = [
-                (tracker, name, getattr(tracker, name)) for tracker, name in loops.optimization_counters()
-            ]
-            if is_automatic and is_first:  # When torch's DDP does it.
+        names = list(arguments)
+
+        def step(given: Mapping[str, Any]) -> Any:
+            if is_automatic and is_first and self._group.size > 1:  # When torch's DDP does it.
                 replicas.broadcast(list(self._module.buffers()), self._group)
-            output = run(self._index(batch_idx))
-            steps = [(tracker, name, getattr(tracker, name) - count) for tracker, name, count in counts]
-            trace.on_replay(functools.partial(_advance, steps))
-            return output
+            before = () if optimizer is None else (given["optimizer"], given["batch_idx"])
+            return trace.call(run, *before, OrderedDict((name, given[name]) for name in names))
 
         self._buffers_may_differ = is_automatic and not is_accumulating
         phase = {
@@ -108,22 +94,17 @@ class Steps:
             (False, False): "ends an accumulation",
         }[is_first, is_accumulating]
         is_last = trainer.is_last_batch
-        # A short batch has a recording of its own, so the one before it is the last chance for a check.
-        is_at_an_end = (
-            is_last
-            or self._loaders.next_batch_is_short_and_last
-            or trainer.global_step + 1 == trainer.max_steps
-        )
         inputs = {name: value for name, value in arguments.items() if name != "batch_idx"}
         self._journal.calls["samples"] += _samples(inputs) * self._group.size
         call = Call(
             function=step,
             arguments=inputs,
+            context={"batch_idx": batch_idx, "optimizer": optimizer},
+            form=(is_automatic, *names),
             number=trainer.global_step,
             phase=phase,
             excuse_for=functools.partial(self._excuse, is_last),
             length_cure=_length_cure(inputs),
-            must_trace=batch_idx == 0 or is_at_an_end,
         )
         started = time.perf_counter() - self._journal.seconds["compile"]
         output = self._run("training step", call, loops.batches_trained)
@@ -148,27 +129,26 @@ class Steps:
             self.before_shared_batch()
         if isinstance(results := self._loops.active_results, DeferredResults):
             results.can_sync_step = is_shared
+        names = ("batch_idx", "dataloader_idx")[: len(indexes)]
         call = Call(
-            function=lambda: step(batch, *map(self._index, indexes[:1]), *indexes[1:]),
+            function=lambda given: trace.call(step, given["batch"], *(given[name] for name in names)),
             arguments={"batch": batch, "is_shared": is_shared},
+            context=dict(zip(names, indexes, strict=True)),
             number=self._trainer.global_step,
             phase=f"loader {loader}" if loader else "",
             excuse_for=functools.partial(self._excuse, remaining <= 0 or not is_shared),
             length_cure=_length_cure({"batch": batch}),
-            must_trace=batch_idx == 0 or remaining <= 1,
         )
         return self._run(name, call, self._trainer.global_step, loader, batch_idx)
 
     def _run(self, name: str, call: Call, *position: int) -> Any:
         results, step = self._loops.active_results, call.function
 
-        def step_with_logs() -> Any:
-            if any(isinstance(value, Iterator) for value in call.arguments.values()):
-                trace.prevent_replay("takes its batches from dataloader_iter")
+        def step_with_logs(given: Mapping[str, Any]) -> Any:
             if not isinstance(results, DeferredResults):
-                return step(), []
+                return step(given), []
             with results.capturing() as entries:
-                return step(), entries
+                return step(given), entries
 
         self._seed_at(_STEP_NAMES.index(name), *position)
         call.function = step_with_logs
@@ -223,11 +203,6 @@ def _length_cure(arguments: dict[str, Any]) -> str:
     if any(name.endswith('["attention_mask"]') for name in named_leaves(arguments)):
         return "Set DDPXStrategy(pad_to_buckets=True), or pad to a few lengths with ddpx.PaddingCollate"
     return Call.length_cure
-
-
-def _advance(steps: list[tuple[Any, str, int]]) -> None:
-    for tracker, name, count in steps:
-        setattr(tracker, name, getattr(tracker, name) + count)
 
 
 def _samples(arguments: dict[str, Any]) -> int:

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, Literal
 
 import lightning.pytorch as pl
 import torch
@@ -57,7 +57,7 @@ class DDPXStrategy(RankedStrategy):
         bucket_cap_mb: float = 25,
         find_unused_parameters: bool = False,
         zero: bool = False,
-        replay: bool = False,
+        replay: bool | Literal["auto"] = "auto",
         strict: bool = False,
         timeout: float | timedelta = 1800,
         *,

@@ -24,6 +24,9 @@ _updates: "weakref.WeakKeyDictionary[Optimizer, Update]" = weakref.WeakKeyDictio
 
 
 def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
+    trace.guard("the optimizer's groups", lambda: tuple(group["params"] for group in optimizer.param_groups))
+    for group in optimizer.param_groups:
+        trace.uses(group["params"])
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
@@ -76,6 +79,7 @@ class Update:
     def _in_place_of_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Any:
         """Runs as the closure of torch's `step`, which then finds no groups to update."""
         loss = closure() if closure else None
+        trace.state(vars(optimizer), "param_groups")
         with (
             torch.no_grad(),
             torch.autocast(self._backend.device.type, enabled=False),
@@ -111,7 +115,7 @@ class Update:
             ]
             return torch.tensor(values, dtype=dtype, device="cpu")
 
-        numbers = iter(trace.feed(all_numbers, self._backend.upload).unbind())
+        numbers = iter(trace.feed(all_numbers, self._backend.upload, optimizer.param_groups).unbind())
         updated: dict[nn.Parameter, torch.Tensor] = {}
         for group in optimizer.param_groups:
             of_group = Numbers(**{name: next(numbers) for name in self.rule.numbers(group)})
@@ -155,15 +159,14 @@ class Update:
         """All that shapes the update's graph, as opposed to the numbers that flow through it."""
         switches = [
             (
-                len(group["params"]),
                 bool(group.get("momentum")),
                 group.get("ns_steps"),
-                [value for value in group.values() if isinstance(value, bool | str)],
+                *(value for value in group.values() if isinstance(value, bool | str)),
             )
             for group in optimizer.param_groups
         ]
-        states = list(map(id, optimizer.state.values()))
-        return switches, states, sum(map(len, optimizer.state.values())), self.state.layout_version
+        states = optimizer.state.values()
+        return *switches, hash(tuple(map(id, states))), sum(map(len, states)), self.state.layout_version
 
 
 def update_of(optimizer: Optimizer) -> Update | None:

@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ddpx import trace
 from ddpx.collectives.process_group import group_of
 from ddpx.errors import DDPXError
 from ddpx.parallel import batch_norm, replicas
@@ -67,7 +66,6 @@ class DistributedDataParallel(nn.Module):
             self.require_backward_grad_sync = before
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        trace.watch("model", self)
         will_reduce = torch.is_grad_enabled() and self.require_backward_grad_sync
         if self.broadcast_buffers:
             self._synchronizer.share_buffers(self.module, will_reduce)

@@ -44,7 +44,7 @@ class LossScaler:
                 value = torch.tensor(self._settings[key], dtype=dtype, device="cpu")
                 (self._on_device[key],) = job.current().backend.upload([value])
         trace.state(self._on_device, name)
-        trace.guard("the loss scaler's state", lambda: id(self._settings))
+        trace.guard("the loss scaler's state", lambda: self._settings)
         return self._on_device[name]
 
     def scale(self, loss: Tensor) -> Tensor:

@@ -46,11 +46,10 @@ class Synchronizer:
     def share_buffers(self, module: nn.Module, will_reduce: bool) -> None:
         """As in torch, only a forward pass that follows a synchronized one starts from rank 0's buffers."""
         if buffers := list(module.buffers()):
-            trace.guard("whether buffers need a broadcast", lambda: self._buffers_may_differ)
+            trace.state(vars(self), "_buffers_may_differ")
             if self._buffers_may_differ:
                 replicas.broadcast(buffers, self.layout.group)
             self._buffers_may_differ = will_reduce
-            trace.on_replay(lambda: setattr(self, "_buffers_may_differ", will_reduce))
 
     def expect_backward(self, outputs: Iterable[Any], must_reduce: bool, is_certain: bool = False) -> None:
         """Unless `is_certain`, a pass that reaches no parameter, as `autograd.grad`'s, averages nothing."""
@@ -85,6 +84,8 @@ class Synchronizer:
         layout = self.layout
         if layout.group.size == 1:
             return
+        trace.state(vars(self), "layout")
+        trace.uses(layout.buckets)
         layout.account_for_unused()
         begun, self._begun = self._begun, []
         buckets = layout.buckets[len(begun) :]

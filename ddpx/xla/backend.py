@@ -55,9 +55,8 @@ def _compile(changes: Changes) -> None:
 @patch("A hook before every optimizer's step", Span.RUN, "torch's own updates change the graph at each step")
 def _updates_by_rule(changes: Changes, backend: Backend) -> None:
     def adopt(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        is_on_device = all(map(lazy.on_device, updates.parameters_of(optimizer)))
-        if is_on_device and updates.by_rule(optimizer, backend) is None:
-            trace.prevent_replay(f"uses {type(optimizer).__name__}, whose own Python must run")
+        if all(map(lazy.on_device, updates.parameters_of(optimizer))):
+            updates.by_rule(optimizer, backend)
 
     changes.enter_context(register_optimizer_step_pre_hook(adopt))
 
@@ -145,7 +144,7 @@ class XlaBackend(Backend):
 
     @contextlib.contextmanager
     def on_host(self) -> Iterator[None]:
-        trace.prevent_replay("computes on the host")
+        trace.prevent_replay("computes on the host. Do that outside the step")
         with trace.tracing(None), autocast_regions.for_the_host(), calls.seen(False):
             yield
 

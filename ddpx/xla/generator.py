@@ -8,18 +8,22 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import itertools
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
+from ddpx import trace
 from ddpx.patches import Changes, Span, patch
 from ddpx.xla import lazy
+from ddpx.xla.reads import TraceWithReads
 
 # Two doubles in the state of torch's CPU generator, which it writes as 0 and never reads.
 _SPARE_OFFSETS = 5016, 5032
 _ABSENT, _UNSEEDED = 0, 1
+_MOST_DRAWS = 100_000
 
 
 class State(NamedTuple):
@@ -37,8 +41,33 @@ def state() -> State:
 
 def restore(saved: State) -> None:
     global _origin
-    lazy.set_seed(saved.seed)
-    _origin = saved.origin
+    _origin, step = saved.origin, trace.current()
+    if not isinstance(step, TraceWithReads):
+        return lazy.set_seed(saved.seed)
+    # Activation checkpointing goes back to an earlier draw. In a replay that has another seed too.
+    tensor, seeds = start_at(saved.seed), itertools.islice(_seeds_from(step.seed), _MOST_DRAWS)
+    if (count := next((i for i, seed in enumerate(seeds) if seed == saved.seed), None)) is None:
+        return trace.prevent_replay("seeds torch. Do that outside the step")
+    return step.seeds.append((tensor, count))
+
+
+def start_at(seed: int) -> torch.Tensor:
+    """Return the input from which the graph draws its next numbers."""
+    lazy.set_seed(seed)
+    return lazy.bare(lazy.seed_tensor())
+
+
+def _seeds_from(seed: int) -> Iterator[int]:
+    """torch_xla's, one for each draw."""
+    while True:
+        yield seed
+        seed = (2531011 + 214013 * seed) % 2**64
+
+
+def seed_after(seed: int, draws: int) -> torch.Tensor:
+    """The value of the input that `start_at` would make there."""
+    later = next(itertools.islice(_seeds_from(seed), draws, None))
+    return torch.tensor(later - 2**64 * (later >= 2**63), device="cpu")
 
 
 def users_origin() -> int | None:

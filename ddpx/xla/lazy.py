@@ -11,6 +11,13 @@ import torch_xla
 
 _xla = torch_xla._XLAC
 _untraced_tensors = 0
+# Taken before reads.py wraps them.
+_discard, _read = _xla._clear_pending_irs, _xla._xla_get_cpu_tensors
+_FUNCTIONALIZE = torch.DispatchKeySet(torch.DispatchKey.Functionalize)
+storage_of: Callable[[torch.Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
+# How often it, or a view of its storage, has been changed in place.
+writes_to: Callable[[torch.Tensor], int] = torch._functionalize_mutation_counter  # type: ignore[attr-defined]
+is_base: Callable[[torch.Tensor], bool] = torch._is_functional_tensor_base
 # torch's type stubs lack the attribute.
 on_device: Callable[[torch.Tensor], bool] = operator.attrgetter("is_xla")
 
@@ -96,6 +103,21 @@ def launch_pending() -> None:
 def discard_pending() -> None:
     """Forget all that is traced. A tensor that was pending has no value until it is assigned one."""
     _xla._clear_pending_irs(_xla._xla_get_default_device())
+
+
+def discard_what_is_launched_otherwise() -> None:
+    """`discard_pending`, when a cached graph is about to give the pending tensors their values."""
+    _discard(_xla._xla_get_default_device())
+
+
+def read_uploads(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Those that came straight from the host need no graph, and so no wait."""
+    return _read(tensors) if tensors else []
+
+
+def bare_results() -> contextlib.AbstractContextManager[Any]:
+    """Within it, torch_xla gives values with no tensor around them. `live_tensors` passes those by."""
+    return torch._C._ExcludeDispatchKeyGuard(_FUNCTIONALIZE)  # type: ignore[return-value]
 
 
 def wait_for_device() -> None:

@@ -14,7 +14,7 @@ import gc
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ import torch
 from ddpx.patches import Changes, Span, patch
 from ddpx.xla import lazy
 
+_FROZEN_BY_PYTHON = 1000
 _known: dict[int, "weakref.ref[torch.Tensor]"] = {}
 _is_tensor_type = functools.partial(type.__subclasscheck__, torch.Tensor)
 
@@ -66,21 +67,32 @@ def _forget_the_dead() -> None:
         _known.pop(key, None)
 
 
-@patch("A callback of the garbage collector", Span.RUN, "Replay must know every live XLA tensor")
+@patch("A callback of the garbage collector", Span.RUN, "A launch must know every live XLA tensor")
 def tracking(changes: Changes) -> None:
-    """It begins at the first call of `live_tensors`, so that a run with no replay pays nothing."""
+    """It begins at the first call of `live_tensors`."""
+    freeze = gc.freeze
+
+    def note_and_freeze() -> None:
+        _scan(generation=0)
+        freeze()
 
     def stop() -> None:
         gc.callbacks[:] = [callback for callback in gc.callbacks if callback is not _before_collection]
         _known.clear()
 
+    changes.set(gc, "freeze", note_and_freeze)
     changes.callback(stop)
 
 
 def live_tensors() -> list[torch.Tensor]:
     if _before_collection not in gc.callbacks:
         gc.callbacks.append(_before_collection)
+        # A scan passes frozen objects by.
+        if was_frozen := gc.get_freeze_count() > _FROZEN_BY_PYTHON:
+            gc.unfreeze()
         _scan(generation=None)
+        if was_frozen:
+            gc.freeze()
     _scan(generation=0)
     _forget_the_dead()
     with torch._C.DisableTorchFunction():
@@ -88,11 +100,6 @@ def live_tensors() -> list[torch.Tensor]:
         return [
             tensor for tensor in tensors if lazy.on_device(tensor) and torch._is_functional_tensor(tensor)
         ]
-
-
-def weakly(tensor: torch.Tensor) -> Callable[[], torch.Tensor | None]:
-    """A weak reference that is safe to follow."""
-    return functools.partial(_follow, weakref.ref(tensor))
 
 
 def _follow(reference: "weakref.ref[torch.Tensor]") -> torch.Tensor | None:

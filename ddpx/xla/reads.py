@@ -39,6 +39,12 @@ class TraceWithReads(trace.Trace):
     reads: list[Read] = field(default_factory=list)
     # The frame that calls the step, while it does.
     outermost: Any = None
+    seed: int = 0
+    # Each seed that the graph takes, and how many draws after `seed` it is.
+    seeds: list[tuple[torch.Tensor, int]] = field(default_factory=list)
+    # The autograd nodes from which a backward pass has freed the history.
+    spent: list[Any] = field(default_factory=list)
+    runs_script: bool = False
     _fallbacks: dict[str, int] = field(default_factory=lazy.fallback_counts)
 
     @property
@@ -53,6 +59,9 @@ class TraceWithReads(trace.Trace):
         fell_back = [op for op, count in self._fallbacks.items() if count != before.get(op)]
         op = next((op for op in fell_back if op != "aten::_local_scalar_dense"), None)
         self.reads.append(Read(self.line() or "the step", cuts_graph, op, self.host_work))
+        self.observer.prevent_replay(
+            "reads a value from the device. Keep it a tensor, or read it outside the step"
+        )
 
 
 @dataclass
@@ -71,7 +80,7 @@ class DeviceAccess:
     # True of the stand-in plugin. Even a read of a plain copy launches a graph, and holds the GIL meanwhile.
     launches_need_python: bool = False
     # Called before each read with its tensors, and before each launch with none. A plan takes the graph here.
-    intercept: Callable[[Sequence[torch.Tensor]], None] = lambda tensors: None
+    intercept: Callable[[Sequence[torch.Tensor]], None] | None = None
 
     def raise_if_failed(self) -> None:
         self.raise_if_collective_failed()
@@ -104,7 +113,8 @@ def _read(tensors: Sequence[torch.Tensor], call: Callable[..., Any], *args: Any,
     is_pending = any(lazy.pending(tensors))
     if isinstance(step := trace.current(), TraceWithReads):
         step.note_read(cuts_graph=is_pending)
-    access.intercept(tensors)
+    if access.intercept:
+        access.intercept(tensors)
     if is_pending and access.has_unlaunched_collectives():
         with trace.tracing(None):  # This cut is noted already.
             lazy.launch_pending()
@@ -153,7 +163,7 @@ _READING_OPS: dict[str, Callable[..., list[torch.Tensor]]] = {
 
 
 def _in_own_buffer(source: torch.Tensor) -> torch.Tensor:
-    """`copy_` shares its source's buffer, and the copy is lost when the next step donates that buffer."""
+    """A copy shares its source's buffer, and is lost when the next step donates that buffer."""
     return (
         torch.view_copy(source, source.shape)
         if lazy.on_device(source) and not lazy.pending([source])[0]
@@ -191,7 +201,8 @@ def _watched(name: str, stock: Callable[..., Any], *args: Any, **kwargs: Any) ->
         return lazy.upload([args[0].to(kwargs.get("dtype") or args[0].dtype)])[0]
     if name == "copy":
         args = (args[0], _in_own_buffer(args[1]), *args[2:])
-    return stock(*args, **kwargs)
+    result = stock(*args, **kwargs)
+    return _in_own_buffer(result) if name == "_to_copy" and lazy.on_device(args[0]) else result
 
 
 OVERRIDES = tuple(
@@ -211,7 +222,8 @@ def _watch_launch(original: Callable[..., Any]) -> Callable[..., Any]:
             return None
         if isinstance(step := trace.current(), TraceWithReads):
             step.note_read(cuts_graph=True)
-        access.intercept(())
+        if access.intercept:
+            access.intercept(())
         return _guarded(original, *args, **kwargs)
 
     return launch

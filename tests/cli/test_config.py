@@ -82,9 +82,9 @@ def test_a_bad_recipe_file_is_refused(tmp_path, content, message):
         load([f"recipe='{tmp_path}/mine.yaml'"])
 
 
-def test_only_recipes_with_pure_steps_are_replayed(tmp_path):
+def test_replay_is_auto_unless_a_recipe_has_pure_steps(tmp_path):
     (tmp_path / "mine.yaml").write_text("task: {_target_: mine.Model}\n")
-    assert load([f"recipe='{tmp_path}/mine.yaml'"]).strategy["replay"] is False
+    assert load([f"recipe='{tmp_path}/mine.yaml'"]).strategy["replay"] == "auto"
     assert load([]).strategy["replay"] is True
 
 

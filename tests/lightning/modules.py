@@ -111,8 +111,8 @@ def trainer(strategy, devices=2, **options):
     return L.Trainer(strategy=strategy, accelerator="cpu", devices=devices, **quiet | options)
 
 
-TRACED, REPLAYED = {}, {"replay": True}
-ZERO, ZERO_REPLAYED = {"zero": True}, {"zero": True, "replay": True}
+TRACED, REPLAYED = {"replay": False}, {"replay": True}
+ZERO, ZERO_REPLAYED = {"zero": True, "replay": False}, {"zero": True, "replay": True}
 
 
 def compare_with_ddp(make_module, make_loaders, variants, devices=2, oracle="ddp", options=dict, extra=None):

@@ -42,7 +42,6 @@ def test_every_hook_finds_its_place_in_lightning_and_is_undone():
     loops.use_results(_ResultCollection)
     loops.evaluate_without_inference_mode()
     assert all(vars(owner).keys() != was.keys() for owner, was in zip(owners, before, strict=True))
-    assert len(list(loops.optimization_counters())) == 14
     loops.restore()
     assert [vars(owner) for owner in owners] == before
 

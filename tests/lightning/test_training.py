@@ -93,18 +93,14 @@ def test_accumulation_adds_fixed_graphs_and_reduces_once_an_update():
 
 
 def counts_with_evaluation(rank):
-    for strategy in (TRACED, REPLAYED):
-        counts, fitter = (
-            Counts(),
-            trainer(strategy | {"strict": True}, 1, max_epochs=2, num_sanity_val_steps=2),
-        )
-        fitter.fit(module := Evaluated(), loader(22), loader(12))
-        assert counts.compiles == 3
-        reasons = [graph["reason"] for graph in fitter.strategy.report()["graphs"]]
-        assert reasons[2].startswith("a short last batch: batch[0] changed from (4, 8) to (2, 8)")
-        counts = Counts()
-        fitter.test(module, loader(20), verbose=False)
-        assert (counts.compiles, counts.executions) == (0, 5)  # The same graph as validation.
+    counts, fitter = Counts(), trainer({"strict": True}, 1, max_epochs=2, num_sanity_val_steps=2)
+    fitter.fit(module := Evaluated(), loader(22), loader(12))
+    assert counts.compiles == 3
+    reasons = [graph["reason"] for graph in fitter.strategy.report()["graphs"]]
+    assert reasons[2].startswith("a short last batch: batch[0] changed from (4, 8) to (2, 8)")
+    counts = Counts()
+    fitter.test(module, loader(20), verbose=False)
+    assert (counts.compiles, counts.executions) == (0, 5)  # The same graph as validation.
 
 
 def test_evaluation_is_compiled_and_a_short_batch_costs_one_graph():

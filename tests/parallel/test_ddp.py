@@ -49,11 +49,12 @@ def resnet(rank):
     step, expected = (
         stepper(each, torch.optim.SGD(each.parameters(), 0.01, 0.9)) for each in (model, reference)
     )
-    counts = Counts()
+    counts, compiles = Counts(), []
     for run in [torch_xla.compile(step, full_graph=True)] * 3 + [ddpx.compile(step, strict=True)] * 2:
         inputs, labels = torch.randn(4, 3, 32, 32).double(), torch.randint(4, (4,))
         assert_close(run(inputs.to(device), labels.to(device)), expected(inputs, labels))
-    assert (counts.compiles, counts.executions) == (1, 5)
+        compiles.append(counts.compiles)
+    assert (compiles, counts.executions) == ([1, 1, 1, 2, 2], 5)  # Each orders the outputs in its own way.
     assert_close(model.module.state_dict(), reference.module.state_dict())
 
 

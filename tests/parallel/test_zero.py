@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import ddpx
+from ddpx import trace
 from tests.harness import Counts, assert_close, collective_calls, compiled, is_xla, run_ranks
 
 
@@ -25,11 +26,10 @@ def train_both(reference, group_size=None, max_norm=None, passes=1, replay=False
     optimizer, plain = grouped_adamw(model), grouped_adamw(reference)
     ddpx.shard_optimizer(optimizer, model, group_size)
 
-    traces = []
-    note_trace = traces.append
+    replays = []
 
     def step(model, optimizer, batches):
-        note_trace(batches[0].is_xla)
+        trace.on_replay(lambda: replays.append(None))
         optimizer.zero_grad()
         for batch in batches:
             (model(batch) - 1).square().mean().backward()
@@ -44,7 +44,7 @@ def train_both(reference, group_size=None, max_norm=None, passes=1, replay=False
         step(reference, plain, batches)
     if is_xla():
         assert (counts.compiles, counts.executions) == (1, 12)
-        assert sum(traces) <= 5 if replay else sum(traces) == 12
+        assert len(replays) >= 7 if replay else not replays
     assert_close(model.module.state_dict(), reference.state_dict())
     assert_close(optimizer.state_dict()["state"], plain.state_dict()["state"])
     held = [

@@ -55,7 +55,7 @@ def names_cuda(rank):
 
             return (checkpoint(body, x, use_reentrant=False) - target.clone()).square().mean()
 
-    for _, fitter in compare_with_ddp(Habits, lambda: [loader(32)], [TRACED, REPLAYED], 1)[1:]:
+    for _, fitter in compare_with_ddp(Habits, lambda: [loader(32)], [{}], 1)[1:]:
         report = fitter.strategy.report()
         assert len(report["graphs"]) == 1 and not report["graph_cuts"]
 
@@ -91,7 +91,7 @@ def draws_from_a_generator(rank):
             order = torch.randperm(len(x), device=x.device, **drawn)
             return super().loss((x[order], batch[1]))
 
-    for _, fitter in compare_with_ddp(Noisy, lambda: [loader(40)], [TRACED, REPLAYED], 1)[1:]:
+    for _, fitter in compare_with_ddp(Noisy, lambda: [loader(40)], [{}], 1)[1:]:
         report = fitter.strategy.report()
         assert len(report["graphs"]) == 1 and not report["graph_cuts"]
     with torch.inference_mode():

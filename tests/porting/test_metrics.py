@@ -58,7 +58,7 @@ def measures(rank):
     fits = compare_with_ddp(
         Measured,
         lambda: [loader(80), loader(32)],
-        [TRACED],
+        [TRACED, REPLAYED],
         options=lambda: {"max_epochs": 2},
         extra=lambda module: module.matrix,
     )
@@ -67,6 +67,7 @@ def measures(rank):
         assert not report["graph_cuts"]
         assert report["compiles"] - sum(graph["compiles"] for graph in report["graphs"]) <= 2
         assert all(graph["expected"] for graph in report["graphs"]), report["graphs"]
+    assert report["replayed_calls"] and not report["not_replayed"], report["not_replayed"]
 
 
 def test_default_metrics_give_ddps_values_with_no_cut_and_few_compiles():

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import ddpx
 from tests.harness import assert_close, compiled, init, run_ranks
-from tests.lightning.modules import REPLAYED, TRACED, Classifier, Evaluated, compare_with_ddp, loader, trainer
+from tests.lightning.modules import TRACED, Classifier, Evaluated, compare_with_ddp, loader, trainer
 
 
 def line_named_in(text):
@@ -40,7 +40,7 @@ def moves_slices(rank):
             self.history[-batch_idx] = logits.detach()[0]
             return F.cross_entropy(logits, labels) + (logits @ self.queue.clone()).mean()
 
-    for _, fitter in compare_with_ddp(Mixing, lambda: [loader(40)], [TRACED, REPLAYED], 1)[1:]:
+    for _, fitter in compare_with_ddp(Mixing, lambda: [loader(40)], [{}], 1)[1:]:
         _, second = fitter.strategy.report()["graphs"]
         assert "writes to a slice that moves" in second["reason"] and "self." in line_named_in(
             second["reason"]
@@ -165,7 +165,7 @@ def normalizes(rank):
             variance, _ = torch.var_mean(x)
             return F.cross_entropy(self((x - mean) / deviation), batch[1]) + variance
 
-    for _, fitter in compare_with_ddp(Normed, lambda: [loader(40)], [TRACED, REPLAYED], 1)[1:]:
+    for _, fitter in compare_with_ddp(Normed, lambda: [loader(40)], [{}], 1)[1:]:
         report = fitter.strategy.report()
         assert [graph["compiles"] for graph in report["graphs"]] == [1] and not report["graph_cuts"], report
 

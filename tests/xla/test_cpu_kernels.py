@@ -19,7 +19,8 @@ from tests.xla.against_eager import Case, case, check, kernels_in
 
 
 @pytest.fixture(autouse=True)
-def kernels(corrected) -> Iterator[None]:
+def kernels(corrected, monkeypatch) -> Iterator[None]:
+    monkeypatch.setattr(cpu_kernels.call, "_FEWEST_ELEMENTS", 0)
     cpu_kernels.kernels.keep()
     yield
     cpu_kernels.kernels.undo()

@@ -18,7 +18,7 @@ def main():
     parser.add_argument("--list", action="store_true", help="print the names, and train nothing")
     parser.add_argument("--seed", type=int, default=0, help="chooses the weights and the batches")
     parser.add_argument("--workers", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--no-replay", action="store_true", help="leave out the fit with replay=True")
+    parser.add_argument("--no-replay", action="store_true", help="train with replay=False")
     options = parser.parse_args()
     if unknown := [name for name in options.names if not fnmatch.filter(MODELS, name)]:
         parser.error(f"no model is named {', '.join(unknown)}. --list prints the names")
@@ -35,7 +35,7 @@ def main():
         outcomes[name] = outcome
         print(tally.line(name, outcome, time.monotonic() - start), flush=True)
     print(f"\n{tally.totals(outcomes)}")
-    missed = tally.missed_targets(list(outcomes.values()))
+    missed = tally.missed_targets(list(outcomes.values()), not options.no_replay)
     print("\n".join(["", *missed]) if missed else "\nAll targets are met.")
     return int(bool(missed))
 

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 from ddpx.nested import map_tensors
 from tests.lightning.modules import trainer
 
-# Three traces come before the first replay, and the last step is always traced.
-STEPS = 6
+# Up to five traces come before the first replay, and the last step is traced.
+STEPS = 7
 TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-6}
 # The norm of the first update, whatever the model's gradients are.
 _STRIDE = 0.01
@@ -78,9 +78,8 @@ def fit(task, batches, strategy, dtype):
     task = copy.deepcopy(task).to(dtype)
     batches = map_tensors(batches, lambda each: each.to(dtype) if each.is_floating_point() else each.clone())
     loaders = [DataLoader(part, batch_size=None) for part in (batches[:STEPS], batches[STEPS:])]
-    validates = strategy != {"replay": True}
     L.seed_everything(0, verbose=False)
-    fitter = trainer(strategy, 1, use_distributed_sampler=False, limit_val_batches=2 * validates)
+    fitter = trainer(strategy, 1, use_distributed_sampler=False, limit_val_batches=2)
     fitter.fit(task, *loaders)
     report = None if strategy == "auto" else fitter.strategy.report()
     return task.state_dict(), fitter.callback_metrics.get("loss"), report
@@ -121,12 +120,11 @@ def _overall_gap(task, ours, eager):
 
 def judge(specimen, seed=0, replay=True):
     task, batches = prepare(specimen, seed)
-    variants = [{}, {"replay": True}] if replay else [{}]
-    expected = fit(task, batches, "auto", torch.float32)
-    results = [fit(task, batches, variant, torch.float32) for variant in variants]
-    error, worst = max(_errors(task, result, expected, torch.float32) for result in results)
+    strategy = {} if replay else {"replay": False}
+    expected, result = (fit(task, batches, each, torch.float32) for each in ("auto", strategy))
+    error, worst = _errors(task, result, expected, torch.float32)
 
-    report = results[0][2]
+    report = result[2]
     graphs = report["graphs"]
     compiles = [
         sum(graph["compiles"] for graph in graphs if graph["name"].startswith(step))
@@ -136,19 +134,20 @@ def judge(specimen, seed=0, replay=True):
         "same",
         (*compiles, report["compiles"] - sum(compiles)),
         len(report["graph_cuts"]),
-        results[-1][2]["replayed_calls"] > 0,
+        report["replayed_calls"] > 0,
         error,
         [*report["graph_cuts"], *{f"{g['name']}: {g['reason']}" for g in graphs if not g["expected"]}],
     )
+    if replay and not outcome.replays:
+        outcome.notes.append(f"not replayed: {report['not_replayed']['training step']}")
     if error > 1:
         # One input of a ReLU that rounds to the other side of 0 moves a small batch's gradient by more than
         # the tolerance. In float64 that does not happen, and a wrong formula stays as wrong.
-        gap = max(_overall_gap(task, result[0], expected[0]) for result in results)
+        gap = _overall_gap(task, result[0], expected[0])
         outcome.notes.append(f"float32: {worst} is off by {error:.3g} tolerances, all weights by {gap:.2%}")
         outcome.verdict = "wrong"
-        # Replay must then agree with tracing, which alone is repeated.
-        if gap < _MOST_ROUNDING and _errors(task, results[-1], results[0], torch.float32)[0] <= 1:
-            expected, result = (fit(task, batches, strategy, torch.float64) for strategy in ("auto", {}))
+        if gap < _MOST_ROUNDING:
+            expected, result = (fit(task, batches, each, torch.float64) for each in ("auto", strategy))
             outcome.error, worst = _errors(task, result, expected, torch.float64)
             if outcome.error <= 1:
                 outcome.verdict = "same in float64"

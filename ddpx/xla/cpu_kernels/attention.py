@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpx.xla.cpu_kernels.call import call, differentiable_gradients, fill, like, supported
+from ddpx.xla.cpu_kernels.call import call, differentiable_gradients, fill, is_worth_a_call, like, supported
 from ddpx.xla.overrides import Override, widen
 
 aten = torch.ops.aten
@@ -109,6 +109,7 @@ def _attention(
     if (
         dropout_p != 0
         or not supported(query, key, value)
+        or not is_worth_a_call(query, key)
         or not query.dim() == key.dim() == 4
         or key.shape != value.shape
         or key.shape != (*query.shape[:2], key.shape[2], query.shape[3])

@@ -14,6 +14,7 @@ from ddpx.xla.overrides import widen
 
 Shape = Sequence[int]
 
+_FEWEST_ELEMENTS = 2**10
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
@@ -74,6 +75,11 @@ def supported(first: Tensor, *others: Tensor | None) -> bool:
         tensor is None or (tensor.device.type == "xla" and tensor.dtype == first.dtype and tensor.numel() > 0)
         for tensor in (first, *others)
     )
+
+
+def is_worth_a_call(*tensors: Tensor) -> bool:
+    """A call takes the GIL, which costs more than XLA takes for a few elements."""
+    return any(tensor.numel() >= _FEWEST_ELEMENTS for tensor in tensors)
 
 
 def differentiable_gradients(

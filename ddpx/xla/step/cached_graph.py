@@ -4,6 +4,7 @@ A replay's host time is spent here, mostly once for each tensor, so the loops ov
 """
 
 import collections
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -13,9 +14,13 @@ import torch_xla.core.xla_model as xm
 from ddpx.xla import lazy, reads
 
 _xla = torch_xla._XLAC
-_FUNCTIONALIZE = torch.DispatchKeySet(torch.DispatchKey.Functionalize)
 _donated: list[torch.Tensor] = []
 _traced_at_last_sync: int | None = None
+
+
+@functools.cache
+def _idle() -> torch.Tensor:
+    return lazy.value_of(lazy.upload([torch.zeros((), device="cpu")])[0])
 
 
 def compile(outputs: list[torch.Tensor], donated: Sequence[torch.Tensor]) -> bytes:
@@ -37,25 +42,30 @@ def compile(outputs: list[torch.Tensor], donated: Sequence[torch.Tensor]) -> byt
 def sync() -> None:
     """`torch_xla.sync`, less its walk over every live tensor if nothing was traced since the last one."""
     global _traced_at_last_sync
-    if _donated and lazy.traced_tensors() == _traced_at_last_sync:
-        reads.wait_for_last_launch(_donated[0])
+    if lazy.traced_tensors() == _traced_at_last_sync:
+        reads.wait_for_last_launch(_idle())
         xm._run_step_closures()
     else:
         _traced_at_last_sync = lazy.traced_tensors()
         torch_xla.sync()
 
 
-def run(graph: bytes, inputs: list[torch.Tensor], targets: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def run(
+    graph: bytes,
+    inputs: list[torch.Tensor],
+    targets: Sequence[torch.Tensor],
+    donated: Sequence[torch.Tensor] | None = None,
+) -> list[torch.Tensor]:
     """Launch a compiled graph, assign its first outputs to `targets`, and return the others.
 
+    `donated` are the buffers that it takes, if `targets` no longer hold them.
     Sync first: this waits, holding the GIL, for the launch before to end.
     """
-    # With this key excluded, outputs come as bare values, and most of them need no tensor around them.
-    with torch._C._ExcludeDispatchKeyGuard(_FUNCTIONALIZE):
+    with lazy.bare_results():  # Most outputs need no tensor around them.
         values = _xla._run_cached_graph(graph, inputs)
     lazy.count_as_untraced(values)
     # Freeing a donated buffer waits for the graph that took it, so keep them until the next launch.
-    _donated[:] = map(torch._from_functional_tensor, targets)
+    _donated[:] = map(torch._from_functional_tensor, targets) if donated is None else donated
     collections.deque(map(torch._functionalize_replace, targets, values), maxlen=0)
     collections.deque(map(torch._functionalize_commit_update, targets), maxlen=0)
     collections.deque(map(torch._functionalize_sync, targets), maxlen=0)  # type: ignore[attr-defined]

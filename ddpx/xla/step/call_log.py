@@ -65,6 +65,8 @@ class CallLog:
     def note(
         self, line: Callable[[], str], function: Any, args: Any, kwargs: dict[str, Any], result: Any
     ) -> None:
+        if getattr(function, "__self__", None) is torch._C.TensorBase.grad:
+            return  # The first step finds none, and that changes no graph.
         if isinstance(result, Tensor):
             kind: Any = result.shape, result.dtype, result.requires_grad
         elif function is Tensor.__setitem__ or (isinstance(result, tuple) and type(result) is not torch.Size):

@@ -34,7 +34,8 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             items = dict.items(value) if isinstance(value, dict) else enumerate(value)
             yield from ((f"{name}[{key!r}]", item) for key, item in items if isinstance(key, PLAIN))
     elif isinstance(attributes := getattr(value, "__dict__", None), dict):
-        attributes = attributes | attributes.get("_modules", {})
+        if isinstance(value, nn.Module):
+            attributes = attributes | dict(value._modules.items())
         yield from ((f"{name}.{key}", item) for key, item in attributes.items() if key[:1] != "_")
 
 

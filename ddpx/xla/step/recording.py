@@ -1,120 +1,205 @@
 """A compiled graph with all that is needed to run it again without the Python that traced it."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils import _pytree as pytree
+from torch import Tensor
 
-from ddpx.trace import Guard
-from ddpx.xla import lazy
-from ddpx.xla.step import cached_graph
-from ddpx.xla.step.python_state import PythonState
-
-
-@dataclass(frozen=True)
-class Source:
-    """Where to find a tensor at each replay."""
-
-    key: Hashable
-    name: str
-    get: Callable[[], Any]
-    set: Callable[[Any], None] | None = None
+from ddpx.xla import generator, lazy
+from ddpx.xla.observer.arguments import Arguments, tensor_kind
+from ddpx.xla.observer.memory import Memory
+from ddpx.xla.observer.numbers import Miss
+from ddpx.xla.observer.observation import Observation
+from ddpx.xla.observer.places import Guards, Obstacle, Place, holds, same
+from ddpx.xla.reads import TraceWithReads
+from ddpx.xla.step import cached_graph, effects
+from ddpx.xla.step.constants import Constants
+from ddpx.xla.step.launch import Launch
 
 
-@dataclass(frozen=True)
-class Output:
-    """Stands for the graph's output number `index` in the step's result."""
+class Changed(Miss):
+    def __init__(self, place: Place) -> None:
+        super().__init__(f"{place.name} keeps changing")
+        self.place = place
 
-    index: int
+
+class Match(NamedTuple):
+    """What the present call has in the places that a recording reads."""
+
+    tensors: list[Tensor]
+    numbers: list[Any]
 
 
-@dataclass(kw_only=True)
+def _pattern(keys: Any) -> list[int]:
+    """Which are equal to which."""
+    first: dict[Hashable, int] = {}
+    return list(map(first.setdefault, keys, itertools.count()))
+
+
 class Recording:
-    graph: bytes
-    inputs: list[Source]
-    # The inputs that Python made during the trace, such as scalars.
-    constants: list[torch.Tensor]
-    # The first outputs are the new values of these.
-    changed_in_place: list[Source]
-    replaced: list[tuple[Source, Output | None]]
-    result: list[Any]
-    result_structure: pytree.TreeSpec
-    python_state: PythonState
-    guards: list[Guard]
-    effects: list[Callable[[], None]]
-    # Reasons why this trace, though it can be launched once, must not be replayed.
-    obstacles: list[str] = field(default_factory=list)
+    def __init__(
+        self,
+        observation: Observation,
+        step: TraceWithReads,
+        launch: Launch,
+        arguments: Arguments,
+        result: Any,
+    ) -> None:
+        """Make it before the launch. It raises `Obstacle`."""
+        memory = observation.memory
+        assert memory is not None
+        self._graph, self._arguments, self._on_replay = launch.graph, arguments, observation.effects
+        builder = effects.Effects(observation, memory, launch, arguments)
+        self._result, self._effects = builder.build(result), builder.program
+        self._targets = list(map(builder.source_number, launch.targets))
+        self._pin_aliases(memory, launch)
+        self._feeds, self._draws = [make for _, make in step.feeds], [count for _, count in step.seeds]
+        self._bind_inputs(step, launch, builder.source_number, memory)
+        if observation.obstacle is not None:
+            raise Obstacle("returns what ddpx cannot follow")
+        self._uploads = range(len(self._kept), len(self._kept) + len(builder.uploads))
+        fed = {register: memory.numbers.values[register] for register in memory.numbers.fed}
+        self._constants = Constants(lazy.read_uploads([*self._kept, *builder.uploads]), fed)
+        self._numbers, self.draws_on_host = memory.numbers.program, memory.numbers.draws
+        self._unsettled, self._held, self._guards = memory.guards, observation.held, Guards([])
+        self._places = [source.place for source in memory.sources]
+        self._getters = [place.get for place in self._places]
+        self._identities = _pattern(id(source.before) for source in memory.sources)
+        self._replaced, self._taken = builder.replaced, sorted(builder.taken)
+        self._distinct = sorted(set(self._identities))
+        self._kinds = [memory.sources[i].kind for i in self._distinct]
+        self._storages = _pattern(memory.sources[i].before.storage for i in self._distinct)
 
-    def changes(self) -> list[str]:
-        """Why the present call may not be the one that was recorded. Empty if it is."""
-        for name, read, expected in self.guards:
-            try:
-                if read() != expected:
-                    return [f"{name} changed"]
-            except (LookupError, TypeError, RuntimeError):
-                return [f"{name} is gone"]
-        return self.python_state.changes()
+    @staticmethod
+    def _pin_aliases(memory: Memory, launch: Launch) -> None:
+        """How one view of a storage follows from a write to another is part of the graph."""
+        for target in launch.targets:
+            found = launch.inventory.find(target)
+            assert found is not None
+            used = [
+                each for each in launch.inventory.by_storage[found.storage] if id(each) in memory.source_of
+            ]
+            for each in used if len(used) > 1 else ():
+                if (tensor := each.reference()) is not None:
+                    memory.pin(tensor)
 
-    def prepare(self) -> Callable[[], Any]:
-        """Gather the inputs for a replay, and return the call that launches it."""
-        get_inputs, get_targets = self._getters
-        inputs = list(map(operator.call, get_inputs))
+    def _bind_inputs(
+        self, step: TraceWithReads, launch: Launch, number_of: Callable[[Tensor], int], memory: Memory
+    ) -> None:
+        """Each input is a place in the list of sources, then of fed values, then of constants."""
+        made = lazy.buffer_handles([tensor for tensor, _ in (*step.feeds, *step.seeds)])
+        numbers = {id(source): number for number, source in enumerate(memory.sources)}
+        picks: list[tuple[int, int]] = []
+        self._kept: list[Tensor] = []
+        for buffer, handle in zip(launch.inputs, launch.handles, strict=True):
+            sharing = launch.inventory.by_handle.get(handle, [])
+            used = [memory.source_of[id(each)] for each in sharing if id(each) in memory.source_of]
+            if handle in made:
+                picks.append((1, made.index(handle)))
+            elif len({source.before.storage for source in used}) > 1:
+                raise Obstacle("uses two tensors that share a buffer. Clone one")
+            elif used and id(used[0]) in numbers:
+                picks.append((0, numbers[id(used[0])]))
+            elif alive := [tensor for each in sharing if (tensor := each.reference()) is not None]:
+                picks.append((0, number_of(alive[0])))
+            elif sharing:
+                raise Obstacle("uses a tensor that ddpx cannot find again. Keep it in an attribute")
+            else:
+                picks.append((2, len(self._kept)))
+                self._kept.append(buffer)
+        for source in memory.sources:  # A stale view is computed from its base, which is then the input.
+            if source.before.handle is None and (view := source.before.reference()) is not None:
+                memory.pin(view)
+        starts = 0, len(memory.sources), len(memory.sources) + len(made)
+        self._inputs = [starts[part] + index for part, index in picks]
+
+    def settle(self) -> None:
+        """Call this once the step's patches are undone. Where one stood, expect what it stood in for."""
+        guards = self._unsettled
+        for index in itertools.compress(itertools.count(), self._held):
+            if not holds(place := guards[index][0], guards[index][1]):
+                guards[index] = place, place.get()
+        self._guards = Guards(guards)
+
+    @property
+    def holds_what_was_replaced(self) -> bool:
+        """After a miss. It would keep that container's tensors alive."""
+        return self._guards.missed_a_container
+
+    def match(self) -> Match:
+        """Raises `Miss` unless the step would now do what it did. It may draw from torch's generator."""
+        if (place := self._guards.miss()) is not None:
+            raise Changed(place)
+        try:
+            tensors = list(map(operator.call, self._getters))
+            distinct = list(map(tensors.__getitem__, self._distinct))
+            if list(map(tensor_kind, distinct)) != self._kinds:
+                kinds = zip(self._distinct, map(tensor_kind, distinct), self._kinds, strict=True)
+                raise Changed(self._places[next(i for i, now, then in kinds if now != then)])
+            if (
+                _pattern(map(id, tensors)) != self._identities
+                or _pattern(map(lazy.storage_of, distinct)) != self._storages
+            ):
+                raise Miss("which of its tensors are one keeps changing")
+            return Match(tensors, self._numbers.run({}))
+        except Miss:
+            raise
+        except Exception as error:  # The step itself will meet this, or pass it by.
+            raise Miss(f"a value that it reads is gone ({error!r})") from None
+
+    def prepare(self, match: Match, seed: int) -> Callable[[], Any]:
+        """Return the call that replays. Raises `Miss` if a number cannot be fed."""
+        constants = self._constants
+        linked = constants.linked(match.numbers)
+        values = constants.values.copy()
+        for index, value in zip(constants.links, linked, strict=True):
+            values[index] = value
+        fed = [
+            *map(operator.call, self._feeds),
+            *(generator.seed_after(seed, count) for count in self._draws),
+        ]
+        anew = [*(index for index in constants.links if index < len(self._kept)), *self._uploads]
+        uploaded, kept = lazy.upload([*fed, *map(values.__getitem__, anew)]), self._kept.copy()
+        kept += [None] * len(self._uploads)  # type: ignore[list-item]
+        for index, tensor in zip(anew, uploaded[len(fed) :], strict=True):
+            kept[index] = tensor
+        inputs = list(map([*match.tensors, *uploaded[: len(fed)], *kept].__getitem__, self._inputs))
         if any(lazy.pending(inputs)):  # A view whose base has changed.
             lazy.launch_pending()
             lazy.wait_for_device()
-        for effect in self.effects:
+        return functools.partial(self._replay, match, inputs, kept[len(self._kept) :])
+
+    def _replay(self, match: Match, inputs: list[Tensor], uploads: list[Tensor]) -> Any:
+        targets = list(map(match.tensors.__getitem__, self._targets))
+        taken = {number: match.tensors[number] for number in self._taken}
+        # The last step's gradients go first, or there would be two sets on the device.
+        match.tensors.clear()
+        for place in self._replaced:
+            place.put(None)  # type: ignore[misc]
+        outputs = cached_graph.run(self._graph, inputs, targets) if self._graph else []
+        torch._C._increment_version(targets)
+        for effect in self._on_replay:
             effect()
-        return functools.partial(self.launch, inputs, list(map(operator.call, get_targets)))
+        lists = taken, outputs, uploads, match.numbers, self._arguments.values
+        return self._effects.run(dict(enumerate(lists)))[self._result]
 
-    @functools.cached_property
-    def _getters(self) -> tuple[list[Callable[[], Any]], list[Callable[[], Any]]]:
-        return [source.get for source in self.inputs], [source.get for source in self.changed_in_place]
-
-    def launch(self, inputs: list[torch.Tensor], targets: list[torch.Tensor]) -> Any:
-        outputs = [*targets, *cached_graph.run(self.graph, inputs, targets)] if self.graph else []
-        for source, place in self.replaced:
-            assert source.set is not None
-            source.set(outputs[place.index] if place else None)
-        leaves = [outputs[leaf.index] if isinstance(leaf, Output) else leaf for leaf in self.result]
-        return pytree.tree_unflatten(leaves, self.result_structure)
-
-    @functools.cached_property
-    def constant_values(self) -> list[torch.Tensor]:
-        return lazy.download(self.constants)
-
-    def difference_from(self, earlier: "Recording") -> str | None:
-        """How this trace differs from an earlier one that should be the same."""
-        if self.graph != earlier.graph:
+    def learn_from(self, earlier: "Recording") -> str | None:
+        """How this trace differs from an earlier one that should be the same, if it does."""
+        if self._graph != earlier._graph:
             return "its graph changed"
-        for was, now in zip(earlier.inputs, self.inputs, strict=True):
-            if was.key != now.key:
-                return f"it reads {now.name} where it read {was.name}"
-        for old, new in zip(earlier.constant_values, self.constant_values, strict=True):
-            if not torch.equal(old.reshape(-1).view(torch.uint8), new.reshape(-1).view(torch.uint8)):
-                values = f" from {old.item():.8g} to {new.item():.8g}" if old.numel() == 1 else ""
-                return f"a Python value in its graph changed{values}"
-        if self._writes() != earlier._writes():
-            return "it stores its results elsewhere"
-        if self.result_structure != earlier.result_structure or not all(
-            map(_same, self.result, earlier.result)
-        ):
-            return "a Python value that it returns or logs changed"
-        return None
+        if self._wiring() != earlier._wiring():
+            return "it reads or writes other tensors"
+        if not same(self._outcome(), earlier._outcome()):
+            return "a Python value that it returns, stores or logs changed"
+        return self._constants.learn(earlier._constants)
 
-    def _writes(self) -> Any:
-        return [source.key for source in self.changed_in_place], [
-            (s.key, place) for s, place in self.replaced
-        ]
+    def _wiring(self) -> Any:
+        keys = [place.key for place in self._places]
+        return keys, self._inputs, self._targets, self._draws, len(self._feeds), len(self._on_replay)
 
-
-def _same(one: Any, other: Any) -> bool:
-    if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
-        return torch.equal(one, other)
-    try:
-        return one is other or (type(one) is type(other) and bool(one == other))
-    except (ValueError, RuntimeError):
-        return False
+    def _outcome(self) -> Any:
+        return tuple(self._effects.calls), tuple(self._effects.registers), self._result

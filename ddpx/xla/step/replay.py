@@ -1,85 +1,122 @@
-"""Decide for each call whether a recording may stand in for the step's Python."""
+"""Decide for each call whether to replay it, to observe it, or only to trace it."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
 
-from ddpx.errors import DDPXError
-from ddpx.xla.step.recording import Recording
+import torch
 
-_TRACES_TO_TRUST = 3
-_LONGEST_INTERVAL = 1024
-_MAX_SIGNATURES, _MAX_VARIANTS = 64, 8
+from ddpx.xla.observer.numbers import Changing, Miss
+from ddpx.xla.step.recording import Changed, Recording
+
+FIRST_CHECK = 256
+_MOST_KINDS, _MOST_VARIANTS, _MOST_SUSPECTS = 64, 8, 64
+# It takes three traces to see a number change, follow it, and confirm that.
+_BURST, _FREE_BURSTS, _LONGEST_REST = 3, 2, 1024
+
+
+@dataclass(eq=False)
+class Variant:
+    """The calls of one kind that find the same values in all that the step reads."""
+
+    recording: Recording
+    # Whether a second trace has confirmed it.
+    is_trusted: bool = False
+    interval: int = 0
+    replays: int = 0
 
 
 @dataclass
-class Variant:
-    """The calls that share their arguments' signature and all the Python state that ddpx can see."""
+class Kind:
+    """The calls whose arguments have one form."""
 
-    recording: Recording
-    interval: int
-    agreeing_traces: int = 1
-    replays_since_check: int = 0
-    # Set when two traces differed for no visible reason. Such a variant is traced from then on.
-    instability: str | None = None
-
-    @property
-    def may_replay(self) -> bool:
-        is_trusted = self.agreeing_traces >= _TRACES_TO_TRUST and not self.instability
-        return is_trusted and not self.recording.obstacles and self.replays_since_check < self.interval
+    variants: list[Variant] = field(default_factory=list)
+    # Observed traces that no replay has paid for, and the calls until the next one.
+    debt: int = 0
+    rest: int = 0
+    traces_in_a_row: int = 0
+    # Why the latest observed call was not replayed.
+    reason: str = "it has not had arguments of these shapes and types often enough"
+    has_failed_a_check: bool = False
 
 
 class Recordings:
-    def __init__(self, name: str, first_interval: int) -> None:
-        self._name, self._first_interval = name, first_interval
-        self._variants: OrderedDict[Hashable, list[Variant]] = OrderedDict()
-        # Why the latest traced call was not replayed.
-        self.reason = ""
+    def __init__(self) -> None:
+        self.changing = Changing()
+        self.suspects: dict[Hashable, str] = {}
+        self._kinds: OrderedDict[Hashable, Kind] = OrderedDict()
 
-    def find(self, key: Hashable) -> Variant | None:
-        variants = self._variants.get(key, [])
-        reason = "its arguments keep changing"
-        for position, variant in enumerate(variants):
-            if not (changes := variant.recording.changes()):
-                variants.insert(0, variants.pop(position))
-                self._variants.move_to_end(key)
-                return variant
-            if position == 0:
-                reason = changes[0]
-        self.reason = reason
-        return None
+    def kind(self, key: Hashable) -> Kind:
+        if (kind := self._kinds.get(key)) is None:
+            # Where forms seldom come back, only those that do are worth observing.
+            kind = self._kinds[key] = Kind(rest=len(self._kinds) >= _MOST_KINDS // 4)
+            if len(self._kinds) > _MOST_KINDS:
+                self._kinds.popitem(last=False)
+        self._kinds.move_to_end(key)
+        return kind
 
-    def check(
-        self, key: Hashable, variant: Variant | None, recording: Recording | None, obstacles: list[str]
-    ) -> None:
-        """Take in a new trace. Raise if it shows that the replays since the last one may have been wrong."""
-        if obstacles := (recording.obstacles if recording else obstacles):
-            self.reason = f"it {obstacles[0]}"
+    def find(self, kind: Kind, seed: int) -> tuple[Variant | None, Callable[[], Any] | None]:
+        """The variant that this call belongs to, and the call that replays it if it may be."""
+        for position, variant in enumerate(list(kind.variants)):
+            if kind.rest and not variant.is_trusted:
+                continue
+            recording, match = variant.recording, None
+            state = torch.default_generator.get_state() if recording.draws_on_host else None
+            try:
+                match = recording.match()
+                if variant.is_trusted and variant.replays < variant.interval:
+                    replay = recording.prepare(match, seed)
+                    variant.replays, kind.debt, kind.traces_in_a_row = (
+                        variant.replays + 1,
+                        max(kind.debt - 1, 0),
+                        0,
+                    )
+                    return variant, replay
+            except Miss as miss:
+                if position == 0:
+                    kind.reason = self._explain(miss)
+                if match is not None:
+                    variant.replays = 0  # It is about to learn of a number, not to be checked.
+                elif isinstance(miss, Changed) and recording.holds_what_was_replaced:
+                    kind.variants.remove(variant)
+            if state is not None:
+                torch.default_generator.set_state(state)
+            if match is not None:
+                return variant, None
+        return None, None
+
+    def _explain(self, miss: Miss) -> str:
+        if not isinstance(miss, Changed):
+            return str(miss)
+        line = self.suspects.setdefault(miss.place.key, "")
+        if len(self.suspects) > _MOST_SUSPECTS:
+            del self.suspects[next(iter(self.suspects))]
+        cure = "Keep it as it is, or pass it in as a tensor on the device"
+        return f"{line or 'it'} reads {miss.place.name}, which keeps changing. {cure}"
+
+    def should_observe(self, kind: Kind) -> bool:
+        kind.traces_in_a_row += 1
+        if kind.rest or kind.has_failed_a_check:
+            kind.rest = max(kind.rest - 1, 0)
+            return False
+        kind.debt += 1
+        if kind.debt >= _FREE_BURSTS * _BURST and not kind.debt % _BURST:
+            kind.rest = min(4 ** (kind.debt // _BURST), _LONGEST_REST)
+        return True
+
+    def take(self, kind: Kind, variant: Variant | None, recording: Recording) -> str | None:
+        """Return how it differs from the recording that was replayed in its place, which should never be."""
         if variant is None:
-            if recording is not None:
-                others = self._variants.pop(key, [])
-                # The first step has no gradients to clear yet, but its trace can still vouch for the second.
-                is_seconded = bool(others) and recording.difference_from(others[0].recording) is None
-                variant = Variant(recording, self._first_interval, agreeing_traces=1 + is_seconded)
-                self._variants[key] = [variant, *others][:_MAX_VARIANTS]
-                if len(self._variants) > _MAX_SIGNATURES:
-                    self._variants.popitem(last=False)
-            return
-        if variant.recording.obstacles:
-            variant.recording, variant.agreeing_traces = recording or variant.recording, 1
-            return
-        if not variant.instability:
-            variant.instability = recording.difference_from(variant.recording) if recording else self.reason
-        if variant.instability and variant.replays_since_check:
-            replays, variant.replays_since_check = variant.replays_since_check, 0
-            raise DDPXError(
-                f"The {self._name} depends on Python state that replay could not see: {variant.instability}. "
-                f"Up to {replays} replayed calls may have used the old state. Pass the value in as a tensor, "
-                "keep it as an attribute of the model, or set replay=False."
-            )
-        self.reason = variant.instability or self.reason
-        if variant.replays_since_check >= variant.interval:
-            variant.interval = min(2 * variant.interval, _LONGEST_INTERVAL)
-        variant.recording = recording or variant.recording
-        variant.agreeing_traces += 1
-        variant.replays_since_check = 0
+            kind.variants[:] = [Variant(recording), *kind.variants][:_MOST_VARIANTS]
+            return None
+        difference = recording.learn_from(variant.recording)
+        was_a_check = variant.is_trusted and variant.replays >= variant.interval
+        if difference is not None:
+            kind.reason = f"{difference}, for a cause that ddpx cannot see"
+        if difference is not None and was_a_check:
+            kind.variants, kind.has_failed_a_check = [], True
+            return difference
+        variant.interval = 4 * variant.interval if was_a_check else variant.interval or FIRST_CHECK
+        variant.recording, variant.is_trusted, variant.replays = recording, difference is None, 0
+        return None

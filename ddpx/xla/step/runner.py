@@ -5,7 +5,7 @@ import gc
 import re
 import sys
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,25 +15,34 @@ import torch_xla
 
 from ddpx import trace
 from ddpx.backend import Call, Step
+from ddpx.errors import DDPXError
 from ddpx.host import frames, processes
 from ddpx.libraries import torch_transformer
 from ddpx.nested import named_leaves
 from ddpx.xla import generator, lazy, reads
 from ddpx.xla.devices.base import Device
 from ddpx.xla.live_tensors import live_tensors
-from ddpx.xla.step import arguments as argument_tools
+from ddpx.xla.observer import ambient
+from ddpx.xla.observer.arguments import Arguments
+from ddpx.xla.observer.memory import is_device_tensor
+from ddpx.xla.observer.observation import Observation
+from ddpx.xla.observer.places import Obstacle
 from ddpx.xla.step import cached_graph
-from ddpx.xla.step.arguments import PLAIN, Signature
+from ddpx.xla.step.arguments import Signature, signature_of
 from ddpx.xla.step.call_log import CallLog
 from ddpx.xla.step.explain import Traced, compile_clock, describe_read, describe_recompile
+from ddpx.xla.step.inventory import Inventory
+from ddpx.xla.step.launch import Launch
 from ddpx.xla.step.moving_slices import MovingSlices
 from ddpx.xla.step.public_values import public_values
-from ddpx.xla.step.python_state import PythonState, is_device_tensor
-from ddpx.xla.step.recorder import Recorder
-from ddpx.xla.step.replay import Recordings, Variant
+from ddpx.xla.step.recording import Recording
+from ddpx.xla.step.replay import Kind, Recordings, Variant
+from ddpx.xla.step.survivors import NeedsSync, noting_hidden_holders, survivors
 from ddpx.xla.torch_patches import autocast_regions, calls
 
-_TRACES_BEFORE_NOTICE = 16
+_TRACES_BEFORE_NOTICE, _OF_ONE_KIND = 16, 8
+# torch_xla forgets an executable after 2,048 others, and a recording is of no use without it.
+_COMPILES_TO_FORGET = 1024
 # For a rank that reads nothing from its device.
 _CALLS_BETWEEN_VALUE_CHECKS = 100
 
@@ -41,7 +50,8 @@ _CALLS_BETWEEN_VALUE_CHECKS = 100
 @dataclass(kw_only=True)
 class StepRunner(Step):
     device: Device
-    _leaves: dict[str, Any] = field(default_factory=dict)
+    _arguments: Arguments = field(default_factory=Arguments)
+    _recordings: Recordings = field(default_factory=Recordings)
     _compiled: dict[str, Traced] = field(default_factory=dict)
     _dumped: set[bytes] = field(default_factory=set)
     _log: CallLog = field(default_factory=CallLog)
@@ -50,12 +60,11 @@ class StepRunner(Step):
     _calls: int = 0
 
     def __post_init__(self) -> None:
-        self._recordings = Recordings(self.name, self.replays_before_first_check)
         self._file_name = "_".join(re.findall(r"\w+", self.name))
 
     def run(self, call: Call) -> Any:
         if lazy.in_compiled_step():
-            return call.function()
+            return call.run()
         # The seed is set here, and not by each sync, so that tracing and replay draw the same numbers.
         with autocast_regions.of_the_caller(), generator.stream_of_a_step() as seed, calls.seen(False):
             result, checks = self._run(call, seed)
@@ -68,63 +77,113 @@ class StepRunner(Step):
         if self._calls % _CALLS_BETWEEN_VALUE_CHECKS == 0:
             with self._timed("device_wait"):
                 reads.check_values()
-        # One dictionary for all calls: recordings look their inputs up in it.
-        self._leaves.update(named_leaves(call.arguments))
+        with self._timed("device_wait"):
+            cached_graph.sync()
         try:
-            signature = argument_tools.signature_of(self._leaves)
-            precision = torch.is_autocast_enabled("xla") and torch.get_autocast_dtype("xla")
-            key, variant = (call.phase, signature, torch.is_grad_enabled(), precision), None
-            if self.replay:
-                with self._timed("device_wait"):
-                    cached_graph.sync()
-                variant = self._recordings.find(key)
-            if variant is not None and variant.may_replay and not call.must_trace:
-                return self._replay(variant, seed)
-            return self._trace(call, signature, key, variant, seed)
+            return self._replay_or_trace(call, seed) if self.replay else self._trace(call, seed)[0]
         finally:
-            self._leaves.clear()
+            self._arguments.values.clear()
 
-    def _replay(self, variant: Variant, seed: int) -> Any:
-        lazy.set_seed(seed)
-        launch = variant.recording.prepare()
-        self._wait_for_room()
-        variant.replays_since_check += 1
-        self.journal.calls["replayed"] += 1
-        self._traces_in_a_row = 0
+    def _replay_or_trace(self, call: Call, seed: int) -> Any:
+        obstacle, settings, recordings = ambient.obstacle(), ambient.settings(), self._recordings
         # A launch makes an object for each output before it frees the old ones, which looks like growth.
-        with _collector_paused(), processes.interrupts_deferred():
-            return launch()
+        with torch._C.DisableTorchFunction(), _collector_paused():
+            form = self._arguments.take({**call.arguments, **call.context})
+            key: Hashable = call.phase, call.form, form, settings, lazy.compiles() // _COMPILES_TO_FORGET
+            kind = recordings.kind(key)
+            variant, replay = (None, None) if obstacle else recordings.find(kind, seed)
+            if replay is not None:
+                self._wait_for_room()
+                self.journal.calls["replayed"] += 1
+                self.journal.not_replayed.pop(self.name, None)
+                self._traces_in_a_row = 0
+                with processes.interrupts_deferred():
+                    return replay()
+        should_observe = recordings.should_observe(kind) and not obstacle
+        result, outcome = self._trace(call, seed, should_observe)
+        self._take(kind, variant, obstacle or outcome)
+        return result
+
+    def _take(self, kind: Kind, variant: Variant | None, outcome: Recording | str | None) -> None:
+        replays = variant.replays if variant else 0
+        if isinstance(outcome, str):
+            kind.reason = outcome
+        elif outcome is not None and (difference := self._recordings.take(kind, variant, outcome)):
+            message = (
+                f"The {self.name} depends on state that replay could not see: {difference}. Up to {replays} "
+                "replayed calls may have used the old state. Please report this, and set replay=False."
+            )
+            if self.replay is True:
+                raise DDPXError(message)
+            self.journal.say_once(message)
+        self._traces_in_a_row += 1
+        if self._traces_in_a_row == self._calls:
+            self.journal.not_replayed[self.name] = kind.reason
+        if kind.traces_in_a_row == _OF_ONE_KIND or self._traces_in_a_row == _TRACES_BEFORE_NOTICE:
+            notice = f"The {self.name} is being traced, not replayed"
+            self.journal.say_once(f"{notice}: {kind.reason}.", notice)
 
     def _trace(
-        self, call: Call, signature: Signature, key: Hashable, variant: Variant | None, seed: int
-    ) -> Any:
+        self, call: Call, seed: int, should_observe: bool = False
+    ) -> tuple[Any, Recording | str | None]:
+        """The result, and if it was observed, its recording or why there is none."""
+        signature = signature_of(named_leaves(call.arguments))
         if self.journal.speaks:
             compile_clock().step_name = self.name
         try:
-            with torch_xla.compile(name=self._file_name), _launching_nothing_on_error():
-                lazy.set_seed(seed)
+            with torch_xla.compile(name=self._file_name), _launching_nothing_on_error(), _collector_paused():
                 compiles, compile_seconds = lazy.compiles(), lazy.compile_seconds()
                 step = reads.TraceWithReads()
-                with _without_surprise_outputs():
-                    result = (
-                        self._record(call, step, key, variant)
-                        if self.replay
-                        else self._run_python(call, step)
-                    )
-                self._wait_for_room()
+                result, outcome = self._trace_and_launch(call, step, seed, should_observe)
         finally:
             if self.journal.speaks:
                 compile_clock().step_name = None
+        if isinstance(outcome, Recording):
+            with torch._C.DisableTorchFunction():
+                outcome.settle()
         self.journal.calls["traced"] += 1
         if count := lazy.compiles() - compiles:
             self._explain(call, signature, step, count, lazy.compile_seconds() - compile_seconds)
         elif call.phase not in self._compiled:  # An earlier run in this process compiled it.
             self._compiled[call.phase] = Traced(signature, public_values(self.roots, self.opaque), self._log)
-        return result
+        return result, outcome
 
-    def _run_python(
-        self, call: Call, step: reads.TraceWithReads, run: Callable[..., Any] | None = None
-    ) -> Any:
+    def _trace_and_launch(
+        self, call: Call, step: reads.TraceWithReads, seed: int, should_observe: bool
+    ) -> tuple[Any, Recording | str | None]:
+        with self._timed("trace"), torch._C.DisableTorchFunction():
+            inventory, recordings = Inventory(live_tensors()), self._recordings
+            step.on_state = lambda value: inventory.add_uploaded(value) if is_device_tensor(value) else None
+            step.seed, step.seeds = seed, [(generator.start_at(seed), 0)]
+            observation = None
+            if should_observe:
+                step.observer = observation = Observation(
+                    self._arguments, recordings.changing, inventory.find, step.line, recordings.suspects
+                )
+        result = self._run_python(call, step, observation)
+        outcome: Recording | str | None = observation.obstacle if observation else None
+        try:
+            with torch._C.DisableTorchFunction():
+                launch = _compiled(step, inventory)
+                if observation is not None and outcome is None:
+                    try:
+                        outcome = Recording(observation, step, launch, self._arguments, result)
+                    except Obstacle as obstacle:
+                        outcome = observation.obstacle or f"it {obstacle}"
+                self._wait_for_room()
+                with processes.interrupts_deferred():
+                    launch.run()
+                    reads.access.skip_next_launch = True
+        except NeedsSync as reason:
+            outcome = (outcome or f"it {reason}") if observation else None
+            self._wait_for_room()
+        finally:
+            if observation is not None:
+                observation.close()
+            step.observer, step.on_state = trace.Observer(), trace.Trace.on_state
+        return result, outcome
+
+    def _run_python(self, call: Call, step: reads.TraceWithReads, observation: Observation | None) -> Any:
         self._log = log = CallLog()
 
         def make_call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -133,48 +192,28 @@ class StepRunner(Step):
                 log.note(step.line, function, args, kwargs, result)
             return result
 
-        def function() -> Any:
-            step.outermost = sys._getframe()
-            self._slices.start_trace()
-            try:
-                with calls.made_by(make_call):
-                    return call.function(), step.checks
-            finally:
-                step.outermost = None
-                self._slices.end_trace()
-
-        with (
-            self._timed("trace"),
-            trace.tracing(step),
-            torch_transformer.without_shortcuts.applied(),
-        ):
-            result = run(function) if run else function()
+        step.outermost = sys._getframe()
+        self._slices.start_trace()
+        try:
+            with (
+                self._timed("trace"),
+                trace.tracing(step),
+                torch_transformer.without_shortcuts.applied(),
+                noting_hidden_holders.applied(),
+                calls.made_by(make_call),
+                observation.following(step) if observation else contextlib.nullcontext(),
+            ):
+                given = self._arguments.named() if observation else {**call.arguments, **call.context}
+                result = call.function(given)
+        finally:
+            step.outermost = None
+            self._slices.end_trace()
         for read in step.reads:
             if read.cuts_graph or read.fallback_op:
                 self.journal.note_cut(f"In the {self.name}, {describe_read(read)}")
         if self.hlo_dir is not None:
             self._dump_graph(self.hlo_dir)
-        return result
-
-    def _record(self, call: Call, step: reads.TraceWithReads, key: Hashable, variant: Variant | None) -> Any:
-        with self._timed("device_wait"):
-            lazy.wait_for_device()
-        objects = {name: leaf for name, leaf in self._leaves.items() if not isinstance(leaf, PLAIN)}
-        for name, leaf in objects.items():
-            if not is_device_tensor(leaf) and hasattr(leaf, "__array__"):
-                step.obstacles.append(f"takes {name} on the host. Move it to the device first")
-        recorder = Recorder(step, self._leaves, PythonState(self.roots | objects, self.opaque))
-        self._run_python(call, step, recorder.run)
-        recording, launch = recorder.finish() or (None, lambda: recorder.result)
-        with processes.interrupts_deferred():
-            result = launch()
-        self._recordings.check(key, variant, recording, step.obstacles)
-        self._traces_in_a_row += not call.must_trace
-        if self._traces_in_a_row == _TRACES_BEFORE_NOTICE:
-            self.journal.say_once(
-                f"The {self.name} is being traced, not replayed: {self._recordings.reason}."
-            )
-        return result
+        return result, step.checks
 
     def _wait_for_room(self) -> None:
         if not self.device.queues_steps:
@@ -228,12 +267,13 @@ def _launching_nothing_on_error() -> Iterator[None]:
         raise
 
 
-@contextlib.contextmanager
-def _without_surprise_outputs() -> Iterator[None]:
-    """Every live tensor is an output of the graph, so garbage collected at odd times recompiles it."""
-    with _collector_paused():
-        yield
-        gc.collect(0)
+def _compiled(step: reads.TraceWithReads, inventory: Inventory) -> Launch:
+    if step.was_cut or step.runs_script or reads.access.intercept is not None:
+        step.spent.clear()
+        gc.collect(1)  # Garbage would be among the graph's outputs.
+        raise NeedsSync("runs a TorchScript module, which ddpx cannot see into. Use the original")
+    (launch := Launch(inventory)).compile(survivors(step, inventory))
+    return launch
 
 
 @contextlib.contextmanager

@@ -41,7 +41,7 @@ def drawing(func: Any) -> Any:
 
 
 def _draw(func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    trace.prevent_replay("draws from a torch.Generator")
+    trace.prevent_replay("draws from a torch.Generator. Leave `generator` out")
     if _is_xla(kwargs.get("device")):
         return _uploaded(func(*args, **kwargs | {"device": "cpu"}))
     has_other_tensors = any(isinstance(value, Tensor) for value in (*args[1:], *kwargs.values()))

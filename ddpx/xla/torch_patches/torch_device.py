@@ -10,7 +10,7 @@ import torch.utils.checkpoint
 
 from ddpx.membership.identity import Placement
 from ddpx.patches import Changes, Span, patch
-from ddpx.xla import lazy
+from ddpx.xla import generator, lazy
 
 
 def _get_rng_state(device: Any = None) -> torch.Tensor:
@@ -18,7 +18,7 @@ def _get_rng_state(device: Any = None) -> torch.Tensor:
 
 
 def _set_rng_state(state: torch.Tensor, device: Any = None) -> None:
-    lazy.set_seed(int(state.item()))
+    generator.restore(generator.state()._replace(seed=int(state.item())))
 
 
 def _behind_barrier(values: Any) -> list[Any]:

@@ -1,0 +1,1 @@
+"""Follow a step's Python, instruction by instruction, and account for all that it reads and does."""
