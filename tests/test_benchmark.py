@@ -34,7 +34,7 @@ def test_targets_are_judged_on_medians_in_the_right_direction() -> None:
     ours = [run("ddpx-replay", step_ms) for step_ms in (9, 10, 50)]
     text = report.speed([*ours, run("lightning-xla", 30), run("ddp", 20), run("ddp-compile", 12)])
     assert "3.00 (≥ 2.5) pass" in row(text, "Steps a second ÷ `lightning-xla`")
-    assert "0.33 (≤ 0.3) **miss**" in row(text, "Host time")
+    assert "0.33 (≤ 0.2) **miss**" in row(text, "Host time")
     assert "1.20 (≥ 1.25) **miss**" in row(text, "Aim")
     assert "not run" in row(text, "Steps a second ÷ `ddp`")
     assert "| 3 | 10 (9 to 50) |" in row(text, "`ddpx-replay` |")
@@ -64,7 +64,7 @@ def test_growth_and_scaling_are_judged() -> None:
     )
     text = report.scaling([few, many])
     assert "9.0 (≤ 10) pass" in row(text, "Setup")
-    assert "12.0 (≤ 10) **miss**" in row(text, "Host")
+    assert "12.0 (≤ 3) **miss**" in row(text, "Host")
 
 
 def test_a_short_run_writes_its_tables_and_agrees_with_ddp(tmp_path: Path) -> None:

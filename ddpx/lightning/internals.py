@@ -5,12 +5,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
 from hydra.core.hydra_config import HydraConfig
 from lightning.fabric.strategies.launchers.subprocess_script import (
     _basic_subprocess_cmd,
     _hydra_subprocess_cmd,
 )
-from lightning.fabric.utilities import imports
+from lightning.fabric.utilities import imports, move_data_to_device
+from lightning.pytorch.callbacks import DeviceStatsMonitor
+from lightning.pytorch.loops.fetchers import _DataFetcherWrapper
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.strategies.launchers.launcher import _Launcher
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
@@ -62,6 +65,22 @@ def is_in_validation(checkpoint: dict[str, Any]) -> bool:
     """Whether it was saved in a validation step, which Lightning takes as a validation to run on resuming."""
     batches = _validation_progress(checkpoint).get("total")
     return batches is not None and batches["processed"] == batches["started"] - 1
+
+
+class _FetchingToDevice(_DataFetcherWrapper):
+    device: torch.device
+
+    def __next__(self) -> Any:
+        batch, *indexes = super().__next__()
+        return move_data_to_device(batch, self.device), *indexes
+
+
+def fetching_to(device: torch.device, batch: Any) -> Any:
+    """If `batch` is a `dataloader_iter`, one whose batches need no moving, as under `ddp` on a CPU."""
+    if not isinstance(batch, _DataFetcherWrapper) or device.type != "xla":
+        return batch
+    (fetching := _FetchingToDevice(batch.data_fetcher)).device = device
+    return fetching
 
 
 class Loops:
@@ -171,6 +190,12 @@ class Loops:
     @property
     def active_results(self) -> Any:
         return self.trainer._results
+
+    def heed_monitors_without_cpu_stats(self) -> None:
+        """On a CPU those log nothing, but they go by the device's type, which is "xla"."""
+        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, DeviceStatsMonitor) and callback._cpu_stats is False:
+                self.replace(callback, "_get_and_log_device_stats", lambda *_: None)
 
     def use_results(self, make: Callable[[bool], _ResultCollection]) -> None:
         for loop in (self._epoch, *self._evaluating):

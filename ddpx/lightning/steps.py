@@ -18,7 +18,7 @@ from ddpx import trace
 from ddpx.backend import Call, Replay, Reshaping, Step
 from ddpx.collectives.group import Group
 from ddpx.journal import Journal
-from ddpx.lightning.internals import Loops
+from ddpx.lightning.internals import Loops, fetching_to
 from ddpx.lightning.padding import Buckets
 from ddpx.lightning.results import DeferredResults
 from ddpx.lightning.shares import Shares
@@ -66,6 +66,8 @@ class Steps:
         loops.around_optimization(self._train)
         self._shares = Shares(loops, group, journal)
         loops.evaluate_without_inference_mode()
+        if group.backend.kind == "cpu":
+            loops.heed_monitors_without_cpu_stats()
         loops.use_results(functools.partial(DeferredResults, group=group, syncing=self._shares.logging))
         if (bar := self._trainer.progress_bar_callback) is not None:
             self._bar_metrics: tuple[float, Any] = (0.0, None)
@@ -94,7 +96,10 @@ class Steps:
             (False, False): "ends an accumulation",
         }[is_first, is_accumulating]
         is_last = trainer.is_last_batch
-        inputs = {name: value for name, value in arguments.items() if name != "batch_idx"}
+        device = self._group.backend.device
+        inputs = {
+            name: fetching_to(device, value) for name, value in arguments.items() if name != "batch_idx"
+        }
         self._journal.calls["samples"] += _samples(inputs) * self._group.size
         call = Call(
             function=step,
@@ -119,7 +124,7 @@ class Steps:
 
     def evaluate(self, name: str, step: Callable[..., Any], *args: Any) -> Any:
         """`args` are an iterator, or a batch and then its index and its loader's if the step takes them."""
-        batch, *indexes = args
+        batch, indexes = fetching_to(self._group.backend.device, args[0]), args[1:]
         loader = indexes[1] if len(indexes) > 1 else 0
         batch_idx = indexes[0] if indexes else self._loops.evaluation_batch_idx
         remaining = self._loops.evaluation_batch_counts()[loader] - batch_idx - 1

@@ -132,7 +132,7 @@ def takes_an_iterator(rank):
 
         def validation_step(self, dataloader_iter):
             batch, *_ = next(dataloader_iter)
-            self.log("val_loss", self.loss([each.to(self.device) for each in batch]), batch_size=4)
+            self.log("val_loss", self.loss(batch), batch_size=4)
 
         def log(self, *args, **options):
             super().log(*args, **options | {"batch_size": 4})
@@ -176,6 +176,12 @@ def fails_as_lightning_does(rank):
     logger, monitor = L.pytorch.loggers.CSVLogger("."), L.pytorch.callbacks.DeviceStatsMonitor()
     trainer(TRACED, 1, logger=logger, callbacks=[monitor], log_every_n_steps=1).fit(Classifier(), loader(8))
     assert "on_train_batch_end/cpu_vm_percent" in Path(logger.log_dir, "metrics.csv").read_text()
+    logger, monitor = (
+        L.pytorch.loggers.CSVLogger("."),
+        L.pytorch.callbacks.DeviceStatsMonitor(cpu_stats=False),
+    )
+    trainer(TRACED, 1, logger=logger, callbacks=[monitor], log_every_n_steps=1).fit(Classifier(), loader(8))
+    assert "cpu_vm_percent" not in Path(logger.log_dir, "metrics.csv").read_text()
 
 
 @pytest.mark.contract

@@ -60,10 +60,11 @@ def interrupting(name, at):
 def interrupted(_):
     device = ddpx.init()
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    # The sync before a trace, the one that compiles it, and a replay's launch.
+    # The sync before a trace, its compile, its launch, and a replay's launch.
     for name, at, replay in (
         ("_xla_step_marker", 1, False),
-        ("_xla_step_marker", 2, False),
+        ("_xla_warm_up_cache", 1, False),
+        ("_run_cached_graph", 1, False),
         ("_run_cached_graph", 5, True),
     ):
         eager = nn.Linear(2, 2)
@@ -83,7 +84,7 @@ def interrupted(_):
                 done += 1
         assert not lazy.in_compiled_step()
         step(model, x)
-        for _ in range(done + 1 + (at > 1)):
+        for _ in range(done + 1 + (name != "_xla_step_marker")):
             train(eager, torch.ones(2))
         assert_close(model.state_dict(), eager.state_dict())
 
