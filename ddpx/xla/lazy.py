@@ -58,6 +58,10 @@ def follow_matmul_precision() -> None:
     _xla._xla_set_mat_mul_precision("default" if precision == "medium" else precision)
 
 
+def matmul_precision() -> str:
+    return _xla._xla_get_mat_mul_precision()
+
+
 def upload(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Copy CPU tensors to the device now. Each gets a buffer of its own, and no graph runs."""
     plain = [tensor.detach().contiguous() for tensor in tensors]

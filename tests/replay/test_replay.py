@@ -6,6 +6,7 @@ import logging
 import random
 import sys
 import types
+import weakref
 
 import coverage
 import lightning as L
@@ -213,6 +214,21 @@ def speaking(rank):
 
 def test_a_step_that_is_not_replayed_names_its_line_once():
     run_ranks(speaking, 1)
+
+
+def forgetting(rank):
+    x, layers = torch.ones(2).to(device := ddpx.init()), [nn.Linear(2, 2).to(device)]
+    step, first = ddpx.compile(torch.no_grad()(lambda x: layers[0](x))), weakref.ref(layers[0])
+    for index in range(270):
+        if index == 5:
+            layers[0] = nn.Linear(2, 2).to(device)
+        step(x)
+    gc.collect()
+    assert first() is None
+
+
+def test_a_recording_that_is_not_used_lets_go_of_what_it_read():
+    run_ranks(forgetting, 1)
 
 
 def unfinished(rank):

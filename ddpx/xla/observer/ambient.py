@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._device import DeviceContext
 
+from ddpx.xla import lazy
 from ddpx.xla.observer import cpython
 
 _C = torch._C
@@ -26,6 +27,7 @@ _READERS = (
     *(getattr(_C, f"_get_{kind}_sdp_enabled") for kind in ("flash", "mem_efficient", "math", "cudnn")),
     _C._get_deterministic_algorithms,
     _C._is_torch_function_enabled,
+    lazy.matmul_precision,
     abc.get_cache_token,
     lambda: dist.group.WORLD,
 )

@@ -11,6 +11,8 @@ from ddpx.xla.observer.numbers import Changing, Miss
 from ddpx.xla.step.recording import Changed, Recording
 
 FIRST_CHECK = 256
+# A recording keeps alive all that it read, such as an optimizer that has since been replaced.
+_CALLS_TO_FORGET = 256
 _MOST_KINDS, _MOST_VARIANTS, _MOST_SUSPECTS = 64, 8, 64
 # It takes three traces to see a number change, follow it, and confirm that.
 _BURST, _FREE_BURSTS, _LONGEST_REST = 3, 2, 1024
@@ -25,6 +27,7 @@ class Variant:
     is_trusted: bool = False
     interval: int = 0
     replays: int = 0
+    calls_since_use: int = 0
 
 
 @dataclass
@@ -58,13 +61,16 @@ class Recordings:
 
     def find(self, kind: Kind, seed: int) -> tuple[Variant | None, Callable[[], Any] | None]:
         """The variant that this call belongs to, and the call that replays it if it may be."""
+        kind.variants = [each for each in kind.variants if each.calls_since_use < _CALLS_TO_FORGET]
+        for variant in kind.variants:
+            variant.calls_since_use += 1
         for position, variant in enumerate(list(kind.variants)):
             if kind.rest and not variant.is_trusted:
                 continue
             recording, match = variant.recording, None
             state = torch.default_generator.get_state() if recording.draws_on_host else None
             try:
-                match = recording.match()
+                match, variant.calls_since_use = recording.match(), 0
                 if variant.is_trusted and variant.replays < variant.interval:
                     replay = recording.prepare(match, seed)
                     variant.replays, kind.debt, kind.traces_in_a_row = (
