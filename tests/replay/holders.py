@@ -116,7 +116,8 @@ def in_class(value):
 
 
 def in_class_attribute(value):
-    return type("Derived", (type("Base", (), {"value": staticmethod(value)}),), {})()
+    unbound = staticmethod(value) if isinstance(value, types.FunctionType) else value
+    return type("Derived", (type("Base", (), {"value": unbound}),), {})()
 
 
 def in_closure(value):

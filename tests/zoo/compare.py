@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 from ddpx.nested import map_tensors
 from tests.lightning.modules import trainer
 
-# Up to five traces come before the first replay, and the last step is traced.
-STEPS = 7
+# Up to five traces come before the first replay. An epoch's last batch is traced too, so it is left out.
+STEPS = 6
 TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-6}
 # The norm of the first update, whatever the model's gradients are.
 _STRIDE = 0.01
@@ -77,9 +77,9 @@ def fit(task, batches, strategy, dtype):
     """Return the state after training, the validation loss and ddpx's report."""
     task = copy.deepcopy(task).to(dtype)
     batches = map_tensors(batches, lambda each: each.to(dtype) if each.is_floating_point() else each.clone())
-    loaders = [DataLoader(part, batch_size=None) for part in (batches[:STEPS], batches[STEPS:])]
+    loaders = [DataLoader(part, batch_size=None) for part in (batches, batches[STEPS:])]
     L.seed_everything(0, verbose=False)
-    fitter = trainer(strategy, 1, use_distributed_sampler=False, limit_val_batches=2)
+    fitter = trainer(strategy, 1, use_distributed_sampler=False, max_steps=STEPS, val_check_interval=STEPS)
     fitter.fit(task, *loaders)
     report = None if strategy == "auto" else fitter.strategy.report()
     return task.state_dict(), fitter.callback_metrics.get("loss"), report
