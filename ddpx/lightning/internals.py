@@ -136,6 +136,9 @@ class Loops:
         self.wrap(self._epoch.automatic_optimization, "run", automatic)
         self.wrap(self._epoch.manual_optimization, "run", manual)
 
+    def around_accumulation_choice(self, wrapper: Callable[[Callable[[], bool]], bool]) -> None:
+        self.wrap(self._epoch, "_should_accumulate", wrapper)
+
     @property
     def is_accumulating(self) -> bool:
         return self.trainer.lightning_module.automatic_optimization and self._epoch._should_accumulate()

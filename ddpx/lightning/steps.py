@@ -64,6 +64,7 @@ class Steps:
             for name in _STEP_NAMES
         }
         loops.around_optimization(self._train)
+        loops.around_accumulation_choice(_guarding_the_answer)
         self._shares = Shares(loops, group, journal)
         loops.evaluate_without_inference_mode()
         if group.backend.kind == "cpu":
@@ -202,6 +203,13 @@ class Steps:
             metrics = get_metrics(*args, **kwargs)
             self._bar_metrics = time.monotonic(), metrics
         return dict(metrics)
+
+
+def _guarding_the_answer(should_accumulate: Callable[[], bool]) -> bool:
+    """And not all that Lightning reads for it, by which each epoch's last batch would be traced."""
+    trace.guard("whether gradients accumulate", should_accumulate)
+    with trace.unobserved():
+        return should_accumulate()
 
 
 def _length_cure(arguments: dict[str, Any]) -> str:

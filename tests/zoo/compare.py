@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from ddpx.nested import map_tensors
 from tests.lightning.modules import trainer
 
-# Up to five traces come before the first replay. An epoch's last batch is traced too, so it is left out.
+# Up to five traces come before the first replay.
 STEPS = 6
 TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-6}
 # The norm of the first update, whatever the model's gradients are.
