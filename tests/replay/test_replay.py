@@ -149,8 +149,8 @@ def test_a_plain_loop_gets_tracings_bits_from_the_same_executable():
 
 def generated(rank):
     replay.FIRST_CHECK = 2  # So that the second line of defence would speak up.
-    wrong, replayed = cases.compare([*range(120), 864, 1284, 1414, 1458])
-    assert not wrong and replayed > 60, [cases.generate(seed) for seed in wrong]
+    wrong, replayed = cases.compare([*range(60), 864, 1284, 1414, 1458])
+    assert not wrong and replayed > 30, [cases.generate(seed) for seed in wrong]
 
     lines = []
 

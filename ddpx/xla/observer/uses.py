@@ -16,6 +16,7 @@ from ddpx.xla.observer import cpython, structures
 from ddpx.xla.observer.memory import Memory
 from ddpx.xla.observer.natives import Kind, cure_for, kind_of
 from ddpx.xla.observer.places import MISSING, Obstacle, Place
+from ddpx.xla.observer.scopes import Scope, scope_of
 
 MOST_BYTES = 2**20
 # C code looks these up, beside the special methods.
@@ -135,6 +136,8 @@ class Uses:
         while waiting:
             if type(value := waiting.pop()) in _PLAIN:
                 self.pin(value)
+            elif _declares_its_state(type(value)):
+                self.itself(value)
             elif id(value) not in seen:
                 seen[id(value)] = value
                 self.shallow(value)
@@ -168,6 +171,15 @@ class Uses:
             self.memory.ages.new.add(id(attributes))
             return None
         return attributes
+
+
+def _declares_its_state(cls: type) -> bool:
+    """As the Trainer's results do, which fill up when a logger first asks for them."""
+    return (
+        issubclass(cls, dict)
+        and cls.__module__.startswith("ddpx.")
+        and scope_of(cls.__module__) is Scope.TRUSTED
+    )
 
 
 def _is_native_iterator(cls: type) -> bool:
