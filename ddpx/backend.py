@@ -39,8 +39,12 @@ class Call:
     # What to do about lengths that vary.
     length_cure: str = "Pad to a few lengths with ddpx.PaddingCollate"
 
+    @property
+    def given(self) -> dict[str, Any]:
+        return {**self.arguments, **self.context}
+
     def run(self) -> Any:
-        return self.function({**self.arguments, **self.context})
+        return self.function(self.given)
 
 
 @dataclass(kw_only=True)

@@ -1,5 +1,6 @@
-"""Tell from a hook's code whether it may gather, for choices that must be made before it runs."""
+"""Tell from a hook's code what it may do, for choices that must be made before it runs."""
 
+import functools
 import inspect
 import types
 from collections.abc import Iterable, Iterator
@@ -9,12 +10,12 @@ from torch import nn
 
 from ddpx.host.frames import is_machinery
 
-_GATHERS = {"all_gather", "all_gather_into_tensor", "all_gather_tensor"}
-_MOST_CALLS_DEEP = 4
+_MOST_CALLS_DEEP, _MOST_ITEMS = 4, 64
 
 
 def _names(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
+    yield from (each for each in code.co_consts if isinstance(each, str) and each.isidentifier())
     for constant in filter(inspect.iscode, code.co_consts):
         yield from _names(constant)
 
@@ -22,6 +23,10 @@ def _names(code: types.CodeType) -> Iterator[str]:
 def _functions(value: Any) -> list[Any]:
     if isinstance(value, nn.Module):
         return [type(value).forward]
+    if isinstance(value, functools.partial):
+        return [value.func]
+    if type(value) in (list, tuple, dict) and len(value) <= _MOST_ITEMS:
+        return list(value.values() if isinstance(value, dict) else value)
     return list(vars(value).values()) if isinstance(value, type) else [value]
 
 
@@ -30,10 +35,10 @@ def _member(owner: Any, name: str) -> Any:
     return layers.get(name) if name in layers else inspect.getattr_static(owner, name, None)
 
 
-def may_gather(owners: Iterable[Any], hooks: Iterable[str]) -> bool:
-    """Whether a gather is named by one of these methods, or by a helper that they reach by name."""
-    known = {id(owner): owner for owner in owners}
-    level, seen = [_member(owner, hook) for owner in known.values() for hook in hooks], set()
+def mentions(owners: Iterable[Any], hooks: Iterable[str], wanted: set[str]) -> bool:
+    """Whether one of `wanted` is named by one of these methods, or by a helper that they reach by name."""
+    known, seen = {id(owner): owner for owner in owners}, set()
+    level = [each for owner in known.values() for hook in hooks for each in _functions(_member(owner, hook))]
     for _ in range(_MOST_CALLS_DEEP):
         functions = [inspect.unwrap(getattr(each, "__func__", each)) for each in level if _is_function(each)]
         level = []
@@ -42,7 +47,7 @@ def may_gather(owners: Iterable[Any], hooks: Iterable[str]) -> bool:
             if code is None or code in seen or is_machinery(code.co_filename):
                 continue
             seen.add(code)
-            if _GATHERS & (names := set(_names(code))):
+            if wanted & (names := set(_names(code))):
                 return True
             found = [function.__globals__.get(name) for name in names]
             found += inspect.getclosurevars(function).nonlocals.values()

@@ -5,33 +5,25 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from ddpx.collectives.group import Group
 from ddpx.collectives.job import Job
 from ddpx.errors import DDPXError
 from ddpx.journal import Journal
 from ddpx.libraries import generation
+from ddpx.lightning import gradients
 from ddpx.lightning.internals import Loops
 from ddpx.lightning.options import Options
 from ddpx.lightning.padding import Buckets
 from ddpx.lightning.preemption import Preemption
 from ddpx.lightning.report import RunClock
 from ddpx.lightning.resume import DataPosition
-from ddpx.lightning.steps import Steps, hook_inside_the_step
+from ddpx.lightning.steps import Steps
 from ddpx.optim import updates
 from ddpx.parallel.layout import Layout
 from ddpx.parallel.synchronizer import Synchronizer
 from ddpx.parallel.zero import Zero
 from ddpx.patches import Changes
-
-_HOOKS_THAT_SEE_GRADIENTS = (
-    "backward",
-    "on_after_backward",
-    "on_before_optimizer_step",
-    "configure_gradient_clipping",
-    "optimizer_step",
-)
 
 
 class Session:
@@ -64,12 +56,7 @@ class Session:
         layout = Layout(module, self.group, options.bucket_cap_mb, options.find_unused_parameters)
         layout = Zero(layout, options.zero_group_size) if options.zero else layout
         # A hook may read gradients on one rank alone, which must not start a collective.
-        keep_whole = (
-            not module.automatic_optimization
-            or hook_inside_the_step(self.trainer) is not None
-            or any(is_overridden(hook, module, pl.LightningModule) for hook in _HOOKS_THAT_SEE_GRADIENTS)
-        )
-        self.synchronizer = Synchronizer(layout, keep_whole)
+        self.synchronizer = Synchronizer(layout, keep_whole=gradients.are_seen_in_the_step(self.trainer))
         self.loops.changes.callback(self.synchronizer.close)
         for number, optimizer in enumerate(self.trainer.optimizers):
             name = type(optimizer).__name__
@@ -84,6 +71,7 @@ class Session:
                         f"skip_nonfinite works with the optimizers of torch.optim, and not with {name}."
                     )
                 update.skip_nonfinite_steps(dict(enumerate(self.skipped_before)).get(number, 0))
+        self.steps.releases_gradients = self.backend.compiles and gradients.should_be_released(self.trainer)
 
     def skipped_steps(self) -> list[int]:
         """For each optimizer that skips steps, how many it has skipped."""

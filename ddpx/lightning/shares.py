@@ -16,7 +16,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from ddpx.collectives.group import Group, watching
 from ddpx.journal import Journal
-from ddpx.lightning.foresight import may_gather
+from ddpx.lightning.foresight import mentions
 from ddpx.lightning.internals import Loops
 from ddpx.patches import Changes
 
@@ -26,6 +26,7 @@ _REPEATS = (
     "As under DDP, evaluation repeats a few samples, because {} equal shares. "
     "With torchmetrics, or ddpx.all_gather_uneven at the epoch's end, each sample counts once."
 )
+_GATHERS = {"all_gather", "all_gather_into_tensor", "all_gather_tensor"}
 
 
 def _is_plain(loader: Any) -> bool:
@@ -82,7 +83,7 @@ class Shares:
             *(["on_train_epoch_end"] if name != "test" else []),
         ]
         hooks += [f"{name}_step", f"on_{name}_batch_start", f"on_{name}_batch_end"] if in_batches else []
-        return may_gather([self._trainer.lightning_module, *self._trainer.callbacks], hooks)  # type: ignore[attr-defined]
+        return mentions([self._trainer.lightning_module, *self._trainer.callbacks], hooks, _GATHERS)  # type: ignore[attr-defined]
 
     def _without_repeats(
         self, choose: Callable[..., Any], loader: Any, shuffle: bool, mode: Any = None

@@ -12,7 +12,6 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.loggers import Logger
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from ddpx import trace
 from ddpx.backend import Call, Replay, Reshaping, Step
@@ -23,25 +22,11 @@ from ddpx.lightning.padding import Buckets
 from ddpx.lightning.results import DeferredResults
 from ddpx.lightning.shares import Shares
 from ddpx.nested import named_leaves
+from ddpx.optim import released, updates
 from ddpx.parallel import replicas
 
-_HOOKS_INSIDE_THE_STEP = (
-    "on_before_zero_grad",
-    "on_before_backward",
-    "on_after_backward",
-    "on_before_optimizer_step",
-)
 _STEP_NAMES = ("training step", "validation step", "test step", "predict step")
 _PROGRESS_BAR_SECONDS = 0.5
-
-
-def hook_inside_the_step(trainer: pl.Trainer) -> str | None:
-    """A callback's hook that runs during the training step, if there is one."""
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        for hook in _HOOKS_INSIDE_THE_STEP:
-            if is_overridden(hook, callback, pl.Callback):
-                return f"{type(callback).__name__}.{hook}"
-    return None
 
 
 class Steps:
@@ -57,6 +42,7 @@ class Steps:
         self._seed_at(anew=True)
         self.before_shared_batch: Callable[[], None] = lambda: None
         self.buckets: Buckets | None = None
+        self.releases_gradients = False
         self._buffers_may_differ = False
         options: Any = {"roots": {"self": self._module}, "opaque": (pl.Trainer, Logger), "hlo_dir": hlo_dir}
         self._runners = {
@@ -87,7 +73,13 @@ class Steps:
             if is_automatic and is_first and self._group.size > 1:  # When torch's DDP does it.
                 replicas.broadcast(list(self._module.buffers()), self._group)
             before = () if optimizer is None else (given["optimizer"], given["batch_idx"])
-            return trace.call(run, *before, OrderedDict((name, given[name]) for name in names))
+            output = trace.call(run, *before, OrderedDict((name, given[name]) for name in names))
+            if self.releases_gradients and not is_accumulating:
+                released.release(p for p in updates.parameters_of(optimizer) if p.grad is not None)
+            return output
+
+        if self.releases_gradients and not loops.batches_trained:  # The first step is then like the next.
+            released.release(p for p in updates.parameters_of(optimizer) if p.requires_grad)
 
         self._buffers_may_differ = is_automatic and not is_accumulating
         phase = {

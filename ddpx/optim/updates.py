@@ -16,6 +16,7 @@ from ddpx import trace
 from ddpx.backend import Backend
 from ddpx.errors import DDPXError
 from ddpx.optim.matrix_rules import MATRIX_RULES
+from ddpx.optim.packs import Pack
 from ddpx.optim.rules import ELEMENTWISE_RULES, Rule, Settings, State
 from ddpx.optim.share import Share
 from ddpx.optim.state import DeviceState
@@ -117,17 +118,23 @@ class Update:
 
         numbers = iter(trace.feed(all_numbers, self._backend.upload, optimizer.param_groups).unbind())
         updated: dict[nn.Parameter, torch.Tensor] = {}
+        stepping: dict[nn.Parameter, tuple[Numbers, Settings]] = {}
         for group in optimizer.param_groups:
             of_group = Numbers(**{name: next(numbers) for name in self.rule.numbers(group)})
-            stepping = [parameter for parameter in group["params"] if parameter.grad is not None]
-            for counters, members in self.state.cohorts(optimizer, group, stepping):
+            with_gradients = [parameter for parameter in group["params"] if parameter.grad is not None]
+            for counters, members in self.state.cohorts(optimizer, group, with_gradients):
                 h = copy.copy(of_group)
                 advanced = {name: counter.to(dtype, copy=True) for name, counter in counters.items()}
                 self.rule.advance(h, advanced)
                 self._store(counters, advanced)
-                for parameter in members:
+                stepping |= dict.fromkeys(members, (h, group))
+                for parameter in (each for each in members if each not in self.state.pack_of):
                     buffers = {k: v for k, v in optimizer.state[parameter].items() if k not in counters}
-                    updated[parameter] = self._updated(h, group, parameter, buffers)
+                    old, gradient = share.part_of(parameter), share.gradient_of(parameter)
+                    updated[parameter], state = self._updated(h, group, old, gradient, buffers)
+                    self._store(buffers, state)
+        for pack in self.state.packs(stepping):
+            updated |= self._update_pack(pack, stepping)
         for parameter, value in share.finish_update(updated).items():
             self._backend.write(parameter, value)
         if self._is_finite is not None and self.skips:
@@ -136,16 +143,31 @@ class Update:
         self._is_finite = None
         trace.guard("the optimizer's groups or state", lambda: self._layout(optimizer))
 
-    def _updated(self, h: Numbers, group: Settings, parameter: nn.Parameter, buffers: State) -> torch.Tensor:
-        working = torch.promote_types(parameter.dtype, torch.float32)
-        old = self.state.share.part_of(parameter)
+    def _updated(
+        self, h: Numbers, group: Settings, old: torch.Tensor, gradient: torch.Tensor, buffers: State
+    ) -> tuple[torch.Tensor, State]:
+        working = torch.promote_types(old.dtype, torch.float32)
         state = {name: buffer.to(working) for name, buffer in buffers.items()}
-        h.stored_dtype = parameter.dtype
-        new = self.rule.update(
-            h, group, old.to(working), self.state.share.gradient_of(parameter).to(working), state
-        )
-        self._store(buffers, state)
-        return self._unless_skipped(old, new)
+        h.stored_dtype = old.dtype
+        new = self.rule.update(h, group, old.to(working), gradient.to(working), state)
+        return self._unless_skipped(old, new), state
+
+    def _update_pack(
+        self, pack: Pack, stepping: dict[nn.Parameter, tuple[Numbers, Settings]]
+    ) -> dict[nn.Parameter, torch.Tensor]:
+        share, updated, pieces = self.state.share, {}, []
+        for members, state in pack.runs(lambda member: id(stepping.get(member))):
+            if members[0] in stepping:
+                old, gradient = (
+                    torch.cat([torch.view_copy(of(member), [-1]) for member in members])
+                    for of in (share.part_of, share.gradient_of)
+                )
+                new, state = self._updated(*stepping[members[0]], old, gradient, state)
+                parts = self._backend.split(new, [pack.shapes[member] for member in members])
+                updated |= dict(zip(members, parts, strict=True))
+            pieces.append(state)
+        self._store(pack.buffers, {name: torch.cat([each[name] for each in pieces]) for name in pack.buffers})
+        return updated
 
     def _store(self, old: State, new: State) -> None:
         for name, tensor in old.items():

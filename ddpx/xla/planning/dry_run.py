@@ -9,6 +9,7 @@ import torch_xla
 from ddpx.xla import lazy
 from ddpx.xla.live_tensors import live_tensors
 from ddpx.xla.planning.compiler import Graph
+from ddpx.xla.step.inventory import gradients_of
 
 _xla = torch_xla._XLAC
 
@@ -38,7 +39,7 @@ class DryRun:
 
     def _take(self, read: Sequence[torch.Tensor]) -> None:
         live = live_tensors()
-        live += [tensor.grad for tensor in live if tensor.is_leaf and tensor.grad is not None]
+        live += [gradient for _, gradient in gradients_of(live)]
         # As in torch_xla, every live tensor with a pending value is an output.
         by_id = {lazy.creation_order(tensor): tensor for tensor in [*live, *read]}
         tensors = [by_id[number] for number in sorted(by_id)]

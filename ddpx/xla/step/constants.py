@@ -32,7 +32,7 @@ class Constants:
         # For each constant that is a changing number, the registers that it might be.
         self.links: dict[int, list[int]] = {}
         # Those that stayed as they were, and so might be a number that did not change enough to show.
-        self._doubts: list[tuple[int, int]] = []
+        self._doubts: dict[tuple[Any, int], int] = {}
         self._unchanged = list(fed)
 
     def learn(self, earlier: "Constants") -> str | None:
@@ -46,7 +46,7 @@ class Constants:
         for index, (old, new) in enumerate(zip(earlier.values, self.values, strict=True)):
             registers = [r for r in moved if _is(new, self._fed[r]) and _is(old, earlier._fed[r])]
             if content_of(old) == content_of(new):
-                self._doubts += [(index, register) for register in registers]
+                self._doubts |= {(content_of(new), register): index for register in registers}
             elif registers:
                 self.links[index] = registers
             else:
@@ -59,7 +59,7 @@ class Constants:
         made = [_as(self.values[index], numbers[registers[0]]) for index, registers in self.links.items()]
         is_known = (
             all(same(numbers[register], self._fed[register]) for register in self._unchanged)
-            and all(_is(self.values[index], numbers[register]) for index, register in self._doubts)
+            and all(_is(self.values[i], numbers[register]) for (_, register), i in self._doubts.items())
             and all(
                 _is(v, numbers[r]) for v, rs in zip(made, self.links.values(), strict=True) for r in rs[1:]
             )

@@ -150,7 +150,7 @@ class Effects:
         cls, kind = type(value), kind_of(type(value))
         if cls is functools.partial:
             return self._made(_partial, value.func, value.args, value.keywords)
-        if kind in (Kind.TENSOR, Kind.ARRAY):
+        if kind is Kind.ARRAY or (kind is Kind.TENSOR and value.device.type != "xla"):
             is_a_view = (value._base if kind is Kind.TENSOR else value.base) is not None
             if not is_a_view and not getattr(value, "requires_grad", False):
                 return self.program.call(

@@ -38,8 +38,9 @@ def handles_of(values: list[Tensor]) -> list[int | None]:
 
 def gradients_of(tensors: Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
     """With their owners. Python may not have met them yet."""
+    pairs = ((tensor, tensor.grad) for tensor in tensors if tensor.is_leaf)
     return [
-        (tensor, gradient) for tensor in tensors if tensor.is_leaf and (gradient := tensor.grad) is not None
+        (owner, gradient) for owner, gradient in pairs if gradient is not None and lazy.on_device(gradient)
     ]
 
 

@@ -31,7 +31,7 @@ from ddpx.xla.step import cached_graph
 from ddpx.xla.step.arguments import Signature, signature_of
 from ddpx.xla.step.call_log import CallLog
 from ddpx.xla.step.explain import Traced, compile_clock, describe_read, describe_recompile
-from ddpx.xla.step.inventory import Inventory
+from ddpx.xla.step.inventory import Inventory, gradients_of
 from ddpx.xla.step.launch import Launch
 from ddpx.xla.step.moving_slices import MovingSlices
 from ddpx.xla.step.public_values import public_values
@@ -88,7 +88,7 @@ class StepRunner(Step):
         obstacle, settings, recordings = ambient.obstacle(), ambient.settings(), self._recordings
         # A launch makes an object for each output before it frees the old ones, which looks like growth.
         with torch._C.DisableTorchFunction(), _collector_paused():
-            form = self._arguments.take({**call.arguments, **call.context})
+            form = self._arguments.take(call.given)
             key: Hashable = call.phase, call.form, form, settings, lazy.compiles() // _COMPILES_TO_FORGET
             kind = recordings.kind(key)
             variant, replay = (None, None) if obstacle else recordings.find(kind, seed)
@@ -203,7 +203,7 @@ class StepRunner(Step):
                 calls.made_by(make_call),
                 observation.following(step) if observation else contextlib.nullcontext(),
             ):
-                given = self._arguments.named() if observation else {**call.arguments, **call.context}
+                given = self._arguments.named() if observation else call.given
                 result = call.function(given)
         finally:
             step.outermost = None
@@ -239,7 +239,7 @@ class StepRunner(Step):
     def _dump_graph(self, folder: Path) -> None:
         lazy.wait_for_device()
         tensors = live_tensors()
-        tensors += [t.grad for t in tensors if t.is_leaf and t.grad is not None]
+        tensors += [gradient for _, gradient in gradients_of(tensors)]
         outputs = [
             tensor for tensor, is_pending in zip(tensors, lazy.pending(tensors), strict=True) if is_pending
         ]

@@ -1,0 +1,94 @@
+"""The state of many small parameters in one buffer for each name.
+
+A launch costs the host about 10 µs for each tensor that it writes, and the compiler a kernel. For a small
+tensor that is more than the device takes to copy it.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from ddpx import trace
+from ddpx.backend import Backend
+from ddpx.errors import DDPXError
+from ddpx.optim.rules import State
+
+LARGEST_MEMBER, FEWEST_MEMBERS = 2**14, 16
+# The time that XLA takes to compile a concatenation grows faster than its operands.
+_MOST_MEMBERS = 32
+
+
+class Part(Tensor):
+    """An entry of `optimizer.state`. Each use of it gets a view of the buffer as that is then."""
+
+    # It has no buffer of its own, so no step takes it for an input or an output.
+    is_xla = False
+    whole: Tensor
+    span: slice
+    _backend: Backend
+
+    def within(self, whole: Tensor) -> Tensor:
+        with torch._C.DisableTorchFunctionSubclass():
+            return whole[self.span].view(self.shape)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        trace.prevent_replay("uses the optimizer's state. Do that in a hook outside the step")
+        if func is Tensor.cpu:  # A slice on the device would be a graph to compile.
+            return args[0].within(args[0]._backend.read([args[0].whole])[0]).clone()
+        if func == Tensor.data.__set__ and isinstance(args[0], cls):  # type: ignore[attr-defined]
+            func = Tensor.copy_
+        args, kwargs = tree_map_only(cls, lambda part: part.within(part.whole), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise DDPXError(f"{func} got packed optimizer state with torch functions disabled. Pass its clone().")
+
+
+class Pack:
+    def __init__(self, states: dict[nn.Parameter, State], backend: Backend) -> None:
+        """`states` are on the host, and alike in their names and dtypes."""
+        first = next(iter(states.values()))
+        self.shapes = {member: next(iter(state.values())).shape for member, state in states.items()}
+        flat = [torch.cat([state[name].reshape(-1) for state in states.values()]) for name in first]
+        self.buffers = dict(zip(first, backend.upload(flat), strict=True))
+        ends = itertools.pairwise(itertools.accumulate(map(math.prod, self.shapes.values()), initial=0))
+        self._spans, self._backend = dict(zip(states, itertools.starmap(slice, ends), strict=True)), backend
+        self.parts = {member: {name: self._part(member, name) for name in first} for member in states}
+
+    def _part(self, member: nn.Parameter, name: str) -> Tensor:
+        whole = self.buffers[name]
+        part: Any = Tensor._make_wrapper_subclass(
+            Part, self.shapes[member], dtype=whole.dtype, device=whole.device
+        )
+        part.whole, part.span, part._backend = whole, self._spans[member], self._backend
+        return part
+
+    def runs(self, key: Callable[[nn.Parameter], Hashable]) -> Iterator[tuple[list[nn.Parameter], State]]:
+        """Neighbours with the same key, and their share of the buffers."""
+        for _, run in itertools.groupby(self.parts, key):
+            members = list(run)
+            span = self._spans[members[0]].start, self._spans[members[-1]].stop
+            yield members, {name: torch.slice_copy(whole, 0, *span) for name, whole in self.buffers.items()}
+
+
+def divided(states: dict[nn.Parameter, State]) -> list[dict[nn.Parameter, State]]:
+    members = list(states.items())
+    return [dict(members[start : start + _MOST_MEMBERS]) for start in range(0, len(members), _MOST_MEMBERS)]
+
+
+def on_host(values: list[Tensor], backend: Backend) -> list[Tensor]:
+    """`backend.read`, for parts too. Each buffer is read once."""
+    wholes = [value.whole if isinstance(value, Part) else value for value in values]
+    distinct = {id(whole): whole for whole in wholes}
+    read = dict(zip(distinct, backend.read(list(distinct.values())), strict=True))
+    return [
+        value.within(read[id(whole)]).clone() if isinstance(value, Part) else read[id(whole)]
+        for value, whole in zip(values, wholes, strict=True)
+    ]
