@@ -16,10 +16,11 @@ from ddpx.errors import DDPXError
 from ddpx.host import hardware, processes
 from ddpx.host.spawn import spawn
 from ddpx.journal import Journal
-from ddpx.libraries import torch_cuda
+from ddpx.libraries import generation, torch_cuda
 from ddpx.membership import identity
 from ddpx.membership.identity import Placement
 from ddpx.parallel.ddp import DistributedDataParallel
+from ddpx.parallel.fully_sharded import FullySharded
 from ddpx.parallel.zero import Zero
 from ddpx.patches import Changes
 
@@ -39,6 +40,7 @@ def start(run: Changes, backend: Backend, place: Placement, /, timeout: float, *
     joined.backend.prepare_run(run, joined.placement, **options)
     if not torch.cuda.is_available():
         run.enter_context(torch_cuda.naming_the_line.applied())
+    run.enter_context(generation.in_step.applied())
     process_group.make_default(run)
     return joined
 
@@ -164,6 +166,8 @@ def shard_optimizer(
     """
     if not isinstance(model, DistributedDataParallel):
         raise DDPXError("shard_optimizer needs a model wrapped in ddpx.DistributedDataParallel.")
+    if isinstance(model._synchronizer.layout, FullySharded):
+        raise DDPXError("With fsdp, the optimizer's state is sharded already.")
     layout = Zero.of(model._synchronizer.layout, group_size)
     layout.attach(optimizer)
     model._synchronizer.layout = layout

@@ -78,6 +78,8 @@ class Backend(ABC):
     compiles = False
     # Whether the device is tied to the first job that it serves.
     starts_once = False
+    # Where values are made before they are uploaded. A plan, which needs none, makes them on "meta".
+    host = "cpu"
 
     # Starting
 
@@ -151,6 +153,10 @@ class Backend(ABC):
         """The quotient, laid out as `spare`, whose memory it may take."""
         torch.div(dividend, divisor, out=spare.detach())
         return spare
+
+    def after(self, anchors: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
+        """`tensors`, but nothing is computed from them before `anchors` are. This bounds a graph's memory."""
+        return list(tensors)
 
     def row_picker(self, index: int) -> Callable[[Tensor], Tensor]:
         """What copies one row of a matrix, where `index` differs from rank to rank."""

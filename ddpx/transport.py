@@ -53,6 +53,8 @@ class Collective:
 class Transport(ABC):
     # Whether its waits are out of Python's sight, so that only ending the process can cut one short.
     waits_unseen = False
+    # Whether a call that is made early runs beside the work that follows it.
+    overlaps = False
 
     def takes(self, call: Collective, tensor: torch.Tensor, may_queue: bool) -> bool:
         """What it leaves goes through the host. With `may_queue`, the caller needs no result at once."""
@@ -66,6 +68,10 @@ class Transport(ABC):
         """Start the call, and return what waits for its result. `tensor` must not change meanwhile."""
         result = self.run(call, tensor)
         return lambda: result
+
+    def hold_back(self, anchor: torch.Tensor, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        """The inputs of the next calls, which are not to start before `anchor` is computed."""
+        return tensors
 
     def make_way(self) -> None:  # noqa: B027
         """Return once no earlier call can still use the host's channels, and raise if one failed."""

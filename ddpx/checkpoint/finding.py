@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import pathlib
 import posixpath
 from collections.abc import Iterator
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from ddpx.checkpoint import folder_reading
 from ddpx.checkpoint.reading import Path, TornError, read_outline, verify
 from ddpx.errors import DDPXError
 from ddpx.log import log
@@ -26,14 +28,14 @@ def newest_whole(folder: Path) -> str | None:
     for name in names:
         path = name if isinstance(filesystem, LocalFileSystem) else filesystem.unstrip_protocol(name)
         with _passing_over_if_torn():
-            outline = read_outline(path)
+            outline = folder_reading.read_outline(pathlib.Path(path)) if os.path.isdir(path) else read_outline(path)
             if "optimizer_states" in outline and "global_step" in outline:
                 found.append((outline["global_step"], filesystem.modified(name), path))
             elif "state_dict" not in outline or posixpath.basename(name) == "last.ckpt":
                 raise DDPXError(f"{path} has no optimizer state, so training cannot go on from it.")
     for *_, path in sorted(found, reverse=True):
         with _passing_over_if_torn():
-            verify(path)
+            folder_reading.verify(pathlib.Path(path)) if os.path.isdir(path) else verify(path)
             return path
     return None
 

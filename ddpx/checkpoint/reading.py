@@ -74,12 +74,12 @@ def _first_unloaded(value: Any) -> str | None:
     return None
 
 
-def _load_safely(file: BinaryIO, path: Path) -> Any:
+def _load_safely(file: BinaryIO, path: Path, is_mapped: bool) -> Any:
     names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
     stand_ins: list[Any] = [(type("Unloaded", (_Unloaded,), {"name": name}), name) for name in names]
     file.seek(0)
     with torch.serialization.safe_globals(stand_ins):
-        checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+        checkpoint = torch.load(path if is_mapped else file, "cpu", weights_only=True, mmap=is_mapped)
     if not names or not isinstance(checkpoint, dict):
         return checkpoint
     for key in _RECORDS & checkpoint.keys():
@@ -149,9 +149,9 @@ def _check_sums(file: BinaryIO) -> None:
         raise zipfile.BadZipFile(f"bad checksum in {damaged}")
 
 
-def _load(file: BinaryIO, path: Path, weights_only: bool) -> dict[str, Any]:
+def _load(file: BinaryIO, path: Path, weights_only: bool, is_mapped: bool = False) -> dict[str, Any]:
     file.seek(0)
-    checkpoint = _load_safely(file, path) if weights_only else torch.load(file, "cpu", weights_only=False)
+    checkpoint = _load_safely(file, path, is_mapped) if weights_only else torch.load(file, "cpu", weights_only=False)
     if not isinstance(checkpoint, dict):
         raise DDPXError(f"{path} holds a {type(checkpoint).__name__}, not a checkpoint.")
     if (version := checkpoint.get(KEY, {}).get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
@@ -162,14 +162,15 @@ def _load(file: BinaryIO, path: Path, weights_only: bool) -> dict[str, Any]:
     return checkpoint
 
 
-def read(path: Path, weights_only: bool = True) -> dict[str, Any]:
+def read(path: Path, weights_only: bool = True, may_map: bool = False) -> dict[str, Any]:
+    """With `may_map`, a local file's tensors stay on the disk until they are used."""
     with _opened(path) as file:
         _pickled_part(file, path)
         if not isinstance(fsspec.core.url_to_fs(os.fspath(path))[0], LocalFileSystem):
             file.seek(0)
             file = io.BytesIO(file.read())  # Fetched once, for two passes.
         _check_sums(file)
-        return _load(file, path, weights_only)
+        return _load(file, path, weights_only, may_map and os.path.isfile(path))
 
 
 def read_outline(path: Path) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import posixpath
+import shutil
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ import fsspec
 import torch
 from fsspec.implementations.local import LocalFileSystem
 
+from ddpx.checkpoint.folder_format import REST
 from ddpx.checkpoint.reading import FORMAT_VERSION, KEY, Path
 from ddpx.errors import DDPXError
 from ddpx.nested import TiedCopies, map_tensors
@@ -22,10 +24,37 @@ def snapshot(
     tied = TiedCopies()
 
     def copy(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_meta:
+            return tensor
         return tied.share(tensor, tensor.detach().clone() if tensor.is_cpu else read([tensor])[0])
 
     section = checkpoint.get(KEY, {}) | {"format_version": FORMAT_VERSION} | own
     return map_tensors(checkpoint | {KEY: section}, copy)
+
+
+def remove(path: Path) -> None:
+    """A folder loses its name first, so that no half of it is ever found."""
+    if os.path.isdir(path) and not os.path.islink(path):
+        folder, name = os.path.split(os.path.abspath(path))
+        shutil.rmtree(doomed := os.path.join(folder, f".{name}.removed"), ignore_errors=True)
+        os.rename(path, doomed)
+        shutil.rmtree(doomed)
+    elif os.path.lexists(path):
+        os.unlink(path)
+
+
+def replace(new: Path, target: Path) -> None:
+    """Only a file can take a file's place in one step. Otherwise the old one waits under another name."""
+    is_folder = os.path.isdir(target) and not os.path.islink(target)
+    if is_folder and os.listdir(target) and not os.path.exists(os.path.join(target, REST)):
+        raise OSError("a folder of that name holds something else")
+    stem, suffix = os.path.splitext(target)
+    previous = f"{stem}.replaced{suffix}"
+    if is_folder or (os.path.isdir(new) and os.path.lexists(target)):
+        remove(previous)
+        os.rename(target, previous)
+    os.replace(new, target)
+    remove(previous)
 
 
 def write(checkpoint: dict[str, Any], path: Path, storage_options: dict[str, Any] | None = None) -> None:
@@ -40,7 +69,7 @@ def write(checkpoint: dict[str, Any], path: Path, storage_options: dict[str, Any
             if is_local:
                 file.flush()
                 os.fsync(file.fileno())
-        (os.replace if is_local else filesystem.mv)(partial, target)
+        (replace if is_local else filesystem.mv)(partial, target)
     except Exception as error:
         with contextlib.suppress(Exception):
             filesystem.rm(partial)

@@ -84,7 +84,7 @@ def _check_resume(config: Config, folder: RunFolder) -> None:
         )
     # Of several hosts, only the first needs to have the file.
     path = config.resume if config.trainer.num_nodes == 1 else None
-    if path and path != "auto" and "://" not in path and not Path(path).is_file():
+    if path and path != "auto" and "://" not in path and not Path(path).is_file() and not Path(path, "rest.pt").exists():
         raise DDPXError(f"resume={path} is not a file. Name a .ckpt file, or use resume=auto.")
 
 

@@ -22,7 +22,7 @@ _watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 
 
 @contextlib.contextmanager
-def watching(watcher: Watcher) -> Iterator[None]:
+def watching(watcher: Watcher | None) -> Iterator[None]:
     """Before each collective, call `watcher` with the shape that all ranks must give it, if there is one."""
     before = _watcher.set(watcher)
     try:
@@ -90,9 +90,10 @@ class Group:
         op: str = "sum",
         in_background: bool = False,
         may_overwrite: bool = False,
+        label: str | None = None,
     ) -> Callable[[], torch.Tensor]:
         """Start an `all_reduce` or a `reduce_scatter`, and return what waits for its result."""
-        label, is_whole = f"{kind}({op}) of {describe(tensor)}", kind == "all_reduce"
+        label, is_whole = label or f"{kind}({op}) of {describe(tensor)}", kind == "all_reduce"
         if self.size == 1:
             return _ready(_copy(tensor if is_whole else tensor[0]))
         is_inexact = tensor.is_floating_point() or tensor.is_complex()

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ddpx.backend import Backend
+from ddpx.collectives.sharded import Sharded
 from ddpx.host.imports import on_import
 from ddpx.libraries.visiting import call_on_host
 from ddpx.log import log
@@ -33,7 +34,7 @@ def on_the_host(changes: Changes, backend: Backend) -> None:
         @functools.wraps(stock)
         def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
             nonlocal must_say
-            if not any(map(backend.holds, model.parameters())):
+            if all(each.device.type != backend.device.type for each in model.parameters()):
                 return stock(model, *args, **kwargs)
             if must_say:
                 must_say = False
@@ -49,6 +50,20 @@ def on_the_host(changes: Changes, backend: Backend) -> None:
                 changes.wrap(kind, "generate", around)
 
     changes.enter_context(on_import(_HOME, adapt))
+
+
+@patch("`generate` keeps all ranks in step, under FSDP", Span.RUN, "Each token needs every rank's parts")
+def in_step(changes: Changes) -> None:
+    def around(stock: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(stock)
+        def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
+            if any(isinstance(each, Sharded) and each.shards.size > 1 for each in model.parameters()):
+                kwargs["synced_gpus"] = True
+            return stock(model, *args, **kwargs)
+
+        return generate
+
+    changes.enter_context(on_import(_HOME, lambda module: changes.wrap(module.GenerationMixin, "generate", around)))
 
 
 def _around_padding(stock: Callable[..., Any]) -> Callable[..., Any]:

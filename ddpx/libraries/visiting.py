@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ddpx import trace
 from ddpx.backend import Backend
+from ddpx.collectives.sharded import Sharded, parts_on_host
 from ddpx.nested import TiedCopies
 from ddpx.patches import Changes
 
@@ -77,11 +78,12 @@ def visiting_host(work: str, root: Any, backend: Backend) -> Iterator[None]:
         if (step := trace.current()) is not None:
             changes.set(step, "host_work", work)
         values = list(map(TiedCopies().share, originals, backend.read(originals)))
+    sharded = list({id(each.base): each.base for each in before if isinstance(each, Sharded)}.values())
     copies = list(map(_like, originals, values))
     versions = [copy._version for copy in copies]
     _replace(places, dict(zip(map(id, originals), copies, strict=True)))
     try:
-        with backend.on_host():
+        with backend.on_host(), parts_on_host(sharded):
             yield
     finally:
         for original, copy, version in zip(originals, copies, versions, strict=True):

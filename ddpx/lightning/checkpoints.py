@@ -2,12 +2,14 @@
 
 import concurrent.futures
 import os
+import pathlib
 from collections.abc import Callable
 from typing import Any
 
 import fsspec
 from lightning.pytorch.plugins.io import CheckpointIO
 
+from ddpx.checkpoint import folder_reading, writing
 from ddpx.checkpoint.reading import Path, read
 from ddpx.checkpoint.writing import write
 
@@ -24,10 +26,17 @@ class AtomicCheckpointIO(CheckpointIO):
         self.wait()
         self._submit(lambda: write(checkpoint, path, storage_options))
 
+    def save_parts(self, begin: Callable[[], Callable[[], None]]) -> None:
+        """Every rank calls this. `begin` takes what is to be saved, and returns what writes it."""
+        self.wait()
+        self._submit(begin())
+
     def remove_checkpoint(self, path: Path) -> None:
         def remove() -> None:
             filesystem, target = fsspec.core.url_to_fs(os.fspath(path))
-            if filesystem.exists(target):
+            if os.path.isdir(path):
+                writing.remove(path)
+            elif filesystem.exists(target):
                 filesystem.rm_file(target)
 
         self._submit(remove)
@@ -36,6 +45,9 @@ class AtomicCheckpointIO(CheckpointIO):
         self, path: Path, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
         self.wait()
+        if os.path.isdir(path):
+            folder_reading.verify(pathlib.Path(path))
+            return folder_reading.read(pathlib.Path(path), weights_only is not False)
         return read(path, weights_only is not False)
 
     def raise_if_failed(self) -> None:

@@ -8,7 +8,9 @@ from typing import Literal
 
 from ddpx import backends
 from ddpx.errors import DDPXError
+from ddpx.parallel.blocks import Kinds, check_kinds
 from ddpx.parallel.buckets import check_cap
+from ddpx.parallel.fully_sharded import check_options
 
 Folder = str | os.PathLike[str] | None
 
@@ -30,6 +32,11 @@ class Options:
     cache_dir: Folder
     backend: str = "xla"
     pad_to_buckets: bool | Sequence[int] = False
+    fsdp: bool = False
+    fsdp_group_size: int | None = None
+    fsdp_blocks: Kinds | None = None
+    activation_checkpointing: bool | Kinds = False
+    single_file: bool = False
 
     def __post_init__(self) -> None:
         check_cap(self.bucket_cap_mb)
@@ -45,11 +52,15 @@ class Options:
             raise DDPXError(f"pad_to_buckets={lengths!r} is not True, False or a list of positive lengths.")
         if self.zero_group_size is not None and not self.zero:
             raise DDPXError("zero_group_size is set, but zero is not.")
+        if not isinstance(self.activation_checkpointing, bool):
+            check_kinds("activation_checkpointing", self.activation_checkpointing)
+        check_options(**vars(self))
 
     def check_world_size(self, world_size: int) -> None:
-        size = self.zero_group_size
-        if size is not None and (type(size) is not int or size < 1 or world_size % size):
-            raise DDPXError(f"zero_group_size={size!r} does not divide the {world_size} ranks.")
+        for name in ("zero_group_size", "fsdp_group_size"):
+            size = getattr(self, name)
+            if size is not None and (type(size) is not int or size < 1 or world_size % size):
+                raise DDPXError(f"{name}={size!r} does not divide the {world_size} ranks.")
 
     def that_ranks_must_share(self) -> dict[str, object]:
         names = (
@@ -59,5 +70,8 @@ class Options:
             "zero_group_size",
             "skip_nonfinite",
             "backend",
+            "fsdp",
+            "fsdp_group_size",
+            "single_file",
         )
         return {name: getattr(self, name) for name in names}

@@ -15,6 +15,7 @@ from ddpx.patches import Changes, Span, patch
 _NAMES: dict[str, dict[str, Any]] = {
     "ddpx": {},
     "ddpx_zero": {"zero": True},
+    "ddpx_fsdp": {"fsdp": True},
     "ddpx_eager": {"backend": "eager"},
 }
 

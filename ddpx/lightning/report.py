@@ -93,8 +93,9 @@ def show(report: dict[str, Any], is_compiled: bool) -> None:
         f"{report['samples_per_second']:,.1f} samples/s. Of {seconds['total']:.1f} s: "
         + (f"compile {seconds['compile']:.1f}, " if is_compiled else "")
         + f"training steps {seconds['step']:.1f}, data wait {seconds['data_wait']:.1f}.",
-        f"Gradient buckets: {len(buckets)}, {sum(b['bytes'] for b in buckets) / 2**20:.2f} MB.",
     ]
+    if buckets:
+        lines.append(f"Gradient buckets: {len(buckets)}, {sum(b['bytes'] for b in buckets) / 2**20:.2f} MB.")
     if is_compiled:
         lines += [
             f"{report['traced_calls']} calls traced, {report['replayed_calls']} replayed "

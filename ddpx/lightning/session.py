@@ -1,5 +1,6 @@
 """One call of `fit`, `validate`, `test` or `predict`: what is set up for it, and taken down after it."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 
 from ddpx.collectives.group import Group
 from ddpx.collectives.job import Job
+from ddpx.collectives.shards import Shards
 from ddpx.errors import DDPXError
 from ddpx.journal import Journal
 from ddpx.libraries import generation
@@ -20,7 +22,10 @@ from ddpx.lightning.report import RunClock
 from ddpx.lightning.resume import DataPosition
 from ddpx.lightning.steps import Steps
 from ddpx.optim import updates
+from ddpx.parallel import building, replicas
+from ddpx.parallel.fully_sharded import FullySharded, shard_on_host
 from ddpx.parallel.layout import Layout
+from ddpx.parallel.recomputation import recompute
 from ddpx.parallel.synchronizer import Synchronizer
 from ddpx.parallel.zero import Zero
 from ddpx.patches import Changes
@@ -35,6 +40,8 @@ class Session:
         self.clock = RunClock(self.journal, self.backend, self._folder(options.profile_dir))
         self.steps = Steps(self.loops, group, self.journal, options.replay, self._folder(options.hlo_dir))
         self.position = DataPosition(self.loops, self.backend)
+        self.shards = Shards(group, options.fsdp_group_size) if options.fsdp else None
+        self.layout: Layout | None = None
         self.synchronizer: Synchronizer | None = None
         self.skipped_before: list[int] = []
         # Only rank 0 need have the files from which Lightning picks "last" or "best".
@@ -46,14 +53,41 @@ class Session:
     def _folder(self, folder: Any) -> Path | None:
         return None if folder is None else Path(folder, f"rank{self.group.index}")
 
+    def building(self) -> contextlib.AbstractContextManager[Any]:
+        """Around `configure_model`."""
+        if self.backend.host == "meta":
+            return torch.device("meta")
+        return building.sharding_at_birth(self.shards) if self.shards else contextlib.nullcontext()
+
+    def prepare_to_load(self) -> None:
+        module = self.trainer.lightning_module
+        if self.shards:
+            shard_on_host(module, self.shards, will_load=True)
+        else:
+            building.materialize(module, self.group, None, will_load=True)
+
+    def lay_out_model(self) -> None:
+        """Give every rank the first rank's weights, or its parts of them."""
+        module = self.trainer.lightning_module
+        if self.shards:
+            layout = FullySharded(module, self.shards, self.options.fsdp_blocks, self.loops.changes)
+            self.layout = self.steps.layout = layout
+        else:
+            building.make_whole(module, self.group)
+            if self.backend.host != "meta":
+                replicas.copy_from_first_rank(module, self.group)
+
     def prepare_model(self) -> None:
+        if self.is_fitting and (kinds := self.options.activation_checkpointing):
+            kinds = self.options.fsdp_blocks if kinds is True else kinds
+            recompute(self.loops.changes, self.trainer.lightning_module, kinds)
         if lengths := self.options.pad_to_buckets:
             self.steps.buckets = Buckets(lengths, self.trainer.lightning_module)
             self.loops.changes.enter_context(generation.past_padding.applied())
 
     def prepare_to_train(self) -> None:
         module, options = self.trainer.lightning_module, self.options
-        layout = Layout(module, self.group, options.bucket_cap_mb, options.find_unused_parameters)
+        layout = self.layout or Layout(module, self.group, options.bucket_cap_mb, options.find_unused_parameters)
         layout = Zero(layout, options.zero_group_size) if options.zero else layout
         # A hook may read gradients on one rank alone, which must not start a collective.
         self.synchronizer = Synchronizer(layout, keep_whole=gradients.are_seen_in_the_step(self.trainer))
@@ -101,14 +135,14 @@ class Session:
         """Bring metrics and optimizers to the host, and return the `resume_state` for any later save."""
         self.clock.stop_profile()
         self.loops.catch_up_on_metrics()
-        if self.synchronizer is None:
-            return {}
+        state: dict[str, Any] = {}
+        optimizers = self.trainer.optimizers if self.synchronizer else []
         # After an error the loaders may be broken, and asking for their state would hide that error.
-        is_sound = not self.trainer.interrupted
-        state = (
-            self.resume_state({"loops": {"fit_loop": self.trainer.fit_loop.state_dict()}}) if is_sound else {}
-        )
-        for optimizer in self.trainer.optimizers:
+        if self.synchronizer and not self.trainer.interrupted:
+            state = self.resume_state({"loops": {"fit_loop": self.trainer.fit_loop.state_dict()}})
+        for optimizer in optimizers:
             if (update := updates.update_of(optimizer)) is not None:
                 update.release(optimizer)
+        if self.layout is not None:
+            self.layout.leave_device(optimizers)
         return state

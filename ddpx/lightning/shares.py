@@ -5,6 +5,7 @@ batch is short or missing wait to hear whether the others' collectives need it w
 """
 
 import contextlib
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -57,11 +58,14 @@ class Shares:
         self._shapes: set[tuple[int, ...] | None] = set()
         self._vote: Callable[[], Any] | None = None
         self._is_logging = False
+        self._stand_by: Callable[[], None] | None = None
         loops.around_sampler_choice(self._without_repeats)
         if group.size > 1:
             loops.around_evaluation_batch(self._evaluate)
 
-    def start(self) -> None:
+    def start(self, stand_by: Callable[[], None] | None) -> None:
+        """`stand_by` takes the place of a batch that this rank lacks, where the layout needs every rank."""
+        self._stand_by = stand_by
         counts = self._group.gather_objects(self._loops.evaluation_batch_counts(), "starting to evaluate")
         self._counts = list(zip(*counts, strict=False))
 
@@ -117,6 +121,22 @@ class Shares:
     def _evaluate(
         self, run: Callable[[Any, int], None], batch: Any, index: int, number: int, loader: Any
     ) -> None:
+        done = index
+
+        def counted(batch: Any, index: int) -> None:
+            nonlocal done
+            done = index
+            run(batch, index)
+
+        self._run_or_repeat(counted, batch, index, number, loader)
+        counts = self._counts[number]
+        if self._stand_by and index + 1 == counts[self._group.index] and max(counts) < math.inf:
+            for _ in range(int(max(counts)) - done - 1):
+                self._stand_by()
+
+    def _run_or_repeat(
+        self, run: Callable[[Any, int], None], batch: Any, index: int, number: int, loader: Any
+    ) -> None:
         if not (_is_plain(loader) and hasattr(loader.sampler, _PADDED)):
             return run(batch, index)
         if index == 0:
@@ -146,7 +166,8 @@ class Shares:
             return run(_batch_as_under_ddp(loader, last), last) if needs_repeats() else None
         if has_repeats and len(sampler) < padded:
             return run(_batch_as_under_ddp(loader, last) if needs_repeats() else batch, index)
-        if self._shapes:
+        if self._shapes or self._stand_by:
+            has_spoken = not self._shapes
             needs_repeats()
             return run(batch, index)
         self._vote, has_spoken = needs_repeats, True

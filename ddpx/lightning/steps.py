@@ -1,5 +1,6 @@
 """Hand each of a Trainer's batches to the back end."""
 
+import contextlib
 import functools
 import math
 import os
@@ -24,6 +25,7 @@ from ddpx.lightning.shares import Shares
 from ddpx.nested import named_leaves
 from ddpx.optim import released, updates
 from ddpx.parallel import replicas
+from ddpx.parallel.layout import Layout
 
 _STEP_NAMES = ("training step", "validation step", "test step", "predict step")
 _PROGRESS_BAR_SECONDS = 0.5
@@ -43,6 +45,10 @@ class Steps:
         self.before_shared_batch: Callable[[], None] = lambda: None
         self.buckets: Buckets | None = None
         self.releases_gradients = False
+        # Set where evaluation has collectives of the layout's own.
+        self.layout: Layout | None = None
+        self._collectives: dict[str, list[Callable[[], Any]]] = {}
+        self._predictions: list[list[float]] = []
         self._buffers_may_differ = False
         options: Any = {"roots": {"self": self._module}, "opaque": (pl.Trainer, Logger), "hlo_dir": hlo_dir}
         self._runners = {
@@ -113,7 +119,23 @@ class Steps:
         if self._buffers_may_differ:
             self._buffers_may_differ = False
             replicas.broadcast(list(self._module.buffers()), self._group)
-        self._shares.start()
+        self._shares.start(self._stand_by if self.layout else None)
+
+    def start_prediction(self) -> None:
+        if self.layout:
+            self._predictions = self._group.gather_objects(self._loops.evaluation_batch_counts(), "predicting")
+
+    def _stand_by(self, name: str | None = None) -> None:
+        """Make the collectives of a batch that only other ranks have."""
+        name = name or ("test step" if self._trainer.testing else "validation step")
+        calls = self._collectives.get(name, [])
+
+        def repeat(given: Mapping[str, Any]) -> None:
+            for call in calls:
+                call()
+
+        form = tuple(map(id, calls))
+        self._runners[name](Call(function=repeat, arguments={}, form=form, number=0, phase="has no batch"))
 
     def evaluate(self, name: str, step: Callable[..., Any], *args: Any) -> Any:
         """`args` are an iterator, or a batch and then its index and its loader's if the step takes them."""
@@ -128,8 +150,15 @@ class Steps:
         if isinstance(results := self._loops.active_results, DeferredResults):
             results.can_sync_step = is_shared
         names = ("batch_idx", "dataloader_idx")[: len(indexes)]
+
+        def function(given: Mapping[str, Any]) -> Any:
+            calls: list[Callable[[], Any]] = []
+            self._collectives[name] = calls
+            with self.layout.noting_collectives(calls) if self.layout else contextlib.nullcontext():
+                return trace.call(step, given["batch"], *(given[each] for each in names))
+
         call = Call(
-            function=lambda given: trace.call(step, given["batch"], *(given[name] for name in names)),
+            function=function,
             arguments={"batch": batch, "is_shared": is_shared},
             context=dict(zip(names, indexes, strict=True)),
             number=self._trainer.global_step,
@@ -137,7 +166,11 @@ class Steps:
             excuse_for=functools.partial(self._excuse, remaining <= 0 or not is_shared),
             length_cure=_length_cure({"batch": batch}),
         )
-        return self._run(name, call, self._trainer.global_step, loader, batch_idx)
+        output = self._run(name, call, self._trainer.global_step, loader, batch_idx)
+        if name == "predict step" and remaining == 0 and self._predictions:
+            for _ in range(int(max(counts[loader] for counts in self._predictions)) - batch_idx - 1):
+                self._stand_by(name)
+        return output
 
     def _run(self, name: str, call: Call, *position: int) -> Any:
         results, step = self._loops.active_results, call.function

@@ -1,9 +1,11 @@
 """The Lightning strategy: the order in which a Trainer's run is set up, stepped, saved and taken down."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, Literal
 
 import lightning.pytorch as pl
@@ -15,7 +17,8 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from ddpx import api, backends
-from ddpx.checkpoint.reading import KEY, require_state_dict
+from ddpx.checkpoint import folder_writing, sharing
+from ddpx.checkpoint.reading import KEY, read, require_state_dict
 from ddpx.checkpoint.writing import snapshot
 from ddpx.collectives import job
 from ddpx.errors import DDPXError
@@ -25,7 +28,9 @@ from ddpx.lightning.launcher import Launcher
 from ddpx.lightning.options import Folder, Options
 from ddpx.lightning.ranks import RankedStrategy
 from ddpx.lightning.session import Session
+from ddpx.optim.updates import parameters_of
 from ddpx.parallel import batch_norm, replicas
+from ddpx.parallel.blocks import Kinds
 from ddpx.patches import Changes
 
 
@@ -48,6 +53,11 @@ class DDPXStrategy(RankedStrategy):
         cache_dir: Keep compiled graphs here, on a device that can load them.
         backend: "xla" compiles each step as one graph. "eager" runs it as plain PyTorch.
         pad_to_buckets: Pad batches of tokens to 128, 256, 512 and so on, or to the next of these lengths.
+        fsdp: Shard parameters, gradients and optimizer state across ranks.
+        fsdp_group_size: Shard within groups of this many neighbouring ranks. The default is all ranks.
+        fsdp_blocks: The classes, or their names, of the layers that are gathered whole. The default finds them.
+        activation_checkpointing: Recompute blocks in the backward pass: True, or their classes or names.
+        single_file: Under `fsdp`, write each checkpoint as one ordinary file.
     """
 
     strategy_name = "ddpx"
@@ -70,6 +80,11 @@ class DDPXStrategy(RankedStrategy):
         cache_dir: Folder = None,
         backend: str = "xla",
         pad_to_buckets: bool | Sequence[int] = False,
+        fsdp: bool = False,
+        fsdp_group_size: int | None = None,
+        fsdp_blocks: Kinds | None = None,
+        activation_checkpointing: bool | Kinds = False,
+        single_file: bool = False,
     ) -> None:
         super().__init__()
         self.options = Options(
@@ -88,6 +103,11 @@ class DDPXStrategy(RankedStrategy):
             cache_dir=cache_dir,
             backend=backend,
             pad_to_buckets=pad_to_buckets,
+            fsdp=fsdp,
+            fsdp_group_size=fsdp_group_size,
+            fsdp_blocks=fsdp_blocks,
+            activation_checkpointing=activation_checkpointing,
+            single_file=single_file,
         )
         self.last_report = {}
         self._own_io = checkpoints.AtomicCheckpointIO(async_save)
@@ -111,6 +131,8 @@ class DDPXStrategy(RankedStrategy):
         self.options.check_world_size(self.world_size)
         if self.options.async_save and self._checkpoint_io is not None:
             raise DDPXError("async_save is set, but a CheckpointIO plugin does the saving.")
+        if self._writes_folders and self._checkpoint_io is not None:
+            raise DDPXError("A CheckpointIO plugin cannot write sharded checkpoints. Set single_file=True.")
         self._launcher = Launcher(self)
 
     def setup_environment(self) -> None:
@@ -135,7 +157,7 @@ class DDPXStrategy(RankedStrategy):
         session, module = self._running, trainer.lightning_module
         self.precision_plugin.convert_module(module)
         replicas.check_same_model(module, session.group, self.options.that_ranks_must_share())
-        replicas.copy_from_first_rank(module, session.group)
+        session.lay_out_model()
         self.model_to_device()
         session.prepare_model()
         if session.is_fitting:
@@ -153,6 +175,11 @@ class DDPXStrategy(RankedStrategy):
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         """Layers are made on the CPU, where they draw the same weights as under DDP and compile nothing."""
         with super().tensor_init_context(empty_init), torch.device("cpu"):
+            yield
+
+    @contextlib.contextmanager
+    def model_sharded_context(self) -> Iterator[None]:
+        with self._running.building():
             yield
 
     @property
@@ -199,6 +226,9 @@ class DDPXStrategy(RankedStrategy):
 
     on_test_start = on_validation_start
 
+    def on_predict_start(self) -> None:
+        self._running.steps.start_prediction()
+
     def validation_step(self, *args: Any) -> Any:  # type: ignore[override]
         return self._running.steps.evaluate("validation step", super().validation_step, *args)
 
@@ -229,24 +259,51 @@ class DDPXStrategy(RankedStrategy):
             )
         else:
             self.barrier("saving a checkpoint")  # Where a rank that met a bad value says so.
+        if self._writes_folders:
+            if storage_options:
+                raise DDPXError("A sharded checkpoint takes no storage_options. Set single_file=True.")
+            return self._own_io.save_parts(
+                lambda: folder_writing.begin(checkpoint, own, self._optimized_names(), filepath, self._group)
+            )
+        checkpoint = sharing.whole_on_first_rank(checkpoint, self.is_global_zero)
         if self.is_global_zero:
-            read = self._group.backend.read if self._group else list
-            self.checkpoint_io.save_checkpoint(snapshot(checkpoint, own, read), filepath, storage_options)
+            to_host = self._group.backend.read if self._group else list
+            self.checkpoint_io.save_checkpoint(snapshot(checkpoint, own, to_host), filepath, storage_options)
+
+        return None
+
+    @property
+    def _writes_folders(self) -> bool:
+        return self.options.fsdp and not self.options.single_file
+
+    def _optimized_names(self) -> list[list[str]]:
+        assert self.lightning_module is not None
+        names = {parameter: name for name, parameter in self.lightning_module.named_parameters()}
+        return [[names[parameter] for parameter in parameters_of(each)] for each in self.optimizers]
+
+    def _read_whole(self, path: Any, weights_only: bool | None) -> dict[str, Any] | DDPXError:
+        try:
+            if self.checkpoint_io is not self._own_io or os.path.isdir(path):
+                loaded = super().load_checkpoint(path, weights_only)
+            else:
+                require_state_dict(path)
+                loaded = read(path, weights_only is not False, may_map=self.options.fsdp)
+            if "state_dict" not in loaded:
+                raise DDPXError(f"{path} is not a Lightning checkpoint: it has no state_dict.")
+        except DDPXError as error:
+            return error
+        return loaded
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        """Rank 0 reads the file and sends it on, so hosts need not share a disk."""
-        loaded: Any = None
-        if self.is_global_zero:
-            try:
-                if self.checkpoint_io is self._own_io:
-                    self._own_io.wait()
-                    require_state_dict(checkpoint_path)
-                loaded = super().load_checkpoint(checkpoint_path, weights_only)
-                if "state_dict" not in loaded:
-                    raise DDPXError(f"{checkpoint_path} is not a Lightning checkpoint: it has no state_dict.")
-            except DDPXError as error:
-                loaded = error
-        loaded, self._loaded_path = self.broadcast(loaded), os.fspath(checkpoint_path)
+        """Rank 0 reads a file and sends it on, so hosts need not share a disk. Of a folder, each reads its parts."""
+        self._own_io.wait()
+        self._loaded_path, shards = os.fspath(checkpoint_path), self._session and self._session.shards
+        loaded: Any
+        if shards and self.broadcast(os.path.isdir(checkpoint_path)):
+            loaded = sharing.parts_of_folder(Path(checkpoint_path), weights_only is not False, shards)
+        else:
+            loaded = self._read_whole(checkpoint_path, weights_only) if self.is_global_zero else None
+            loaded = sharing.parts_of_whole(loaded, shards) if shards else self.broadcast(loaded)
         if isinstance(loaded, DDPXError):
             raise loaded
         if self._session is not None and self._session.is_fitting:
@@ -254,6 +311,8 @@ class DDPXStrategy(RankedStrategy):
         return loaded
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if self._session is not None:
+            self._session.prepare_to_load()
         with self._naming_the_file("is from another model"):
             super().load_model_state_dict(checkpoint, strict)
 
@@ -298,6 +357,9 @@ class DDPXStrategy(RankedStrategy):
                     self.last_report = report.followed_by(self.last_report, session.report())
                 self._last_resume_state = session.finish() or self._last_resume_state
                 batch_norm.revert(session.trainer.lightning_module)
+                # `cpu()` would gather each sharded parameter, which `to` leaves where it is.
+                module = session.trainer.lightning_module
+                session.loops.changes.set(module, "cpu", functools.partial(module.to, "cpu"))
                 super(ParallelStrategy, self).teardown()
         finally:
             session.loops.restore()

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from ddpx import trace
 from ddpx.backend import Backend
-from ddpx.errors import DDPXError
+from ddpx.hollow import Hollow
 from ddpx.optim.rules import State
 
 LARGEST_MEMBER, FEWEST_MEMBERS = 2**14, 16
@@ -23,11 +23,9 @@ LARGEST_MEMBER, FEWEST_MEMBERS = 2**14, 16
 _MOST_MEMBERS = 32
 
 
-class Part(Tensor):
+class Part(Hollow):
     """An entry of `optimizer.state`. Each use of it gets a view of the buffer as that is then."""
 
-    # It has no buffer of its own, so no step takes it for an input or an output.
-    is_xla = False
     whole: Tensor
     span: slice
     _backend: Backend
@@ -46,10 +44,6 @@ class Part(Tensor):
         args, kwargs = tree_map_only(cls, lambda part: part.within(part.whole), (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise DDPXError(f"{func} got packed optimizer state with torch functions disabled. Pass its clone().")
-
 
 class Pack:
     def __init__(self, states: dict[nn.Parameter, State], backend: Backend) -> None:
@@ -64,9 +58,7 @@ class Pack:
 
     def _part(self, member: nn.Parameter, name: str) -> Tensor:
         whole = self.buffers[name]
-        part: Any = Tensor._make_wrapper_subclass(
-            Part, self.shapes[member], dtype=whole.dtype, device=whole.device
-        )
+        part = Part.shaped(self.shapes[member], whole.dtype, whole.device)
         part.whole, part.span, part._backend = whole, self._spans[member], self._backend
         return part
 

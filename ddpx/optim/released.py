@@ -7,17 +7,14 @@ from typing import Any
 import torch
 
 from ddpx.errors import DDPXError
+from ddpx.hollow import Hollow
 
 
-class ReleasedGradient(torch.Tensor):
-    """It has a gradient's shape and no values."""
-
-    # Nothing of it is on the device, so no step takes it for an input or an output.
-    is_xla = False
+class ReleasedGradient(Hollow):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         raise DDPXError(
             "This gradient was released after the update, since no hook that runs between steps names "
             "`.grad`. Name it in the hook that reads it, or read it in on_before_optimizer_step."
@@ -27,9 +24,7 @@ class ReleasedGradient(torch.Tensor):
         return f"ReleasedGradient(size={tuple(self.shape)})"
 
 
-@functools.cache
-def _stand_in(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    return torch.Tensor._make_wrapper_subclass(ReleasedGradient, shape, dtype=dtype, device=device)
+_stand_in = functools.cache(ReleasedGradient.shaped)
 
 
 def release(parameters: Iterable[torch.Tensor]) -> None:

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 class Share:
     """All of it. A layout that shards overrides these, so an update never asks which one it has."""
 
+    name = "Replication"
+
     def adopt(self, parameters: Sequence[nn.Parameter]) -> None:
         """Called with an optimizer's parameters before each of its updates."""
 
@@ -37,6 +39,13 @@ class Share:
     def clip(self, parameters: Sequence[nn.Parameter], limit: float, by_norm: bool) -> None:
         """Limit the global norm of the gradients, or else each element."""
         (nn.utils.clip_grad_norm_ if by_norm else nn.utils.clip_grad_value_)(parameters, limit)
+
+    def clip_parts(self, parts: list[Tensor], limit: float, by_norm: bool) -> None:
+        if by_norm:
+            squares = torch.stack([part.float().square().sum() for part in parts]).sum()
+            scale = (limit / (self.sum_over_parts(squares).sqrt() + 1e-6)).clamp(max=1.0)
+        for part in parts:
+            part.mul_(scale.to(part.dtype)) if by_norm else part.clamp_(-limit, limit)
 
     def finish_update(self, parts: dict[nn.Parameter, Tensor]) -> dict[nn.Parameter, Tensor]:
         """The whole parameters, from this rank's updated parts."""

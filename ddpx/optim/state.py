@@ -79,7 +79,7 @@ class DeviceState:
                 self._share(optimizer, parameter, shared[values])
             for name, (size, value) in self.rule.buffers(group, shape).items():
                 if name not in state:
-                    state[name] = torch.full(size, value, dtype=parameter.dtype, device="cpu")
+                    state[name] = torch.full(size, value, dtype=parameter.dtype, device=self._backend.host)
             buffers = {name: state[name] for name in sorted(state.keys() - first_counters.keys())}
             if parameter in small and buffers and all(each.shape == shape for each in buffers.values()):
                 kind = parameter.dtype, *((name, each.dtype) for name, each in buffers.items())
@@ -94,7 +94,7 @@ class DeviceState:
                 self.pack_of[parameter] = pack
                 optimizer.state[parameter].update(parts)
             self.layout_version += 1
-        for state in (*map(optimizer.state.get, stepping), *(each.buffers for each in self.packs(stepping))):
+        for state in [optimizer.state[p] for p in stepping] + [each.buffers for each in self.packs(stepping)]:
             for name in state:
                 trace.state(state, name)
 
@@ -118,7 +118,7 @@ class DeviceState:
         def is_intact(parameter: nn.Parameter) -> bool:
             state, parts = optimizer.state[parameter], self.pack_of[parameter].parts[parameter]
             return (
-                self._placed.get(parameter) is state
+                self._placed[parameter] is state
                 and state.keys() == parts.keys() | counters >= needed
                 and all(state[name] is part for name, part in parts.items())
             )

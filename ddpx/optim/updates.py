@@ -62,17 +62,18 @@ class Update:
 
     def release(self, optimizer: Optimizer) -> None:
         """Leave an ordinary optimizer, with its whole state on the CPU. Every rank must call this."""
-        saved = optimizer.state_dict()
+        saved, parameters = optimizer.state_dict(), parameters_of(optimizer)
         for hook in self._hooks:
             hook.remove()
         del _updates[optimizer]
         optimizer.state.clear()
         for number, state in saved["state"].items():
-            values = self._backend.read(list(state.values()))
-            optimizer.state[parameters_of(optimizer)[number]] = dict(zip(state, values, strict=True))
+            on_device = {name: value for name, value in state.items() if not value.is_cpu}
+            values = self._backend.read(list(on_device.values()))
+            optimizer.state[parameters[number]] = state | dict(zip(on_device, values, strict=True))
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        if not all(map(self._backend.holds, parameters_of(optimizer))):
+        if any(each.device.type != self._backend.device.type for each in parameters_of(optimizer)):
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         return args[:1], kwargs | {"closure": functools.partial(self._in_place_of_step, optimizer, closure)}
@@ -155,7 +156,8 @@ class Update:
     def _update_pack(
         self, pack: Pack, stepping: dict[nn.Parameter, tuple[Numbers, Settings]]
     ) -> dict[nn.Parameter, torch.Tensor]:
-        share, updated, pieces = self.state.share, {}, []
+        share, pieces = self.state.share, []
+        updated: dict[nn.Parameter, torch.Tensor] = {}
         for members, state in pack.runs(lambda member: id(stepping.get(member))):
             if members[0] in stepping:
                 old, gradient = (
@@ -213,8 +215,8 @@ def restrict(optimizer: Optimizer, share: Share, backend: Backend) -> None:
     if update is None or not update.rule.is_elementwise:
         known = ", ".join([*(kind.__name__ for kind in ELEMENTWISE_RULES), "AdamW"])
         raise DDPXError(
-            f"ZeRO cannot shard {type(optimizer).__name__}, which is not known to update each element "
-            f"by itself. Turn ZeRO off, or use one of {known}."
+            f"{share.name} cannot shard {type(optimizer).__name__}, which is not known to update each element "
+            f"by itself. Turn {share.name} off, or use one of {known}."
         )
     if update.state.share is not share:
         saved = optimizer.state_dict() if optimizer.state else None

@@ -9,17 +9,23 @@ import torch.distributed as dist
 from torch import nn
 
 from ddpx.collectives.process_group import group_of
+from ddpx.collectives.shards import Shards
 from ddpx.errors import DDPXError
 from ddpx.parallel import batch_norm, replicas
+from ddpx.parallel.blocks import Kinds, check_kinds
+from ddpx.parallel.fully_sharded import FullySharded, check_options
 from ddpx.parallel.layout import Layout
+from ddpx.parallel.recomputation import recompute
 from ddpx.parallel.synchronizer import Synchronizer
+from ddpx.patches import Changes
 
 
 class DistributedDataParallel(nn.Module):
     """Averages gradients across ranks by the time `backward()` returns.
 
     The arguments mean what they do in `torch.nn.parallel.DistributedDataParallel`.
-    `compression=torch.bfloat16` sends buckets in that dtype.
+    `compression=torch.bfloat16` sends buckets in that dtype. The rest are `DDPXStrategy`'s options of the same
+    names. With `fsdp`, the module may be on the CPU or the meta device, and only its parts reach the device.
     """
 
     def __init__(
@@ -31,13 +37,17 @@ class DistributedDataParallel(nn.Module):
         broadcast_buffers: bool = True,
         find_unused_parameters: bool = False,
         compression: torch.dtype | None = None,
+        fsdp: bool = False,
+        fsdp_group_size: int | None = None,
+        fsdp_blocks: Kinds | None = None,
+        activation_checkpointing: bool | Kinds = False,
     ) -> None:
         super().__init__()
         group = group_of(process_group)
         if compression not in (None, torch.bfloat16):
             raise DDPXError(f"compression={compression!r} is neither None nor torch.bfloat16.")
         for name, parameter in module.named_parameters():
-            if not group.backend.holds(parameter):
+            if not fsdp and not group.backend.holds(parameter):
                 device = "the XLA device" if group.backend.name == "xla" else group.backend.device
                 raise DDPXError(f"{name} is not on {device}. Pass `model.to(ddpx.init())`.")
         settings = {
@@ -45,15 +55,27 @@ class DistributedDataParallel(nn.Module):
             "broadcast_buffers": broadcast_buffers,
             "find_unused_parameters": find_unused_parameters,
             "compression": compression,
+            "fsdp": fsdp,
+            "fsdp_group_size": fsdp_group_size,
         }
+        check_options(**settings, fsdp_blocks=fsdp_blocks)  # type: ignore[arg-type]
         replicas.check_same_model(module, group, settings)
-        replicas.copy_from_first_rank(module, group)
+        changes = Changes()  # They last as long as the module does.
+        if fsdp:
+            layout: Layout = FullySharded(module, Shards(group, fsdp_group_size), fsdp_blocks, changes)
+            module.to(group.backend.device)
+        else:
+            replicas.copy_from_first_rank(module, group)
+            layout = Layout(module, group, bucket_cap_mb, find_unused_parameters, compression)
+        if activation_checkpointing is not False:
+            if activation_checkpointing is not True:
+                check_kinds("activation_checkpointing", activation_checkpointing)
+            recompute(changes, module, fsdp_blocks if activation_checkpointing is True else activation_checkpointing)
         batch_norm.synchronize(module, group, nn.SyncBatchNorm)
         self.module = module
         self.process_group = process_group or dist.group.WORLD
         self.broadcast_buffers = broadcast_buffers
         self.require_backward_grad_sync = True
-        layout = Layout(module, group, bucket_cap_mb, find_unused_parameters, compression)
         self._synchronizer = Synchronizer(layout)
 
     @contextlib.contextmanager

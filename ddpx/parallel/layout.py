@@ -1,6 +1,8 @@
 """How parameters, gradients and optimizer state lie across ranks. Here, each rank holds all of them."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -38,6 +40,13 @@ class Layout(Share):
 
     def attach(self, optimizer: torch.optim.Optimizer) -> None:
         """Have `optimizer` work on this rank's share."""
+
+    def noting_collectives(self, calls: list[Callable[[], Any]]) -> contextlib.AbstractContextManager[None]:
+        """Around a forward pass. `calls` gets what a rank that has no batch must do in its place."""
+        return contextlib.nullcontext()
+
+    def leave_device(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        """Bring to the host what `module.cpu()` would not. Every rank must call it."""
 
     def begin_reducing(
         self, parameters: list[nn.Parameter], in_background: bool, keep_whole: bool

@@ -33,6 +33,8 @@ class _ShardedGradient(torch.Tensor):
 class Zero(Layout):
     """The parameters of optimizers that are not attached stay replicated."""
 
+    name = "ZeRO"
+
     def __init__(self, replicated: Layout, group_size: int | None) -> None:
         vars(self).update(vars(replicated))
         ranks = self.group.size
@@ -132,13 +134,7 @@ class Zero(Layout):
     def clip(self, parameters: Sequence[nn.Parameter], limit: float, by_norm: bool) -> None:
         if not all(isinstance(parameter.grad, _ShardedGradient) for parameter in parameters):
             return super().clip(parameters, limit, by_norm)
-        shards = [self._gradients[parameter] for parameter in parameters]
-        if by_norm:
-            squares = torch.stack([shard.float().square().sum() for shard in shards]).sum()
-            scale = (limit / (self.sum_over_parts(squares).sqrt() + 1e-6)).clamp(max=1.0)
-        for shard in shards:
-            shard.mul_(scale.to(shard.dtype)) if by_norm else shard.clamp_(-limit, limit)
-        return None
+        return self.clip_parts([self._gradients[parameter] for parameter in parameters], limit, by_norm)
 
     def finish_update(self, parts: dict[nn.Parameter, torch.Tensor]) -> dict[nn.Parameter, torch.Tensor]:
         for parameter in parts:

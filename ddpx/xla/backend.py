@@ -20,7 +20,7 @@ from ddpx.libraries import generation, safetensors, torchmetrics, transformers
 from ddpx.membership.identity import Placement
 from ddpx.optim import updates
 from ddpx.patches import Changes, Span, patch
-from ddpx.xla import corrections, cpu_kernels, devices, generator, lazy, live_tensors, reads
+from ddpx.xla import corrections, cpu_kernels, devices, generator, host_call, lazy, live_tensors, reads
 from ddpx.xla.corrections.value_checks import unchecked_row
 from ddpx.xla.devices.base import Device
 from ddpx.xla.step.runner import StepRunner
@@ -68,6 +68,7 @@ class XlaBackend(Backend):
 
     def __init__(self, hardware: Device) -> None:
         self._hardware, self.kind, self.starts_once = hardware, hardware.kind, hardware.has_collectives
+        self.host = "cpu" if hardware.runs_graphs else "meta"
 
     def place(self, placement: Placement) -> Placement:
         return self._hardware.place(placement)
@@ -104,7 +105,7 @@ class XlaBackend(Backend):
             _updates_by_rule.applied(self),
             generator.following_torch.applied(placement.rank),
             live_tensors.tracking.applied(),
-            modules.parameters_keep_identity.applied(),
+            modules.parameters_keep_identity.applied(self.host),
             processes.exit_on_interrupt.applied(lambda: reads.access.blocked_since),
             torch_device.device_module.applied(placement),
             torch_device.no_autograd_threads.applied(),
@@ -178,6 +179,13 @@ class XlaBackend(Backend):
 
     def divide(self, dividend: Tensor, divisor: Tensor, spare: Tensor) -> Tensor:
         return dividend / divisor
+
+    def after(self, anchors: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
+        if not all(map(lazy.on_device, (*anchors, *tensors))):
+            return list(tensors)
+        if self._hardware.has_host_kernels:
+            return host_call.after(anchors, tensors)
+        return lazy.behind_barrier([*anchors, *tensors])[len(anchors) :]
 
     def row_picker(self, index: int) -> Callable[[Tensor], Tensor]:
         # An input, not a constant: XLA's own collectives expect every rank to run the same program.

@@ -122,3 +122,14 @@ def host_call(
     return torch_xla._XLAC._xla_custom_call(
         list(inputs), target, shapes, dtypes, side_effect, "", _TYPED_FFI, {}
     )
+
+
+def _pass_on(inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
+    for output, given in zip(outputs, inputs, strict=False):
+        output.copy_(given)
+
+
+def after(anchors: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Copies of `tensors` that wait for `anchors`. XLA:CPU drops its own barriers before it schedules."""
+    given = [each.detach() for each in (*tensors, *anchors)]
+    return host_call("after", _pass_on, given, [(each.shape, each.dtype) for each in tensors])

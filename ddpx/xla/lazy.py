@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch_xla
+from torch_xla.core import xla_builder
 
 _xla = torch_xla._XLAC
 _untraced_tensors = 0
@@ -64,9 +65,16 @@ def matmul_precision() -> str:
 
 def upload(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Copy CPU tensors to the device now. Each gets a buffer of its own, and no graph runs."""
+    if any(tensor.is_meta for tensor in tensors):
+        return [_placeholder(tensor) if tensor.is_meta else upload([tensor])[0] for tensor in tensors]
     plain = [tensor.detach().contiguous() for tensor in tensors]
     devices = [_xla._xla_get_default_device()] * len(plain)
     return count_as_untraced(_xla._xla_tensors_from_aten(plain, devices)) if plain else []
+
+
+def _placeholder(like: torch.Tensor) -> torch.Tensor:
+    """An input with no buffer, for a graph that is compiled and never run."""
+    return xla_builder.create_placeholder_tensor(like.shape, like.dtype)
 
 
 def count_as_untraced(made: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -199,8 +207,12 @@ def buffer_handles(tensors: Sequence[torch.Tensor]) -> list[int]:
     return _xla._get_tensors_handle(list(tensors))
 
 
-def optimization_barrier(tensors: list[torch.Tensor]) -> None:
-    _xla._xla_optimization_barrier_(tensors)
+def behind_barrier(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Detached copies, none of which exists before all do, and which XLA cannot see to be copies."""
+    copies = [tensor.detach().clone() for tensor in tensors]
+    if copies:
+        _xla._xla_optimization_barrier_(copies)
+    return copies
 
 
 def seed() -> int:

@@ -21,6 +21,7 @@ class Device(ABC):
     has_collectives: bool
     # Whether ATen's kernels can take the place of XLA's slow ones.
     has_host_kernels = False
+    runs_graphs = True
     # Whether the host may queue many steps. Where both share memory, each queued step holds its outputs.
     queues_steps: bool
     loads_compile_cache: bool

@@ -157,11 +157,20 @@ class Memory:
         if tensor.requires_grad or type(tensor) is not torch.Tensor:
             self.read(gradient := self.gradient(tensor))
             self.write(gradient)
-            for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-                get = functools.partial(getattr, tensor, name)
-                self.read(Place((id(tensor), name), "a tensor's hooks", get))
-                if get() is not None:
-                    self.on_hooks(get())
+            self._read_hooks(tensor)
+
+    def use_hollow(self, tensor: torch.Tensor) -> None:
+        """It declares its values itself."""
+        if (id(tensor), "kind") not in self.seen and self.ages.is_old(tensor):
+            self.read(Place((id(tensor), "kind"), "a tensor", functools.partial(tensor_kind, tensor)))
+            self._read_hooks(tensor)
+
+    def _read_hooks(self, tensor: torch.Tensor) -> None:
+        for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+            get = functools.partial(getattr, tensor, name)
+            self.read(Place((id(tensor), name), "a tensor's hooks", get))
+            if get() is not None:
+                self.on_hooks(get())
 
     def gradient(self, tensor: torch.Tensor) -> Place:
         get, put = (functools.partial(access, tensor, "grad") for access in (getattr, setattr))

@@ -34,6 +34,7 @@ _PACKAGES = {
         torch.backends.mha torch.distributed torch.utils.checkpoint torch.utils._device
         torch._compile torch._dynamo.eval_frame
         ddpx.xla ddpx.optim ddpx.parallel ddpx.collectives ddpx.trace ddpx.transport ddpx.api ddpx.patches
+        ddpx.hollow ddpx.losses
     """,
 }
 _SCOPES = {name: scope for scope, names in _PACKAGES.items() for name in names.split()} | {

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ddpx.collectives import process_group
+from ddpx.hollow import Hollow
 from ddpx.xla.observer import cpython, structures
 from ddpx.xla.observer.memory import Memory
 from ddpx.xla.observer.natives import Kind, cure_for, kind_of
@@ -102,6 +103,8 @@ class Uses:
         kind = kind_of(cls := type(value))
         if kind is Kind.TENSOR and value.is_xla:
             self.memory.use_tensor(value)
+        elif issubclass(cls, Hollow):
+            self.memory.use_hollow(value)
         elif kind in (Kind.TENSOR, Kind.ARRAY) and self._is_old(value):
             self._on_the_host(value)
         elif kind is Kind.UNKNOWN and self._is_old(value):

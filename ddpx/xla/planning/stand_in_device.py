@@ -9,7 +9,7 @@ class StandInDevice(Cpu):
     """Traces on a CPU client what an accelerator would: XLA's own collectives, and no host kernels."""
 
     has_collectives = True
-    has_host_kernels = False
+    has_host_kernels = runs_graphs = False
 
     def __init__(self, platform: str) -> None:
         self._platform = platform

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ddpx.hollow import Hollow
 from ddpx.xla import lazy
 from ddpx.xla.observer import cpython, structures
 from ddpx.xla.observer.arguments import Arguments
@@ -150,7 +151,7 @@ class Effects:
         cls, kind = type(value), kind_of(type(value))
         if cls is functools.partial:
             return self._made(_partial, value.func, value.args, value.keywords)
-        if kind is Kind.ARRAY or (kind is Kind.TENSOR and value.device.type != "xla"):
+        if kind is Kind.ARRAY or (kind is Kind.TENSOR and not isinstance(value, Hollow)):
             is_a_view = (value._base if kind is Kind.TENSOR else value.base) is not None
             if not is_a_view and not getattr(value, "requires_grad", False):
                 return self.program.call(

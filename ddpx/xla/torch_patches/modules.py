@@ -30,13 +30,13 @@ def _swap_in(tensor: torch.Tensor, value: torch.Tensor) -> None:
             setattr(tensor, hooks, getattr(tensor, hooks))
 
 
-def _move_parameters(module: nn.Module, target: torch.device) -> None:
-    source, copy = ("cpu", lazy.upload) if target.type == "xla" else ("xla", lazy.download)
+def _move_parameters(module: nn.Module, target: torch.device, on_host: tuple[str, ...]) -> None:
+    sources, copy = (on_host, lazy.upload) if target.type == "xla" else (("xla",), lazy.download)
     # A TorchScript module that was loaded from a file has plain tensors for parameters.
     moving = [
         parameter
         for parameter in module.parameters()
-        if parameter.device.type == source and type(parameter) in (nn.Parameter, torch.Tensor)
+        if parameter.device.type in sources and type(parameter) in (nn.Parameter, torch.Tensor)
     ]
     scripted = [layer._parameters for layer in module.modules() if isinstance(layer, torch.jit.ScriptModule)]
     places = [(holder, name, parameter) for holder in scripted for name, parameter in holder.items()]
@@ -47,7 +47,7 @@ def _move_parameters(module: nn.Module, target: torch.device) -> None:
     live_tensors.remember(moving)
 
 
-def _keeping_identity(move: Callable[..., nn.Module], target_of: Callable[..., torch.device | None]) -> Any:
+def _keeping_identity(move: Callable[..., nn.Module], target_of: Callable[..., torch.device | None], host: str) -> Any:
     @functools.wraps(move)
     def wrapper(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         args = (*map(cuda.device_for, args[:1]), *args[1:])
@@ -57,7 +57,7 @@ def _keeping_identity(move: Callable[..., nn.Module], target_of: Callable[..., t
         if target is None or not (target.type == "xla" or any(map(lazy.on_device, tensors))):
             return move(module, *args, **kwargs)
         if target.type in ("xla", "cpu"):
-            _move_parameters(module, target)
+            _move_parameters(module, target, ("cpu", host))
         # A TorchScript module's buffers are no dictionary, and cannot be iterated over.
         places = [(layer._buffers, name) for layer in module.modules() for name, _ in layer._buffers.items()]
         originals = [holder[name] for holder, name in places]
@@ -72,9 +72,9 @@ def _keeping_identity(move: Callable[..., nn.Module], target_of: Callable[..., t
 
 
 @patch("`Module.to` and `Module.cpu`", Span.RUN, "A move to or from XLA would untie weights")
-def parameters_keep_identity(changes: Changes) -> None:
+def parameters_keep_identity(changes: Changes, host: str = "cpu") -> None:
     def target_of(*args: Any, **kwargs: Any) -> torch.device | None:
         return torch._C._nn._parse_to(*args, **kwargs)[0]
 
-    changes.wrap(nn.Module, "to", lambda move: _keeping_identity(move, target_of))
-    changes.wrap(nn.Module, "cpu", lambda move: _keeping_identity(move, lambda: torch.device("cpu")))
+    changes.wrap(nn.Module, "to", lambda move: _keeping_identity(move, target_of, host))
+    changes.wrap(nn.Module, "cpu", lambda move: _keeping_identity(move, lambda: torch.device("cpu"), host))

@@ -27,10 +27,7 @@ def _behind_barrier(values: Any) -> list[Any]:
     positions = [
         i for i, value in enumerate(values) if isinstance(value, torch.Tensor) and lazy.on_device(value)
     ]
-    copies = [values[i].detach().clone() for i in positions]
-    if copies:
-        lazy.optimization_barrier(copies)
-    for i, copy in zip(positions, copies, strict=True):
+    for i, copy in zip(positions, lazy.behind_barrier([values[i] for i in positions]), strict=True):
         values[i] = copy.requires_grad_(values[i].requires_grad)
     return values
 

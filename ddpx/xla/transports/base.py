@@ -20,6 +20,9 @@ class GraphTransport(Transport):
     def takes(self, call: Collective, tensor: torch.Tensor, may_queue: bool) -> bool:
         return lazy.on_device(tensor) and (may_queue or lazy.in_compiled_step())
 
+    def hold_back(self, anchor: torch.Tensor, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        return lazy.behind_barrier([anchor, *tensors])[1:]
+
     def has_unlaunched(self) -> bool:
         return lazy.pending([self.state["token"]])[0]
 

@@ -10,7 +10,7 @@ from ddpx.errors import DDPXError
 from ddpx.host import processes
 from ddpx.transport import Collective
 from ddpx.xla import lazy
-from ddpx.xla.host_call import host_call
+from ddpx.xla.host_call import after, host_call
 from ddpx.xla.transports.base import GraphTransport
 
 
@@ -28,6 +28,11 @@ class GlooTransport(GraphTransport):
 
     def has_unlaunched(self) -> bool:
         return self._failure is None and super().has_unlaunched()
+
+    def hold_back(self, anchor: torch.Tensor, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        trace.state(self.state, "token")
+        (self.state["token"],) = after([anchor], [self.state["token"]])
+        return super().hold_back(anchor, tensors)
 
     def drain(self) -> None:
         lazy.wait_for_device()

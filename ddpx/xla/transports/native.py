@@ -23,7 +23,7 @@ class NativeTransport(GraphTransport):
     Every rank traces the same graph, and learns which one it is from inputs only.
     """
 
-    waits_unseen = True
+    waits_unseen = overlaps = True
 
     def __init__(self, replica_ids: Sequence[int], rank: int) -> None:
         if sorted(replica_ids) != list(range(len(replica_ids))):

@@ -1,0 +1,71 @@
+"""Give each rank of a sharded run its parts of a checkpoint, and put a whole one together from them."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ddpx.checkpoint import folder_reading
+from ddpx.collectives.group import Group
+from ddpx.collectives.sharded import Sharded
+from ddpx.collectives.shards import Shards
+from ddpx.errors import DDPXError
+from ddpx.nested import map_tensors
+
+T = TypeVar("T")
+_SECTIONS = ("state_dict", "optimizer_states")
+
+
+def _on_all_or_none(group: Group, action: Callable[[], T]) -> T:
+    fault = None
+    try:
+        result = action()
+    except DDPXError as error:
+        fault = error
+    if first := next(filter(None, group.gather_objects(fault, "loading a checkpoint")), None):
+        raise first
+    return result
+
+
+def parts_of_folder(folder: Path, weights_only: bool, shards: Shards) -> dict[str, Any]:
+    group = shards.everyone
+    _on_all_or_none(group, lambda: folder_reading.verify(folder, slice(group.index, None, group.size)))
+    return _on_all_or_none(group, lambda: folder_reading.read(folder, weights_only, shards))
+
+
+def parts_of_whole(whole: Any, shards: Shards) -> Any:
+    """The first rank has the checkpoint, or the error that reading it gave. One tensor travels at a time."""
+    group, waiting = shards.everyone, []
+
+    def set_aside(tensor: Tensor) -> Tensor:
+        waiting.append(tensor)
+        return tensor.to("meta")
+
+    def receive(like: Tensor) -> Tensor:
+        tensor = waiting.pop() if group.index == 0 else torch.empty_like(like, device="cpu")
+        tensor = group.broadcast(tensor)
+        return Sharded.of(shards.own_part(tensor), like.shape, shards) if like.dim() and like.numel() else tensor
+
+    if isinstance(whole, dict):
+        whole = whole | {name: map_tensors(whole[name], set_aside) for name in _SECTIONS if name in whole}
+    if not isinstance(outline := group.broadcast_object(whole), dict):
+        return outline
+    waiting.reverse()
+    return outline | {name: map_tensors(outline[name], receive) for name in _SECTIONS if name in outline}
+
+
+def whole_on_first_rank(checkpoint: dict[str, Any], is_first: bool) -> dict[str, Any]:
+    """Every rank calls this. Tied weights are still one tensor."""
+    made: dict[int, Any] = {}
+
+    def gather(tensor: Tensor) -> Any:
+        if not isinstance(tensor, Sharded):
+            return tensor
+        if (key := id(tensor.parts if tensor.is_entire else tensor)) not in made:
+            whole = tensor.on_host().clone()
+            made[key] = whole if is_first else None
+        return made[key]
+
+    return map_tensors(checkpoint, gather)

@@ -1,0 +1,120 @@
+"""How a tensor is cut among ranks, put together again, and how its gradient is averaged into parts.
+
+The cut depends on the shape and the number of ranks alone. It runs along one dimension, so that a part is a
+block of the whole, as checkpoints and safetensors have them. The last parts are padded with zeros.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ddpx.collectives.group import Group, watching
+from ddpx.errors import DDPXError
+
+Shape = tuple[int, ...]
+# A part of this many elements travels alone, which saves copying it in and out of a buffer.
+_LARGE = 2**19
+
+
+class Cut(NamedTuple):
+    """A scalar is cut as a vector of one element."""
+
+    dim: int
+    rows: int
+    part: Shape
+
+
+def _batches(parts: Sequence[Tensor]) -> Iterator[list[int]]:
+    together: dict[object, list[int]] = {}
+    for index, part in enumerate(parts):
+        together.setdefault(index if part.numel() >= _LARGE else part.dtype, []).append(index)
+    return iter(together.values())
+
+
+def _joined(tensors: list[Tensor], dim: int) -> Tensor:
+    return torch.cat(tensors, dim) if len(tensors) > 1 else tensors[0]
+
+
+class Shards:
+    """Neighbouring ranks, `size` of them, hold one copy between them. The other groups repeat it."""
+
+    def __init__(self, everyone: Group, size: int | None = None) -> None:
+        self.size = everyone.size if size is None else size
+        if type(self.size) is not int or self.size < 1 or everyone.size % self.size:
+            raise DDPXError(f"fsdp_group_size={size!r} does not divide the {everyone.size} ranks.")
+        grid = torch.arange(everyone.size, device="cpu").view(-1, self.size)
+        self.everyone, self.backend = everyone, everyone.backend
+        self.holders = everyone.subgroup(grid.tolist()).queued()
+        self.replicas = everyone.subgroup(grid.T.tolist()).queued()
+        self._own_row = self.backend.row_picker(self.holders.index)
+
+    def __deepcopy__(self, memo: object) -> "Shards":
+        return self
+
+    def cut(self, shape: Sequence[int]) -> Cut:
+        """Along the first dimension, unless that would pad by more than an eighth, and another by less."""
+        shape = tuple(shape) or (1,)
+        padding = [max(-length % self.size / max(length, 1), 1 / 8) for length in shape]
+        dim = padding.index(min(padding))
+        rows = math.ceil(shape[dim] / self.size)
+        return Cut(dim, rows, (*shape[:dim], rows, *shape[dim + 1 :]))
+
+    def own_span(self, shape: Sequence[int]) -> tuple[int, int]:
+        """Where this rank's part starts along the cut, and its length without the padding."""
+        cut = self.cut(shape)
+        length = (tuple(shape) or (1,))[cut.dim]
+        start = min(self.holders.index * cut.rows, length)
+        return start, min(cut.rows, length - start)
+
+    def own_part(self, whole: Tensor) -> Tensor:
+        """A new tensor. On the host, no other part of `whole` is touched."""
+        cut, whole = self.cut(whole.shape), whole.detach()
+        if whole.device.type == "xla":
+            return torch.view_copy(self._own_row(self._rows(whole)), cut.part)
+        start, length = self.own_span(whole.shape)
+        part = whole.new_zeros(cut.part)
+        part.narrow(cut.dim, 0, length).copy_(torch.atleast_1d(whole).narrow(cut.dim, start, length))
+        return part
+
+    def gather(self, parts: Sequence[Tensor], shapes: Sequence[Shape], name: str) -> list[Tensor]:
+        """The whole tensors, none of them a view."""
+        wholes: dict[int, Tensor] = {}
+        for batch in _batches(parts):
+            flat = _joined([parts[index].reshape(-1) for index in batch], 0)
+            label = f"gathering {name} (every rank must use sharded tensors together), {len(flat)} {flat.dtype}"
+            with watching(None):
+                rows = self.holders.all_gather(flat, label)
+            for index, own in zip(batch, rows.split([parts[i].numel() for i in batch], 1), strict=True):
+                wholes[index] = self._whole(own, shapes[index])
+        return [wholes[index] for index in range(len(parts))]
+
+    def average(self, wholes: Sequence[Tensor], name: str) -> list[Tensor]:
+        """This rank's part of each tensor's mean over all ranks."""
+        rows, parts = list(map(self._rows, wholes)), {}
+        for batch in _batches([torch.empty(each.shape[1], dtype=each.dtype, device="meta") for each in rows]):
+            sent = _joined([rows[index] for index in batch], 1)
+            label = f"averaging {name} (every rank must use the same parameters), {sent.numel()} {sent.dtype}"
+            total = self.holders.begin_reducing("reduce_scatter", sent, label=label)()
+            total = self.replicas.all_reduce(total) if self.replicas.size > 1 else total
+            mean = total.div_(total.new_full((), self.everyone.size))
+            shapes = [self.cut(wholes[index].shape).part for index in batch]
+            parts.update(zip(batch, self.backend.split(mean, shapes), strict=True))
+        return [parts[index] for index in range(len(wholes))]
+
+    def _rows(self, whole: Tensor) -> Tensor:
+        """Each rank's part, flat."""
+        cut, whole = self.cut(whole.shape), torch.atleast_1d(whole.detach())
+        if padding := cut.rows * self.size - whole.shape[cut.dim]:
+            shape = (*cut.part[: cut.dim], padding, *cut.part[cut.dim + 1 :])
+            whole = torch.cat([whole, whole.new_zeros(shape)], cut.dim)
+        stacked = whole.unflatten(cut.dim, (self.size, cut.rows)).movedim(cut.dim, 0)
+        return stacked.reshape(self.size, math.prod(cut.part))
+
+    def _whole(self, rows: Tensor, shape: Shape) -> Tensor:
+        cut = self.cut(shape)
+        padded = rows.reshape(self.size, *cut.part).movedim(0, cut.dim).flatten(cut.dim, cut.dim + 1)
+        whole = padded.narrow(cut.dim, 0, (shape or (1,))[cut.dim])
+        return torch.view_copy(whole, shape) if whole.device.type == "xla" else whole.contiguous().view(shape).data

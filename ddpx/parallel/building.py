@@ -1,0 +1,126 @@
+"""Give a model its first values, with no rank holding more than one whole tensor at a time."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from ddpx.collectives.group import Group
+from ddpx.collectives.sharded import Sharded, become
+from ddpx.collectives.shards import Shards
+from ddpx.errors import DDPXError
+from ddpx.patches import Changes
+
+_INITIALIZERS = ("reset_parameters", "_reset_parameters", "init_weights")
+
+
+def shard(parameter: Tensor, part: Tensor, shards: Shards) -> None:
+    """In place, so that ties, optimizers and hooks still refer to it."""
+    become(parameter, made := Sharded.of(part, parameter.shape, shards))
+    vars(parameter).update(vars(made), _is_param=True)
+
+
+def unshard(parameter: Sharded) -> None:
+    gradient = parameter.grad
+    gradient = gradient.on_host() if isinstance(gradient, Sharded) else None
+    become(parameter, nn.Parameter(parameter.on_host(), requires_grad=False))
+    for name in ("shards", "parts", "reader", "label", "_is_param"):
+        vars(parameter).pop(name, None)
+    parameter.grad = gradient
+
+
+@contextlib.contextmanager
+def _drawing_alike(group: Group) -> Iterator[None]:
+    """Every rank draws what the first would, and keeps its part of that."""
+    own = torch.default_generator.get_state()
+    torch.default_generator.set_state(first := group.broadcast(own))
+    yield
+    if not torch.equal(own, first):
+        torch.default_generator.set_state(own)
+
+
+@contextlib.contextmanager
+def sharding_at_birth(shards: Shards) -> Iterator[None]:
+    """The model's own code initializes or loads each parameter, which writes this rank's part."""
+
+    def on_parameter(module: nn.Module, name: str, parameter: Tensor) -> None:
+        if type(parameter) is nn.Parameter and not parameter.is_meta:
+            shard(parameter, shards.own_part(parameter), shards)
+
+    with Changes() as changes, _drawing_alike(shards.everyone):
+        changes.enter_context(register_module_parameter_registration_hook(on_parameter))
+        # transformers' threads would read, and convert, the whole file ahead of their consumer.
+        changes.environ(HF_DEACTIVATE_ASYNC_LOAD="1")
+        yield
+
+
+def _initialize(module: Any) -> None:
+    """From the leaves up, as constructors do."""
+    if hasattr(module, "_init_weights") and hasattr(module, "initialize_weights"):  # transformers.
+        for each in itertools.chain(module.modules(), module.parameters(), module.buffers()):
+            vars(each).pop("_is_hf_initialized", None)
+        module.initialize_weights()
+        return
+    for child in module.children():
+        _initialize(child)
+    if name := next((name for name in _INITIALIZERS if hasattr(module, name)), None):
+        getattr(module, name)()
+
+
+def materialize(model: nn.Module, group: Group, shards: Shards | None, will_load: bool = False) -> None:
+    """Give values to all that is on the meta device. With `will_load`, zeros will do."""
+    tensors = dict(itertools.chain(model.named_parameters(), model.named_buffers()))
+    absent = {name: tensor for name, tensor in tensors.items() if tensor.is_meta}
+    if not absent:
+        return
+    is_planned = group.backend.host == "meta"
+    present = {name: tensor for name, tensor in tensors.items() if name not in absent}
+    for tensor in absent.values():
+        device = group.backend.host if isinstance(tensor, nn.Parameter) else "cpu"
+        if shards is not None and isinstance(tensor, nn.Parameter):
+            shard(tensor, torch.zeros(shards.cut(tensor.shape).part, dtype=tensor.dtype, device=device), shards)
+        elif device != "meta":
+            values = torch.zeros(tensor.shape, dtype=tensor.dtype, device=device)
+            become(tensor, nn.Parameter(values, False) if isinstance(tensor, nn.Parameter) else values)
+    if is_planned:
+        return
+    versions = {name: tensor._version for name, tensor in absent.items()}
+    with _drawing_alike(group), torch.no_grad(), _set_aside(model, present):
+        _initialize(model)
+    now = dict(itertools.chain(model.named_parameters(), model.named_buffers()))
+    loaded = model.state_dict().keys() if will_load else ()
+    if untouched := [
+        name
+        for name, tensor in absent.items()
+        if now.get(name) is tensor and tensor._version == versions[name] and name not in loaded
+    ]:
+        raise DDPXError(
+            f"{', '.join(untouched[:5])} was built on the meta device, and no reset_parameters() gives it values. "
+            "Add that method to its module, or build the model in configure_model."
+        )
+
+
+def make_whole(model: nn.Module, group: Group) -> None:
+    """For a layout that needs it so, whether the model is on the meta device or an earlier run sharded it."""
+    for parameter in model.parameters():
+        if isinstance(parameter, Sharded):
+            unshard(parameter)
+    materialize(model, group, None)
+
+
+@contextlib.contextmanager
+def _set_aside(model: nn.Module, present: dict[str, Tensor]) -> Iterator[None]:
+    """What has values already, such as pretrained weights, keeps them. Initializers get meta tensors."""
+    kept = set(map(id, present.values()))
+    with contextlib.ExitStack() as stack:
+        for holder in (each for module in model.modules() for each in (module._parameters, module._buffers)):
+            for name, tensor in list(holder.items()):
+                if tensor is not None and id(tensor) in kept:
+                    stack.callback(holder.__setitem__, name, tensor)
+                    outline = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+                    holder[name] = nn.Parameter(outline, False) if isinstance(tensor, nn.Parameter) else outline
+        yield
