@@ -16,6 +16,7 @@ if _typing.TYPE_CHECKING:
     from ddpx.collectives.mesh import device_mesh
     from ddpx.collectives.uneven import all_gather_uneven
     from ddpx.lightning.strategy import DDPXStrategy
+    from ddpx.losses import linear_cross_entropy
     from ddpx.parallel.ddp import DistributedDataParallel
 
 __version__ = "0.1.0"
@@ -29,6 +30,7 @@ __all__ = [
     "device_mesh",
     "init",
     "launch",
+    "linear_cross_entropy",
     "shard_optimizer",
 ]
 _HOMES = {
@@ -40,6 +42,7 @@ _HOMES = {
     "device_mesh": "collectives.mesh",
     "init": "api",
     "launch": "api",
+    "linear_cross_entropy": "losses",
     "shard_optimizer": "api",
 }
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ddpx.errors import DDPXError
 from ddpx.planning import targets
+from ddpx.planning.advice import Job
 from ddpx.planning.planner import make_plan
 from ddpx.planning.report import Plan
 
@@ -35,8 +36,10 @@ def plan(
     The keywords are the Trainer's. The work is done on a copy, in other processes, so `module` is unchanged.
     """
     import lightning
+    from torch import Tensor
 
     from ddpx.lightning.strategy import DDPXStrategy
+    from ddpx.nested import map_tensors, named_leaves
 
     found = targets.find(target)
     if not isinstance(module, lightning.LightningModule):
@@ -54,7 +57,13 @@ def plan(
         "gradient_clip_algorithm": gradient_clip_algorithm,
         "sync_batchnorm": sync_batchnorm,
     }
-    return make_plan(lambda: (module, batch), found, vars(strategy.options) if strategy else {}, trainer)
+    lengths = {each.shape[:1] for each in named_leaves({"batch": batch}).values() if isinstance(each, Tensor)}
+    rows = next(iter(lengths.pop()), None) if len(lengths) == 1 else None
+
+    def build(size: int | None) -> tuple[Any, Any]:
+        return module, batch if size == rows else map_tensors(batch, lambda tensor: tensor[:size])
+
+    return make_plan(Job(build, vars(strategy.options) if strategy else {}, trainer, rows), found)
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -63,7 +63,7 @@ class Progress(lightning.Callback):
         self.step.value = trainer.global_step
 
 
-def train(environment: dict[str, str], folder: Path, epochs: int, step: Any) -> None:
+def train(environment: dict[str, str], folder: Path, epochs: int, step: Any, layout: str) -> None:
     os.environ.update(environment)
     sys.stderr = (folder / f"rank{environment['RANK']}.log").open("a", buffering=1)
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
@@ -71,7 +71,9 @@ def train(environment: dict[str, str], folder: Path, epochs: int, step: Any) -> 
     lightning.seed_everything(0, workers=True, verbose=False)
     ranks, network = int(environment["WORLD_SIZE"]), Network()
     trainer = lightning.Trainer(
-        strategy=ddpx.DDPXStrategy(zero=True, replay=True, async_save=True, timeout=15),
+        strategy=ddpx.DDPXStrategy(
+            zero=layout == "zero", fsdp=layout == "fsdp", replay=True, async_save=True, timeout=15
+        ),
         accelerator="cpu",
         devices=ranks,
         max_epochs=epochs,
@@ -88,11 +90,13 @@ def train(environment: dict[str, str], folder: Path, epochs: int, step: Any) -> 
         torch.save(network.state_dict(), folder / "weights.pt")
 
 
-def attempt(folder: Path, ranks: int, epochs: int, kill: tuple[int, int, float] | None = None) -> float:
+def attempt(
+    folder: Path, ranks: int, epochs: int, layout: str, kill: tuple[int, int, float] | None = None
+) -> float:
     """Run the job. `kill` is a rank, a step and a delay. Returns how long the others took to exit."""
     step = processes.RawValue("q", 0)
     job = [
-        processes.Process(target=train, args=(place.as_environment(), folder, epochs, step))
+        processes.Process(target=train, args=(place.as_environment(), folder, epochs, step, layout))
         for place in on_this_host(ranks)
     ]
     try:
@@ -129,24 +133,27 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0, help="chooses the ranks and the moments")
+    parser.add_argument("--layout", choices=("zero", "fsdp"), default="zero")
     arguments = parser.parse_args()
     processes.set_forkserver_preload(["ddpx", "ddpx.lightning.strategy"])
     draw, epochs = random.Random(arguments.seed), arguments.kills + 3
     steps = sorted(draw.sample(range(1, arguments.kills * STEPS_PER_EPOCH), arguments.kills))
     with tempfile.TemporaryDirectory() as unbroken, tempfile.TemporaryDirectory() as broken:
         print(f"Training {epochs * STEPS_PER_EPOCH} steps unbroken.", flush=True)
-        attempt(Path(unbroken), arguments.ranks, epochs)
+        attempt(Path(unbroken), arguments.ranks, epochs, arguments.layout)
         for number, step in enumerate(steps, 1):
             # One kill in five lands while the job starts, loads its checkpoint or compiles.
             at_step, delay = (0, draw.uniform(0, 1)) if draw.random() < 0.2 else (step, draw.uniform(0, 0.02))
             victim = draw.randrange(arguments.ranks)
-            seconds = attempt(Path(broken), arguments.ranks, epochs, (victim, at_step, delay))
+            seconds = attempt(
+                Path(broken), arguments.ranks, epochs, arguments.layout, (victim, at_step, delay)
+            )
             moment = f"step {at_step}" if at_step else "the start"
             print(
                 f"{number}: killed rank {victim} {delay:.3f} s after {moment}; all gone in {seconds:.1f} s.",
                 flush=True,
             )
-        attempt(Path(broken), arguments.ranks, epochs)
+        attempt(Path(broken), arguments.ranks, epochs, arguments.layout)
         expected, actual = (
             torch.load(Path(name, "weights.pt"), weights_only=True) for name in (unbroken, broken)
         )

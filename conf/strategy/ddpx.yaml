@@ -14,3 +14,8 @@ profile_dir: null
 cache_dir: null
 async_save: false
 pad_to_buckets: false
+fsdp: false
+fsdp_group_size: null
+fsdp_blocks: null
+activation_checkpointing: false
+single_file: false

@@ -28,7 +28,9 @@ def newest_whole(folder: Path) -> str | None:
     for name in names:
         path = name if isinstance(filesystem, LocalFileSystem) else filesystem.unstrip_protocol(name)
         with _passing_over_if_torn():
-            outline = folder_reading.read_outline(pathlib.Path(path)) if os.path.isdir(path) else read_outline(path)
+            outline = (
+                folder_reading.read_outline(pathlib.Path(path)) if os.path.isdir(path) else read_outline(path)
+            )
             if "optimizer_states" in outline and "global_step" in outline:
                 found.append((outline["global_step"], filesystem.modified(name), path))
             elif "state_dict" not in outline or posixpath.basename(name) == "last.ckpt":

@@ -24,7 +24,11 @@ def verify(folder: Path, share: slice = slice(None)) -> None:
             raise DDPXError(f"{folder} is a folder, and no sharded checkpoint.")
         for name, expected in sorted(json.loads((folder / SUMS).read_bytes()).items())[share]:
             if (found := checksum(folder / Path(name).name)) != expected:
-                fault = "has a bad checksum" if found[0] == expected[0] else f"has {found[0]} bytes of {expected[0]}"
+                fault = (
+                    "has a bad checksum"
+                    if found[0] == expected[0]
+                    else f"has {found[0]} bytes of {expected[0]}"
+                )
                 raise TornError(f"The checkpoint {folder} is damaged: {name} {fault}.")
     except FileNotFoundError as error:
         raise TornError(f"The checkpoint {folder} lacks its file {Path(error.filename).name}.") from error

@@ -66,7 +66,9 @@ def _open_folder(target: Path, group: Group | None) -> Path:
         token, fault = group.broadcast_object((token, fault))
         sees = group.gather_objects((folder / token).is_dir(), "saving a checkpoint")
         if not fault and not all(sees):
-            fault = f"rank {sees.index(False)} does not share that disk. Use one that all do, or single_file=True"
+            fault = (
+                f"rank {sees.index(False)} does not share that disk. Use one that all do, or single_file=True"
+            )
     if fault:
         raise DDPXError(f"Could not write the checkpoint {target}: {fault}. Any earlier one is unchanged.")
     return folder / token
@@ -119,9 +121,14 @@ def _write_own(tensors: dict[str, Tensor], notes: Path, rank: int, size: int) ->
     from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
 
     # No copying ahead, which would start CUDA.
-    writer, planner = FileSystemWriter(notes.parent, per_thread_copy_ahead=0), DefaultSavePlanner(False, False)
+    writer, planner = (
+        FileSystemWriter(notes.parent, per_thread_copy_ahead=0),
+        DefaultSavePlanner(False, False),
+    )
     planner.set_up_planner(tensors)
-    plans = [create_default_local_save_plan(tensors, True) if i == rank else SavePlan([]) for i in range(size)]
+    plans = [
+        create_default_local_save_plan(tensors, True) if i == rank else SavePlan([]) for i in range(size)
+    ]
     plan = writer.prepare_global_plan(plans)[rank]
     results = writer.write_data(plan, planner).wait() if plan.items else []
     sums = {name: checksum(notes.parent / name) for name in {r.storage_data.relative_path for r in results}}
@@ -145,7 +152,10 @@ def _await_note(notes: Path, rank: int) -> Any:
 def _finish(rest: dict[str, Any], paths: list[tuple[str, ...]], notes: Path, size: int) -> None:
     from torch.distributed.checkpoint import FileSystemWriter, Metadata, TensorStorageMetadata
 
-    folder, (items, results, sums) = notes.parent, zip(*(_await_note(notes, r) for r in range(size)), strict=True)
+    folder, (items, results, sums) = (
+        notes.parent,
+        zip(*(_await_note(notes, r) for r in range(size)), strict=True),
+    )
     stored: dict[str, Any] = {}
     for item in (each for of_rank in items for each in of_rank):
         data = item.tensor_data
@@ -156,5 +166,7 @@ def _finish(rest: dict[str, Any], paths: list[tuple[str, ...]], notes: Path, siz
         torch.save(rest, file)
     listed = {name: checksum(folder / name) for name in (REST, ".metadata")}
     with synced(folder / SUMS) as file:
-        file.write(json.dumps(listed | {name: each for of_rank in sums for name, each in of_rank.items()}).encode())
+        file.write(
+            json.dumps(listed | {name: each for of_rank in sums for name, each in of_rank.items()}).encode()
+        )
     shutil.rmtree(notes)

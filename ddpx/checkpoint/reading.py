@@ -151,7 +151,9 @@ def _check_sums(file: BinaryIO) -> None:
 
 def _load(file: BinaryIO, path: Path, weights_only: bool, is_mapped: bool = False) -> dict[str, Any]:
     file.seek(0)
-    checkpoint = _load_safely(file, path, is_mapped) if weights_only else torch.load(file, "cpu", weights_only=False)
+    checkpoint = (
+        _load_safely(file, path, is_mapped) if weights_only else torch.load(file, "cpu", weights_only=False)
+    )
     if not isinstance(checkpoint, dict):
         raise DDPXError(f"{path} holds a {type(checkpoint).__name__}, not a checkpoint.")
     if (version := checkpoint.get(KEY, {}).get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:

@@ -46,7 +46,9 @@ def parts_of_whole(whole: Any, shards: Shards) -> Any:
     def receive(like: Tensor) -> Tensor:
         tensor = waiting.pop() if group.index == 0 else torch.empty_like(like, device="cpu")
         tensor = group.broadcast(tensor)
-        return Sharded.of(shards.own_part(tensor), like.shape, shards) if like.dim() and like.numel() else tensor
+        return (
+            Sharded.of(shards.own_part(tensor), like.shape, shards) if like.dim() and like.numel() else tensor
+        )
 
     if isinstance(whole, dict):
         whole = whole | {name: map_tensors(whole[name], set_aside) for name in _SECTIONS if name in whole}

@@ -15,6 +15,7 @@ _S = TypeVar("_S", bound=schema.Section)
 
 _EXTRAS = {
     "ddpx.recipes.causal_lm.CausalLM": ("transformers", "text"),
+    "ddpx.recipes.large_lm.LargeCausalLM": ("transformers", "text"),
     "lightning.pytorch.loggers.TensorBoardLogger": ("tensorboard", "tensorboard"),
 }
 
@@ -64,7 +65,7 @@ def _targets(config: schema.Config) -> dict[str, schema.Target]:
 
 
 def _check_section(section: dict[str, Any], key: str, kind: type[schema.Section], tag: str) -> None:
-    values = {name: value for name, value in section.items() if name != tag}
+    values = {name: value for name, value in section.items() if name not in (tag, "_partial_")}
     section.update(_validate(kind, values, f"{key}.").model_dump(exclude_unset=True))
 
 
@@ -108,6 +109,8 @@ def _check_combinations(config: schema.Config) -> None:
         backends.check("eager", config.strategy)
     if config.strategy.get("zero_group_size") and not config.strategy["zero"]:
         raise DDPXError("strategy.zero_group_size needs strategy=zero.")
+    if config.strategy.get("fsdp_group_size") and not config.strategy.get("fsdp"):
+        raise DDPXError("strategy.fsdp_group_size needs strategy=fsdp.")
     if optimizer.get("nesterov") and not optimizer.get("momentum"):
         raise DDPXError("optimizer.nesterov=true needs optimizer.momentum above 0.")
     if config.lr_batch_size and not ("lr" in optimizer and "batch_size" in (config.data or {})):

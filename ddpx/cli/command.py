@@ -47,8 +47,8 @@ def _run(composed: DictConfig, folder: RunFolder) -> float:
     _check_resume(config, folder)
     if rehearsal:
         print(
-            "This host has no TPU, so this is a rehearsal: the same model, strategy and step on "
-            f"{config.trainer.devices} CPU replicas, with a small batch and a few steps. "
+            "This host has no TPU, so this is a rehearsal: the same strategy and step on "
+            f"{config.trainer.devices} CPU replicas, at a small size and for a few steps. "
             "For the whole run, name a device: device=cpu or device=gpu.",
             file=sys.stderr,
         )
@@ -84,7 +84,13 @@ def _check_resume(config: Config, folder: RunFolder) -> None:
         )
     # Of several hosts, only the first needs to have the file.
     path = config.resume if config.trainer.num_nodes == 1 else None
-    if path and path != "auto" and "://" not in path and not Path(path).is_file() and not Path(path, "rest.pt").exists():
+    if (
+        path
+        and path != "auto"
+        and "://" not in path
+        and not Path(path).is_file()
+        and not Path(path, "rest.pt").exists()
+    ):
         raise DDPXError(f"resume={path} is not a file. Name a .ckpt file, or use resume=auto.")
 
 

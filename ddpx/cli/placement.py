@@ -68,9 +68,10 @@ def place(config: Config) -> Config:
         )
     if is_ddp and device == "cpu" and trainer.sync_batchnorm:
         raise DDPXError("trainer.sync_batchnorm=true needs a GPU under strategy=ddp. Use strategy=ddpx.")
-    replicas, group = layout["devices"] * layout["num_nodes"], config.strategy.get("zero_group_size")
-    if group and replicas % group:
-        raise DDPXError(f"strategy.zero_group_size={group} does not divide {replicas} replicas.")
+    replicas = layout["devices"] * layout["num_nodes"]
+    for name in ("zero_group_size", "fsdp_group_size"):
+        if (group := config.strategy.get(name)) and replicas % group:
+            raise DDPXError(f"strategy.{name}={group} does not divide {replicas} replicas.")
     return config.model_copy(update={"device": device, "trainer": trainer.model_copy(update=layout)})
 
 

@@ -90,6 +90,11 @@ class _Ddpx(_Ddp):
     cache_dir: Location | None
     async_save: bool
     pad_to_buckets: bool | list[Count] = False
+    fsdp: bool = False
+    fsdp_group_size: Count | None = None
+    fsdp_blocks: list[Text] | None = None
+    activation_checkpointing: bool | list[Text] = False
+    single_file: bool = False
 
 
 class _Optimizer(Section):
@@ -125,6 +130,10 @@ class _SmallModel(Section):
 
 class _NamedModel(Section):
     name: Text
+
+
+class _LargeModel(_NamedModel):
+    layers: Count | None = None
 
 
 class _Data(Section):
@@ -168,6 +177,8 @@ TARGETS: dict[str, type[Section]] = {
     "ddpx.recipes.models.small_resnet": _SmallModel,
     "ddpx.recipes.models.torchvision_classifier": _NamedModel,
     "ddpx.recipes.causal_lm.pretrained": _NamedModel,
+    "ddpx.recipes.large_lm.language_model": _LargeModel,
+    "ddpx.recipes.large_lm.TextOrNoise": _PackedText,
     "ddpx.recipes.arrays.Digits": _Data,
     "ddpx.recipes.arrays.FashionMNIST": _RootedData,
     "ddpx.recipes.image_folder.ImageFolder": _ImageFolder,

@@ -31,7 +31,11 @@ def write_items(tensor: Any, name: str, _: Any) -> list[Any]:
 
 
 def unpadded(tensor: Any, index: Any = None) -> torch.Tensor:
-    part, cut, (_, length) = tensor.part(), tensor.shards.cut(tensor.shape), tensor.shards.own_span(tensor.shape)
+    part, cut, (_, length) = (
+        tensor.part(),
+        tensor.shards.cut(tensor.shape),
+        tensor.shards.own_span(tensor.shape),
+    )
     if tensor.dim() == 0:
         return part.view(())
     return part if length == cut.rows else part.narrow(cut.dim, 0, length)

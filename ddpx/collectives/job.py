@@ -1,6 +1,7 @@
 """This process's membership in a job: joining it, its groups, and leaving it."""
 
 import atexit
+import functools
 import math
 import os
 import sys
@@ -35,6 +36,20 @@ def seconds(timeout: float | timedelta) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise DDPXError(f"timeout={timeout!r} is not a positive number of seconds or a timedelta.")
     return float(value)
+
+
+@functools.cache
+def _tiling(ranks: tuple[int, ...], world_size: int) -> tuple[tuple[int, ...], ...] | None:
+    """Shifted copies of a group that cover the job, as a mesh's rows or columns do. Each finds the same ones."""
+    offsets, free, parts = [rank - min(ranks) for rank in ranks], set(range(world_size)), []
+    while free and free.issuperset(part := tuple(min(free) + offset for offset in offsets)):
+        parts.append(part)
+        free.difference_update(part)
+    if not free and ranks in parts:
+        return tuple(parts)
+    others, size = sorted(set(range(world_size)) - set(ranks)), len(ranks)
+    rest = [tuple(others[start : start + size]) for start in range(0, len(others), size)]
+    return None if world_size % size else tuple(sorted([ranks, *rest]))
 
 
 class Job:
@@ -73,7 +88,7 @@ class Job:
     def group(self, ranks: Sequence[int], backend: Backend | None = None) -> Group:
         """A back end that is still starting has the host's transport."""
         ranks, backend = tuple(ranks), backend or self.backend
-        members = Members(ranks, (ranks,) if len(ranks) == self.placement.world_size else None)
+        members = Members(ranks, _tiling(ranks, self.placement.world_size))
         transport = self.transports.get(backend) or HostTransport(backend, self.channel)
         return Group(members, self.placement.rank, backend, transport, self.channel, self.transports.values())
 

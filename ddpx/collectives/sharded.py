@@ -91,7 +91,10 @@ class Sharded(Hollow):
 
     def hold(self, part: Tensor, shape: Any = None) -> Tensor:
         """Take a part of another device or dtype. Return the self that was, for `become`."""
-        before, self.parts["value"] = Sharded.of(part, self.shape if shape is None else shape, self.shards), part
+        before, self.parts["value"] = (
+            Sharded.of(part, self.shape if shape is None else shape, self.shards),
+            part,
+        )
         become(self, before)
         return before
 
@@ -183,7 +186,9 @@ class Sharded(Hollow):
     def __reduce_ex__(self, protocol: Any) -> Any:
         whole = self.on_host()
         is_parameter = isinstance(self, torch.nn.Parameter)
-        return (torch.nn.Parameter(whole, self.requires_grad) if is_parameter else whole).__reduce_ex__(protocol)
+        return (torch.nn.Parameter(whole, self.requires_grad) if is_parameter else whole).__reduce_ex__(
+            protocol
+        )
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return f"Sharded(size={tuple(self.shape)}, dtype={self.dtype}, over {self.shards.size} ranks)"
@@ -312,7 +317,9 @@ def _write_parts(name: str, func: Any, target: Sharded, args: Any, kwargs: Any) 
     alike = [
         each
         for each in _among(others)
-        if each.is_entire and each.shape == target.shape and each.shards.holders.ranks == target.shards.holders.ranks
+        if each.is_entire
+        and each.shape == target.shape
+        and each.shards.holders.ranks == target.shards.holders.ranks
     ]
     if name == "copy_" and others[0].shape == target.shape and (alike or not _among(others)):
         target.write(alike[0].part().clone()) if alike else target.keep(others[0])

@@ -5,7 +5,7 @@ block of the whole, as checkpoints and safetensors have them. The last parts are
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from ddpx.collectives.group import Group, watching
 from ddpx.errors import DDPXError
 
 Shape = tuple[int, ...]
-# A part of this many elements travels alone, which saves copying it in and out of a buffer.
+# Where no call overlaps, a part of this many elements travels alone, which saves copying it in and out of a buffer.
 _LARGE = 2**19
 
 
@@ -25,13 +25,6 @@ class Cut(NamedTuple):
     dim: int
     rows: int
     part: Shape
-
-
-def _batches(parts: Sequence[Tensor]) -> Iterator[list[int]]:
-    together: dict[object, list[int]] = {}
-    for index, part in enumerate(parts):
-        together.setdefault(index if part.numel() >= _LARGE else part.dtype, []).append(index)
-    return iter(together.values())
 
 
 def _joined(tensors: list[Tensor], dim: int) -> Tensor:
@@ -82,9 +75,11 @@ class Shards:
     def gather(self, parts: Sequence[Tensor], shapes: Sequence[Shape], name: str) -> list[Tensor]:
         """The whole tensors, none of them a view."""
         wholes: dict[int, Tensor] = {}
-        for batch in _batches(parts):
+        for batch in self._batches(parts):
             flat = _joined([parts[index].reshape(-1) for index in batch], 0)
-            label = f"gathering {name} (every rank must use sharded tensors together), {len(flat)} {flat.dtype}"
+            label = (
+                f"gathering {name} (every rank must use sharded tensors together), {len(flat)} {flat.dtype}"
+            )
             with watching(None):
                 rows = self.holders.all_gather(flat, label)
             for index, own in zip(batch, rows.split([parts[i].numel() for i in batch], 1), strict=True):
@@ -94,7 +89,9 @@ class Shards:
     def average(self, wholes: Sequence[Tensor], name: str) -> list[Tensor]:
         """This rank's part of each tensor's mean over all ranks."""
         rows, parts = list(map(self._rows, wholes)), {}
-        for batch in _batches([torch.empty(each.shape[1], dtype=each.dtype, device="meta") for each in rows]):
+        for batch in self._batches(
+            [torch.empty(each.shape[1], dtype=each.dtype, device="meta") for each in rows]
+        ):
             sent = _joined([rows[index] for index in batch], 1)
             label = f"averaging {name} (every rank must use the same parameters), {sent.numel()} {sent.dtype}"
             total = self.holders.begin_reducing("reduce_scatter", sent, label=label)()
@@ -103,6 +100,14 @@ class Shards:
             shapes = [self.cut(wholes[index].shape).part for index in batch]
             parts.update(zip(batch, self.backend.split(mean, shapes), strict=True))
         return [parts[index] for index in range(len(wholes))]
+
+    def _batches(self, parts: Sequence[Tensor]) -> list[list[int]]:
+        """Those that travel together, with the most last. Of a chain of calls, only the last can overlap."""
+        largest = math.inf if self.holders.transport.overlaps else _LARGE
+        together: dict[object, list[int]] = {}
+        for index, part in enumerate(parts):
+            together.setdefault(index if part.numel() >= largest else part.dtype, []).append(index)
+        return sorted(together.values(), key=lambda batch: sum(parts[index].nbytes for index in batch))
 
     def _rows(self, whole: Tensor) -> Tensor:
         """Each rank's part, flat."""
@@ -117,4 +122,8 @@ class Shards:
         cut = self.cut(shape)
         padded = rows.reshape(self.size, *cut.part).movedim(0, cut.dim).flatten(cut.dim, cut.dim + 1)
         whole = padded.narrow(cut.dim, 0, (shape or (1,))[cut.dim])
-        return torch.view_copy(whole, shape) if whole.device.type == "xla" else whole.contiguous().view(shape).data
+        return (
+            torch.view_copy(whole, shape)
+            if whole.device.type == "xla"
+            else whole.contiguous().view(shape).data
+        )

@@ -63,7 +63,9 @@ def in_step(changes: Changes) -> None:
 
         return generate
 
-    changes.enter_context(on_import(_HOME, lambda module: changes.wrap(module.GenerationMixin, "generate", around)))
+    changes.enter_context(
+        on_import(_HOME, lambda module: changes.wrap(module.GenerationMixin, "generate", around))
+    )
 
 
 def _around_padding(stock: Callable[..., Any]) -> Callable[..., Any]:

@@ -25,7 +25,16 @@ from ddpx.optim.updates import parameters_of
 from ddpx.parallel.ddp import DistributedDataParallel
 
 _OF_A_STEP = ("replay", "strict")
-_OF_A_TRAINER = ("skip_nonfinite", "async_save", "hlo_dir", "profile_dir", "pad_to_buckets")
+_OF_A_TRAINER = (
+    "skip_nonfinite",
+    "async_save",
+    "hlo_dir",
+    "profile_dir",
+    "pad_to_buckets",
+    "fsdp",
+    "activation_checkpointing",
+    "single_file",
+)
 
 
 class _NoSync(_BackwardSyncControl):

@@ -87,7 +87,9 @@ class Session:
 
     def prepare_to_train(self) -> None:
         module, options = self.trainer.lightning_module, self.options
-        layout = self.layout or Layout(module, self.group, options.bucket_cap_mb, options.find_unused_parameters)
+        layout = self.layout or Layout(
+            module, self.group, options.bucket_cap_mb, options.find_unused_parameters
+        )
         layout = Zero(layout, options.zero_group_size) if options.zero else layout
         # A hook may read gradients on one rank alone, which must not start a collective.
         self.synchronizer = Synchronizer(layout, keep_whole=gradients.are_seen_in_the_step(self.trainer))

@@ -123,7 +123,9 @@ class Steps:
 
     def start_prediction(self) -> None:
         if self.layout:
-            self._predictions = self._group.gather_objects(self._loops.evaluation_batch_counts(), "predicting")
+            self._predictions = self._group.gather_objects(
+                self._loops.evaluation_batch_counts(), "predicting"
+            )
 
     def _stand_by(self, name: str | None = None) -> None:
         """Make the collectives of a batch that only other ranks have."""

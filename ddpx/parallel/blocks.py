@@ -57,14 +57,16 @@ def find_blocks(model: nn.Module, kinds: Kinds | None = None, option: str = "") 
     """In the model's order. None holds another."""
     for kind in kinds or ():
         if not any(_is_of(module, kind) for module in model.modules() if module is not model):
-            raise DDPXError(f"{option} names {getattr(kind, '__name__', kind)}, and the model has no such layer.")
-    named = kinds or {name for each in model.modules() for name in getattr(each, "_no_split_modules", None) or ()}
+            raise DDPXError(
+                f"{option} names {getattr(kind, '__name__', kind)}, and the model has no such layer."
+            )
+    named = kinds or {
+        name for each in model.modules() for name in getattr(each, "_no_split_modules", None) or ()
+    }
     found = list(_outermost(model, lambda module: any(_is_of(module, kind) for kind in named)))
     if not kinds:
         inside = {layer for block in found for layer in block.modules()}
-        found += [
-            block for block in _repeated(model, _has_layers) if inside.isdisjoint(block.modules())
-        ]
+        found += [block for block in _repeated(model, _has_layers) if inside.isdisjoint(block.modules())]
     chosen = set(found or _repeated(model, lambda module: True))
     return [module for module in model.modules() if module in chosen]
 

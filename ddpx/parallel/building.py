@@ -82,7 +82,9 @@ def materialize(model: nn.Module, group: Group, shards: Shards | None, will_load
     for tensor in absent.values():
         device = group.backend.host if isinstance(tensor, nn.Parameter) else "cpu"
         if shards is not None and isinstance(tensor, nn.Parameter):
-            shard(tensor, torch.zeros(shards.cut(tensor.shape).part, dtype=tensor.dtype, device=device), shards)
+            shard(
+                tensor, torch.zeros(shards.cut(tensor.shape).part, dtype=tensor.dtype, device=device), shards
+            )
         elif device != "meta":
             values = torch.zeros(tensor.shape, dtype=tensor.dtype, device=device)
             become(tensor, nn.Parameter(values, False) if isinstance(tensor, nn.Parameter) else values)
@@ -122,5 +124,7 @@ def _set_aside(model: nn.Module, present: dict[str, Tensor]) -> Iterator[None]:
                 if tensor is not None and id(tensor) in kept:
                     stack.callback(holder.__setitem__, name, tensor)
                     outline = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-                    holder[name] = nn.Parameter(outline, False) if isinstance(tensor, nn.Parameter) else outline
+                    holder[name] = (
+                        nn.Parameter(outline, False) if isinstance(tensor, nn.Parameter) else outline
+                    )
         yield

@@ -70,7 +70,9 @@ class DistributedDataParallel(nn.Module):
         if activation_checkpointing is not False:
             if activation_checkpointing is not True:
                 check_kinds("activation_checkpointing", activation_checkpointing)
-            recompute(changes, module, fsdp_blocks if activation_checkpointing is True else activation_checkpointing)
+            recompute(
+                changes, module, fsdp_blocks if activation_checkpointing is True else activation_checkpointing
+            )
         batch_norm.synchronize(module, group, nn.SyncBatchNorm)
         self.module = module
         self.process_group = process_group or dist.group.WORLD

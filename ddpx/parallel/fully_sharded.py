@@ -23,7 +23,10 @@ from ddpx.patches import Changes
 SMALL_MODEL_BYTES = 2**30
 _NOT_WITH_FSDP = {
     "zero": (False, "it shards the optimizer's state already"),
-    "find_unused_parameters": (False, "all ranks must use the same ones, and may leave any unused without it"),
+    "find_unused_parameters": (
+        False,
+        "all ranks must use the same ones, and may leave any unused without it",
+    ),
     "bucket_cap_mb": (25, "gradients travel by blocks"),
     "compression": (None, "gradients are averaged in their own dtype"),
 }
@@ -45,7 +48,9 @@ def _refuse_what_cannot_be_sharded(model: nn.Module) -> None:
         if isinstance(module, torch.jit.ScriptModule) and next(module.parameters(), None) is not None:
             raise DDPXError(f"FSDP cannot shard {name}, a TorchScript module. Use the original.")
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
-            raise DDPXError(f"FSDP cannot shard {name}, whose max_norm rewrites the rows that one rank reads.")
+            raise DDPXError(
+                f"FSDP cannot shard {name}, whose max_norm rewrites the rows that one rank reads."
+            )
     for name, parameter in model.named_parameters():
         if type(parameter) not in (nn.Parameter, Sharded):
             raise DDPXError(f"FSDP cannot shard {name}, a {type(parameter).__name__}.")

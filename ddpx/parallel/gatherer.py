@@ -97,17 +97,27 @@ class Gatherer:
     def _whole(self, parameter: Sharded, precision: Precision) -> Tensor:
         unit = self._unit
         is_in_unit = unit is not None and any(each is parameter for each in unit.parameters)
-        if unit is None or not is_in_unit or (precision is None and any(u is unit and p for u, p in self._wholes)):
+        if (
+            unit is None
+            or not is_in_unit
+            or (precision is None and any(u is unit and p for u, p in self._wholes))
+        ):
             if precision is None and self._shards.backend.prefers_host:
                 return parameter.gathered()
             return self._gather([parameter], precision, parameter.label, None)[0]
-        neighbour = unit.before if _is_in_backward() else unit.after
-        should_prefetch = neighbour and self._shards.holders.transport.overlaps and not parameter.is_cpu
-        for each in (unit, neighbour) if should_prefetch else (unit,):
-            if each is not None and (each, precision) not in self._wholes:
-                wholes = self._gather(each.parameters, precision, each.name, self._anchor)
-                self._wholes[each, precision] = dict(zip(each.parameters, wholes, strict=True))
+        self._fetch(unit, precision)
+        if unit.after and self._is_ahead(unit) and not _is_in_backward():
+            self._fetch(unit.after, precision)
         return self._wholes[unit, precision][parameter]
+
+    def _is_ahead(self, unit: Unit) -> bool:
+        """Where a gather overlaps no work, an early one would only hold memory."""
+        return self._shards.holders.transport.overlaps and not unit.parameters[0].is_cpu
+
+    def _fetch(self, unit: Unit, precision: Precision) -> None:
+        if (unit, precision) not in self._wholes:
+            wholes = self._gather(unit.parameters, precision, unit.name, self._anchor)
+            self._wholes[unit, precision] = dict(zip(unit.parameters, wholes, strict=True))
 
     def _gather(
         self, parameters: list[Sharded], precision: Precision, name: str, anchor: Tensor | None
@@ -145,7 +155,9 @@ class Gatherer:
                 self._keep_only(outer[0], unit.after)
         for each in tree_leaves(output):
             if isinstance(each, Tensor) and each.grad_fn is not None:
-                each.register_hook(functools.partial(self._begin_backward, unit))
+                each.register_hook(
+                    functools.partial(self._begin_backward, unit, self._precision(unit.parameters[0]))
+                )
         return output
 
     @contextlib.contextmanager
@@ -174,12 +186,15 @@ class Gatherer:
 
     # The backward pass
 
-    def _begin_backward(self, unit: Unit, gradient: Tensor) -> None:
+    def _begin_backward(self, unit: Unit, precision: Precision, gradient: Tensor) -> None:
         self._queue_the_end()
         if self._unit is not unit:
             self._keep_only(unit, unit.before)
-            self._average()
             self._unit, self._anchor = unit, _first_tensor(gradient)
+            if unit.before and self._is_ahead(unit):  # First, since the averaging waits for more.
+                self._fetch(unit, precision)
+                self._fetch(unit.before, precision)
+            self._average()
 
     def _on_gradient(self, parameter: Any) -> None:
         self._arrived[parameter] = None

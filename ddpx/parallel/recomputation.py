@@ -44,7 +44,9 @@ def recompute(changes: Changes, model: nn.Module, kinds: Kinds | None) -> None:
         if any(each.__name__ == "GradientCheckpointingLayer" for each in type(block).__mro__):
             # transformers' own way also keeps the layer from adding to its cache twice.
             changes.set(block, "gradient_checkpointing", True)
-            changes.set(block, "_gradient_checkpointing_func", functools.partial(checkpoint, use_reentrant=False))
+            changes.set(
+                block, "_gradient_checkpointing_func", functools.partial(checkpoint, use_reentrant=False)
+            )
         else:
             norms = [each for each in block.modules() if getattr(each, "track_running_stats", False)]
             changes.set(block, "forward", Forward(block, functools.partial(_recomputed, norms)))

@@ -13,6 +13,7 @@ _INSTRUCTION = re.compile(
 )
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)]")
 _GROUPS = re.compile(r"replica_groups=(?:\{\{([\d,]+)}|\[\d+,(\d+)]<=)")
+_PRODUCT = re.compile(r"__cublas|__cudnn\$conv|__triton_(nested_)?gemm|kind=kOutput| (dot|convolution)\(")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,3 +63,19 @@ def collectives(texts: list[tuple[str, int]], replicas: int) -> list[Collective]
         Collective(kind=kind, group_size=group_size, count=len(each), bytes=sum(each))
         for (kind, group_size), each in sorted(sizes.items())
     ]
+
+
+def overlapped_share(texts: list[str]) -> float | None:
+    """Of the compiled schedule's all-gathers, by bytes, those that run beside a matrix product."""
+    sizes = {True: 0, False: 0}
+    for text in texts:
+        under_way: dict[str, bool] = {}
+        for line in text[text.rfind("\nENTRY") :].splitlines():
+            match = _INSTRUCTION.match(line)
+            if match is None or match["kind"] != "all-gather":
+                under_way = dict.fromkeys(under_way, True) if _PRODUCT.search(line) else under_way
+            elif match["stage"] != "-start":
+                sizes[under_way.pop(match["operand"], False)] += _bytes(match["shape"])
+            elif '"is_sync":true' not in line:
+                under_way[match["name"]] = False
+    return sizes[True] / total if (total := sum(sizes.values())) else None

@@ -16,6 +16,7 @@ from ddpx.errors import DDPXError
 from ddpx.host import hardware
 from ddpx.host.spawn import spawn
 from ddpx.planning import advice, hlo
+from ddpx.planning.advice import Job
 from ddpx.planning.report import Memory, Plan, TracedStep
 from ddpx.planning.targets import Target
 from ddpx.xla import cuda_plugin, stand_in
@@ -27,18 +28,20 @@ _ERROR_LINES = 12
 _TRACING_ENVIRONMENT = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1", "TPU_ACCELERATOR_TYPE": "v4-8"}
 
 
-def make_plan(
-    build: Callable[[], tuple[Any, Any]], target: Target, strategy: dict[str, Any], trainer: dict[str, Any]
-) -> Plan:
-    """`build()` is called in another process, and gives the LightningModule and one rank's batch."""
-    if strategy.get("backend") == "eager":
+def make_plan(job: Job, target: Target) -> Plan:
+    """If the job does not fit, smaller forms of it are planned too."""
+    if job.strategy.get("backend") == "eager":
         raise DDPXError("The eager back end has no graph to plan. Use the XLA back end.")
     backends.check("xla")
     _require_compiler(target)
+    plan = _plan(job, target)
+    return advice.with_advice(plan, job, functools.partial(_plan, target=target))
+
+
+def _plan(job: Job, target: Target) -> Plan:
     with _progress(f"Tracing the step as rank 0 of {target.chips}"):
-        step = _in_process(_TRACING_ENVIRONMENT, _trace, build, target, strategy, trainer)
-    plan = compile_step(step, target)
-    return dataclasses.replace(plan, suggestions=advice.suggest(plan, strategy, trainer))
+        step = _in_process(_TRACING_ENVIRONMENT, _trace, job, target)
+    return compile_step(step, target)
 
 
 def compile_step(step: TracedStep, target: Target) -> Plan:
@@ -65,6 +68,7 @@ def compile_step(step: TracedStep, target: Target) -> Plan:
         flops=sum(graph.repeats * result.flops for graph, result in pairs),
         traced_collectives=hlo.collectives([(r.traced_text, g.repeats) for g, r in pairs], target.chips),
         compiled_collectives=hlo.collectives([(r.text, g.repeats) for g, r in pairs], target.chips),
+        overlapped_gathers=hlo.overlapped_share([result.text for result in results]),
         compile_cpu_seconds=round(sum(result.cpu_seconds for result in results), 1),
     )
 

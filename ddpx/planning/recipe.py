@@ -7,6 +7,7 @@ from typing import Any
 from ddpx.cli import compose
 from ddpx.cli.schema import Config
 from ddpx.errors import DDPXError
+from ddpx.planning.advice import Job
 from ddpx.planning.planner import make_plan
 from ddpx.planning.report import Plan
 from ddpx.planning.targets import Target
@@ -19,7 +20,8 @@ def plan_recipe(overrides: Sequence[str], target: Target) -> Plan:
     _check(config, target)
     strategy = {key: value for key, value in config.strategy.items() if key != "name"}
     build = functools.partial(_build, config, target.chips)
-    return make_plan(build, target, strategy, config.trainer.model_dump(include=_SHAPING_THE_STEP))
+    trainer = config.trainer.model_dump(include=_SHAPING_THE_STEP)
+    return make_plan(Job(build, strategy, trainer, (config.data or {}).get("batch_size")), target)
 
 
 def _check(config: Config, target: Target) -> None:
@@ -38,15 +40,18 @@ def _check(config: Config, target: Target) -> None:
             f"trainer.devices={devices} and trainer.num_nodes={hosts} do not make the {target.chips} chips "
             f"of target={target.name}. Leave both at auto."
         )
-    if (group := config.strategy.get("zero_group_size")) and target.chips % group:
-        raise DDPXError(
-            f"strategy.zero_group_size={group} does not divide the {target.chips} chips of {target.name}."
-        )
+    for name in ("zero_group_size", "fsdp_group_size"):
+        if (group := config.strategy.get(name)) and target.chips % group:
+            raise DDPXError(
+                f"strategy.{name}={group} does not divide the {target.chips} chips of {target.name}."
+            )
 
 
-def _build(config: Config, replicas: int) -> tuple[Any, Any]:
+def _build(config: Config, replicas: int, batch_size: int | None) -> tuple[Any, Any]:
     from ddpx.cli import build
 
+    if config.data and batch_size:
+        config.data["batch_size"] = batch_size
     data = build.build_data(config)
     try:
         batch = data.example_batch()

@@ -63,6 +63,10 @@ class Plan:
     compiled_collectives: list[Collective] = field(default_factory=list)
     compile_cpu_seconds: float | None = None
     suggestions: list[str] = field(default_factory=list)
+    # Of the bytes gathered, the share that the schedule runs beside matrix products.
+    overlapped_gathers: float | None = None
+    # If it does not fit: the overrides with which it was planned again, and did.
+    fitting_overrides: list[str] = field(default_factory=list)
 
     @property
     def compiles(self) -> bool:
@@ -104,6 +108,8 @@ class Plan:
                 "  after compiling": list(map(_describe, self.compiled_collectives)),
                 "Compile": [f"{self.compile_cpu_seconds:.0f} s of CPU time"],
             }
+        if self.overlapped_gathers is not None:
+            rows["Gathers overlapped"] = [f"{self.overlapped_gathers:.0%} of their bytes run beside products"]
         return rows | {"Graphs": [str(self.graphs)], "Graph cuts": self.cuts, "CPU fallbacks": self.fallbacks}
 
 

@@ -50,7 +50,7 @@ _TARGETS = [
     *(Target(f"v5e-{math.prod(shape)}", _V5E, shape) for shape in _SHEETS),
     *(Target(f"v5p-{2 * math.prod(shape)}", _V5P, shape) for shape in _CUBES),
     *(Target(f"v6e-{math.prod(shape)}", _V6E, shape) for shape in _SHEETS),
-    Target("h100-8", _H100, (8,)),
+    *(Target(f"h100-{8 * hosts}", _H100, (hosts, 8)) for hosts in (1, 2, 4, 8, 16, 32)),
 ]
 TARGETS = {target.name: target for target in _TARGETS}
 

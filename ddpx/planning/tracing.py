@@ -4,7 +4,6 @@ import contextlib
 import logging
 import tempfile
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import lightning.pytorch as pl
@@ -14,6 +13,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from ddpx.errors import DDPXError
 from ddpx.lightning.strategy import DDPXStrategy
 from ddpx.planning import lone_rank
+from ddpx.planning.advice import Job
 from ddpx.planning.report import TracedStep
 from ddpx.planning.targets import Target
 from ddpx.xla import lazy, reads
@@ -62,17 +62,13 @@ class _Repeated(torch.utils.data.Dataset):
         return self._batch
 
 
-def trace_step(
-    build: Callable[[], tuple[pl.LightningModule, Any]],
-    target: Target,
-    strategy: dict[str, Any],
-    trainer: dict[str, Any],
-) -> TracedStep:
-    """`build()` gives the module and one rank's batch. Call this in a process of its own, once."""
+def trace_step(job: Job, target: Target) -> TracedStep:
+    """Call this in a process of its own, once."""
+    strategy, trainer = job.strategy, job.trainer
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     logging.getLogger("ddpx").setLevel(logging.ERROR)  # The plan lists what it would warn of.
     warnings.filterwarnings("ignore", module="lightning")
-    module, batch = build()
+    module, batch = job.build(job.batch_size)
     lone_rank.join(target)
     dry_run = DryRun()
     reads.access.intercept = dry_run.intercept

@@ -20,7 +20,17 @@ from ddpx.libraries import generation, safetensors, torchmetrics, transformers
 from ddpx.membership.identity import Placement
 from ddpx.optim import updates
 from ddpx.patches import Changes, Span, patch
-from ddpx.xla import corrections, cpu_kernels, devices, generator, host_call, lazy, live_tensors, reads
+from ddpx.xla import (
+    attention,
+    corrections,
+    cpu_kernels,
+    devices,
+    generator,
+    host_call,
+    lazy,
+    live_tensors,
+    reads,
+)
 from ddpx.xla.corrections.value_checks import unchecked_row
 from ddpx.xla.devices.base import Device
 from ddpx.xla.step.runner import StepRunner
@@ -126,6 +136,8 @@ class XlaBackend(Backend):
             needed.append(threads.shared_cores.applied(placement.local_world_size))
         if not options.get("cpu_kernels", True):
             needed.append(cpu_kernels.without_kernels.applied())
+        if not self._hardware.has_host_kernels or not options.get("cpu_kernels", True):
+            needed.append(attention.blockwise.applied())
         for each in needed:
             run.enter_context(each)
 

@@ -1,5 +1,6 @@
 """Real traces, compiled by the real TPU and CUDA compilers."""
 
+import dataclasses
 import json
 
 import lightning.pytorch as pl
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 import ddpx
+from ddpx import DDPXError
 from ddpx import plan as command
 from ddpx.host import hardware
 from ddpx.plan import plan
@@ -57,7 +59,8 @@ class Gathering(Model):
 
 
 def _trace(_, module, target, strategy, trainer):
-    return trace_step(lambda: (module, torch.ones(BATCH, WIDTH)), targets.find(target), strategy, trainer)
+    job = advice.Job(lambda _: (module, torch.ones(BATCH, WIDTH)), strategy, trainer)
+    return trace_step(job, targets.find(target))
 
 
 def traced(module, target, strategy=None, **trainer):
@@ -128,8 +131,44 @@ def test_cuts_and_fallbacks_are_reported_with_their_lines():
 def test_a_step_that_is_too_large_does_not_fit_and_gets_advice():
     result = planned(Huge(), "h100-8")
     assert result.compiles and not result.fits and result.memory.peak > result.usable_bytes
-    suggestions = " ".join(advice.suggest(result, {}, {}))
-    assert "data.batch_size" in suggestions and "bf16-mixed" in suggestions
+    job, tried = advice.Job(None, {"zero": True}, {}, batch_size=12), []
+    fitting = dataclasses.replace(result, usable_bytes=result.memory.peak)
+
+    def replan(candidate):
+        tried.append(candidate)
+        if candidate.strategy.get("activation_checkpointing"):
+            raise DDPXError("found no repeated layers")
+        return fitting if candidate.batch_size == 1 else result
+
+    found = advice.with_advice(result, job, replan)
+    overrides = "strategy.fsdp=true strategy.zero=false data.batch_size=1 trainer.accumulate_grad_batches=12"
+    assert found.fitting_overrides == overrides.split() and overrides in str(found) and not found.fits
+    assert all(each.batch_size * each.trainer.get("accumulate_grad_batches", 1) == 12 for each in tried)
+    assert "bf16-mixed" in " ".join(advice.with_advice(result, job, lambda _: result).suggestions)
+
+
+class Deep(Model):
+    """Its weights would take 24 GiB."""
+
+    def __init__(self):
+        with torch.device("meta"):
+            blocks = [
+                nn.Sequential(nn.Linear(WIDTH, 2**21), nn.Tanh(), nn.Linear(2**21, WIDTH)) for _ in range(3)
+            ]
+            super().__init__(*blocks)
+
+
+@on_h100s_and("v5p-8")
+def test_a_meta_model_is_planned_sharded_with_its_gathers_in_bfloat16(target):
+    module, chips = Deep(), targets.find(target).chips
+    weights = sum(each.nbytes for each in module.parameters())
+    result = planned(module, target, {"fsdp": True}, precision="bf16-mixed")
+    assert result.fits and (result.graphs, result.cuts) == (1, []), result
+    assert result.memory.state == pytest.approx(3 * weights / chips, rel=0.01)
+    assert result.memory.new_outputs < 2**20 and result.overlapped_gathers is not None
+    moved = {each.kind: each.bytes for each in result.compiled_collectives}
+    assert moved["all-gather"] == pytest.approx(2 * weights / 2, rel=0.01)
+    assert moved["reduce-scatter"] == pytest.approx(weights, rel=0.01)
 
 
 def test_a_step_is_traced_with_the_lowerings_of_its_target():

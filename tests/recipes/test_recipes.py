@@ -32,6 +32,7 @@ def attach(task, data, **options):
 def test_a_recipe_takes_a_step_with_no_data_on_disk(recipe, tiny_lm):
     offline = [f"model.name='{tiny_lm}'"] if "tokenizer" in load([f"recipe={recipe}"]).data else []
     task, data = built(f"recipe={recipe}", "data.batch_size=2", *offline)
+    task.configure_model()
     assert all(module.training for module in task.modules())
     loss = task.training_step(data.example_batch(), 0)
     assert loss.isfinite() and loss.requires_grad

@@ -91,3 +91,14 @@ def test_fine_tuning_with_zero_matches_ddp_and_opens_with_from_pretrained(tmp_pa
     with torch.no_grad():
         loss = AutoModelForCausalLM.from_pretrained(tmp_path / "zero/model")(held_out, labels=held_out).loss
     assert math.exp(loss) == pytest.approx(summary(tmp_path / "zero")["metrics"]["val/perplexity"], rel=1e-5)
+
+
+def test_the_sharded_recipe_rehearses_with_no_data_and_resumes(tmp_path):
+    job = ["recipe=llm_fsdp", "hydra.run.dir=run", "model.layers=1"]
+    assert "rehearsal" in run(*TRAIN, *job, cwd=tmp_path)
+    report = summary(tmp_path / "run")["report"]
+    assert report["graph_cuts"] == [] and report["replayed_calls"] > 0
+    assert [each["name"] for each in report["graphs"]].count("training step") == 1
+    assert (tmp_path / "run/checkpoints/last.ckpt/__1_0.distcp").exists()
+    run(*TRAIN, *job, "resume=auto", "strategy.backend=eager", "trainer.max_steps=8", cwd=tmp_path)
+    assert summary(tmp_path / "run")["steps"] == 8

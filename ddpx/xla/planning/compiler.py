@@ -98,7 +98,7 @@ def absent_devices(platform: str, generation: str, shape: tuple[int, ...], wraps
     logging.getLogger("jax").setLevel(logging.CRITICAL)
     if platform == "cuda":
         return topologies.get_topology_desc(
-            "h100", "cuda", target_config=_H100, topology=f"1x1x{shape[0]}"
+            "h100", "cuda", target_config=_H100, topology=f"1x{shape[0]}x{shape[1]}"
         ).devices
     return topologies.get_topology_desc(
         f"{generation}:{'x'.join(map(str, shape))}",

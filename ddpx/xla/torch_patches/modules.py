@@ -47,7 +47,9 @@ def _move_parameters(module: nn.Module, target: torch.device, on_host: tuple[str
     live_tensors.remember(moving)
 
 
-def _keeping_identity(move: Callable[..., nn.Module], target_of: Callable[..., torch.device | None], host: str) -> Any:
+def _keeping_identity(
+    move: Callable[..., nn.Module], target_of: Callable[..., torch.device | None], host: str
+) -> Any:
     @functools.wraps(move)
     def wrapper(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         args = (*map(cuda.device_for, args[:1]), *args[1:])

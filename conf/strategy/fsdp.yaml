@@ -1,0 +1,5 @@
+defaults:
+  - ddpx
+  - _self_
+
+fsdp: true
