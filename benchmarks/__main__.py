@@ -26,6 +26,7 @@ _TABLES: dict[str, Callable[..., str]] = {
     "scaling": report.scaling,
     "porting": report.porting,
     "host": report.host_bound,
+    "sharding": report.sharding,
 }
 _FOR_THE_MANUAL: dict[str, Callable[..., str]] = {
     "speed": report.expectations,
@@ -33,6 +34,7 @@ _FOR_THE_MANUAL: dict[str, Callable[..., str]] = {
     "scaling": partial(report.scaling, is_judged=False),
     "porting": report.porting,
     "host": report.host_bound,
+    "sharding": report.sharding,
 }
 
 
@@ -44,7 +46,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--workloads", nargs="+", choices=[*WORKLOADS, *CASES], help="default: all, or mlp for growth")
     add("--contenders", nargs="+", choices=CONTENDERS, default=usual)
     add("--replicas", nargs="+", type=int, choices=(1, 2), help="default: both, or 1 for scaling")
-    add("--repeats", type=int, help="default: 3 for speed, host and porting, else 1")
+    add("--repeats", type=int, help="default: 1 for growth and scaling, else 3")
     add("--steps", type=int, help="steps to time, after the warm-up")
     add("--json", type=Path, help="where to write every run (default: outputs/benchmark-MODE.json)")
     add("--markdown", type=Path, help="a page whose marked section for this mode gets a summary")
@@ -62,8 +64,9 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         name for name in options.workloads or () if (name in CASES) != (options.mode == "porting")
     ]:
         parser.error(f"{strangers[0]} is no workload of {options.mode}")
-    if options.mode == "host" and (options.workloads or options.replicas or options.contenders != usual):
-        parser.error("host takes no --workloads, --replicas or --contenders")
+    is_chosen = options.workloads or options.replicas or options.contenders != usual
+    if options.mode in ("host", "sharding") and is_chosen:
+        parser.error(f"{options.mode} takes no --workloads, --replicas or --contenders")
     if options.mode == "porting" and (options.steps or options.replicas or options.contenders != usual):
         parser.error("porting takes no --steps, --replicas or --contenders")
     if not any(_runs(options)):
@@ -81,6 +84,17 @@ def _runs(options: argparse.Namespace) -> Iterator[Run]:
         for _, name in itertools.product(range(options.repeats or 3), options.workloads or CASES):
             for each in ("ddp", "ddpx"):
                 yield Run(workload=name, contender=each, replicas=1, warm_up_steps=0, steps=CASES[name].steps)
+        return
+    if options.mode == "sharding":
+        steps = _WARM_UP_STEPS + (options.steps or ALL["llama-34m"].timed_steps)
+        for _, name in itertools.product(
+            range(options.repeats or 3), ("fsdp2", "ddpx-fsdp", "ddpx-fsdp-eager")
+        ):
+            yield Run(
+                workload="llama-34m", contender=name, replicas=2, warm_up_steps=_WARM_UP_STEPS, steps=steps
+            )
+        for name, count in (("ddpx-replay", 2), ("ddpx-fsdp", 4)):
+            yield Run(workload="llama-438m", contender=name, replicas=count, warm_up_steps=3, steps=4)
         return
     workloads, contenders, replicas, warm_up = options.workloads, ["ddpx-replay"], [1, 2], _WARM_UP_STEPS
     if options.mode == "speed":
@@ -133,7 +147,7 @@ def main(arguments: Sequence[str]) -> int:
         print(f"{label}: {record['step_ms']:.1f} ms", file=sys.stderr)
     complete = not problems
     problems += report.disagreements(records)
-    if complete or (records and options.mode != "scaling"):
+    if complete or (records and options.mode not in ("scaling", "sharding")):
         heading = "`{command}` on {cores} cores ({cpu}), with {versions}.".format(**conditions)
         print(f"{heading}\n\n{_TABLES[options.mode](records)}\n")
         if options.markdown and not problems:

@@ -157,6 +157,24 @@ def _hand_written_loop(job: Job) -> None:
             job.probe.losses[number] = loss.item()
 
 
+def _fsdp2(job: Job) -> None:
+    from torch.distributed.fsdp import fully_shard
+
+    torch.distributed.init_process_group("gloo")
+    mesh, model = torch.distributed.device_mesh.init_device_mesh("cpu", (job.replicas,)), job.model
+    for module in (*model.get_submodule("model.model.layers").children(), model):
+        fully_shard(module, mesh=mesh)
+    scheduler = schedule(optimizer := job.workload.optimizer(model.parameters()))
+    job.probe.after(0)
+    for number, batch in enumerate(job.batches, start=1):
+        (loss := loss_of(model, batch)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+        job.probe.after(number)
+        job.probe.losses[number] = loss.item()
+
+
 def fit_ported(case: Case, contender: str, probe: Probe) -> None:
     """At default settings, so with the sanity check."""
     lightning.seed_everything(0, verbose=False)
@@ -192,6 +210,9 @@ CONTENDERS = {
     "ddpx-zero": Contender(partial(_ddpx, zero=True), replicas=(2,)),
     "ddpx-no-kernels": Contender(partial(_ddpx, cpu_kernels=False), by_default=False),
     "ddpx-eager": Contender(partial(_ddpx, backend="eager"), xla=False),
+    "ddpx-fsdp": Contender(partial(_ddpx, fsdp=True), by_default=False),
+    "ddpx-fsdp-eager": Contender(partial(_ddpx, fsdp=True, backend="eager"), xla=False, by_default=False),
+    "fsdp2": Contender(_fsdp2, xla=False, by_default=False),
     # Stock torch_xla has no collectives between CPU processes.
     "lightning-xla": Contender(_lightning_xla, replicas=(1,)),
     "xla-loop": Contender(_hand_written_loop, replicas=(1,)),

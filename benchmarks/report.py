@@ -94,7 +94,7 @@ def loss_difference(record: Record, records: Sequence[Record]) -> float:
     reference = next((other for other in peers if other["contender"] == "ddp"), peers[0])["losses"]
     steps = [step for step in _COMPARED_STEPS if int(step) <= record["steps"]]
     differences = [abs(record["losses"][step] / reference[step] - 1) for step in steps]
-    return max(difference if difference == difference else float("inf") for difference in differences)
+    return max((each if each == each else float("inf") for each in differences), default=0.0)
 
 
 def disagreements(records: Sequence[Record]) -> list[str]:
@@ -254,3 +254,16 @@ def porting(records: Sequence[Record]) -> str:
             compiles = _values(records, "compiles", workload=name, contender="ddpx")
             rows.append([f"`{name}`", *seconds, _with_spread(ratios), _with_spread(compiles)])
     return _table(["Workload", "`ddp`, s", "ddpx, s", "ddpx ÷ `ddp`", "All compiles"], rows)
+
+
+def sharding(records: Sequence[Record]) -> str:
+    theirs, rows = _values(records, "step_ms", contender="fsdp2"), []
+    for name in ("ddpx-fsdp", "ddpx-fsdp-eager"):
+        ours = _values(records, "step_ms", workload="llama-34m", contender=name)
+        ratios = [own / peer for own, peer in zip(ours, theirs, strict=True)]
+        cells = map(_with_spread, (ours, theirs, ratios))
+        rows.append([f"Step, ms: `llama-34m`, `{name}` beside FSDP2, on 2 replicas", *cells])
+    whole, sharded = _values(records, "peak_mb", workload="llama-438m")
+    title = "Peak memory a process, MB: `llama-438m`, sharded on 4 replicas beside replicated on 2"
+    rows.append([title, *map(_number, (sharded, whole, sharded / whole))])
+    return _table(["", "Sharded by ddpx", "Peer", "Ratio"], rows)

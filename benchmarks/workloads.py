@@ -67,6 +67,20 @@ class Thin(nn.Module):
         return self.model(input_ids=tokens, attention_mask=torch.ones_like(tokens)).logits
 
 
+class Llama(nn.Module):
+    def __init__(self, layers: int, width: int, vocabulary: int, device: str) -> None:
+        import transformers
+
+        super().__init__()
+        sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": width // 64}
+        with torch.device(device):
+            config = transformers.LlamaConfig(vocab_size=vocabulary, num_hidden_layers=layers, **sizes)
+            self.model = transformers.LlamaForCausalLM(config)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.model(input_ids=tokens, use_cache=False).logits
+
+
 def _sentences(generator: torch.Generator) -> Batch:
     return torch.randint(1, 32, (2, 8), generator=generator), torch.randint(
         CLASSES, (2,), generator=generator
@@ -88,8 +102,8 @@ def _labelled(shape: tuple[int, ...], generator: torch.Generator) -> Batch:
     return inputs, torch.randint(10, shape[:1], generator=generator)
 
 
-def _text(generator: torch.Generator) -> Batch:
-    tokens = torch.randint(_VOCABULARY, (16, 65), generator=generator)
+def _text(generator: torch.Generator, rows: int = 16) -> Batch:
+    tokens = torch.randint(_VOCABULARY, (rows, 65), generator=generator)
     return tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
 
 
@@ -155,4 +169,18 @@ HOST_BOUND = {
     "thin-llama": _thin(model=partial(Thin, "llama"), timed_steps=100),
     "thin-bert-timed": _thin(model=partial(Thin, "bert"), timed_steps=100, is_timed=True),
 }
-ALL = WORKLOADS | STACKS | HOST_BOUND
+SHARDED = {
+    "llama-34m": Workload(
+        model=partial(Llama, 8, 512, _VOCABULARY, "cpu"),
+        batch=partial(_text, rows=4),
+        optimizer=_adamw,
+        timed_steps=10,
+    ),
+    "llama-438m": Workload(
+        model=partial(Llama, 20, 1024, 50304, "meta"),
+        batch=partial(_text, rows=1),
+        optimizer=_adamw,
+        timed_steps=1,
+    ),
+}
+ALL = WORKLOADS | STACKS | HOST_BOUND | SHARDED

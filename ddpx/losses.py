@@ -31,7 +31,7 @@ class _SummedLoss(torch.autograd.Function):
             if joined is not None:  # Or a compiler would compute the chunks side by side.
                 (rows,) = joined.backend.after([total, *by_chunk[-1:], *sums.values()], [rows])
             with torch.enable_grad():
-                given = [each if each is None else each.detach() for each in (rows, *head)]
+                given: list[Any] = [each if each is None else each.detach() for each in (rows, *head)]
                 leaves = {i: each.requires_grad_() for i, each in enumerate(given) if wanted[i]}
                 loss = functional.cross_entropy(
                     functional.linear(*given).to(wide), labels, reduction="sum", **options["loss"]

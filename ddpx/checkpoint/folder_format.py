@@ -1,4 +1,4 @@
-"""A sharded checkpoint: a folder of `torch.distributed.checkpoint`'s, and one file with all but the tensors."""
+"""A sharded checkpoint: `torch.distributed.checkpoint`'s folder, and a file with all but the tensors."""
 
 import contextlib
 import os

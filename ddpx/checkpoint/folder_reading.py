@@ -45,13 +45,13 @@ def read_outline(folder: Path, weights_only: bool = True) -> dict[str, Any]:
     outline = reading.read(folder / REST, weights_only)
     if (version := outline.get(KEY, {}).get("folder_version", 0)) != FOLDER_VERSION:
         raise DDPXError(
-            f"{folder} has ddpx's folder format {version}, and this release reads {FOLDER_VERSION}. Upgrade ddpx."
+            f"{folder} has folder format {version}, and this release reads {FOLDER_VERSION}. Upgrade ddpx."
         )
     return outline
 
 
 def read(folder: Path, weights_only: bool = True, shards: Shards | None = None) -> dict[str, Any]:
-    """`verify` it first. With `shards`, the tensors of the model and the optimizers come as this rank's parts."""
+    """`verify` it first. With `shards`, the model and the optimizers' state come as this rank's parts."""
     from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader
 
     outline, tensors = read_outline(folder, weights_only), {}

@@ -89,9 +89,8 @@ def begin(
         if not keys.get(id(tensor)) and not isinstance(tensor, Sharded) and not tensor.is_meta:
             return tensor
         paths.append(keys[id(tensor)].pop(0) if keys.get(id(tensor)) else ("other", str(len(paths))))
-        if isinstance(tensor, Sharded) or rank == 0:
-            if _is_mine(copy := _on_host(tensor, read), rank):
-                tensors[".".join(paths[-1])] = copy
+        if (isinstance(tensor, Sharded) or rank == 0) and _is_mine(copy := _on_host(tensor, read), rank):
+            tensors[".".join(paths[-1])] = copy
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
     outline = map_tensors(checkpoint, set_aside)

@@ -40,7 +40,7 @@ def seconds(timeout: float | timedelta) -> float:
 
 @functools.cache
 def _tiling(ranks: tuple[int, ...], world_size: int) -> tuple[tuple[int, ...], ...] | None:
-    """Shifted copies of a group that cover the job, as a mesh's rows or columns do. Each finds the same ones."""
+    """Shifted copies of a group that cover the job, as a mesh's rows do. Each finds the same ones."""
     offsets, free, parts = [rank - min(ranks) for rank in ranks], set(range(world_size)), []
     while free and free.issuperset(part := tuple(min(free) + offset for offset in offsets)):
         parts.append(part)

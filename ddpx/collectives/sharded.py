@@ -42,6 +42,9 @@ class Reader(Protocol):
 
     def whole(self, parameter: "Sharded", operator: str) -> Tensor: ...
 
+    # The wholes whose address the block at work has taken. None outside a block.
+    addressed: list[Tensor] | None
+
     def forget(self) -> None: ...
 
     def saving_no_weights(self) -> contextlib.AbstractContextManager[None]: ...
@@ -86,7 +89,10 @@ class Sharded(Hollow):
 
     def part(self, name: str = "value") -> Any:
         trace.uses(self.base)
-        trace.state(self.parts, name)
+        if "_is_param" in vars(self.base):
+            trace.state(self.parts, name)
+        else:  # It may be as new as the step, and keeps one part for good.
+            trace.uses(self.parts[name])
         return self.parts[name]
 
     def hold(self, part: Tensor, shape: Any = None) -> Tensor:
@@ -213,6 +219,9 @@ class Sharded(Hollow):
         if name in _NEED_NO_VALUES or (is_property and name not in (*_VIEWS, "real", "imag")):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
+        if name == "data_ptr" and (reader := args[0].base.reader) and reader.addressed is not None:
+            reader.addressed.append(args[0]._whole(name))
+            return reader.addressed[-1].data_ptr()
         if name in _ADDRESSES:
             raise DDPXError(f"A sharded tensor has no {name}(). Pass its cpu(), taken on every rank.")
         first = args[0] if args else next(iter(kwargs.values()))
@@ -273,9 +282,15 @@ def _ungathered(name: str, func: Any, first: Sharded, args: Any, kwargs: Any) ->
         return _lazy_view(first, lambda whole: func(whole, *args[1:], **kwargs))
     order = (*args[1:], *(value for value in kwargs.values() if value is not None and value is not False))
     if name in ("norm", "linalg_vector_norm") and order in ((), (2,), ("fro",)) and first.is_entire:
-        squares = first.part().to(torch.promote_types(first.dtype, torch.float32)).abs().square().sum()
-        return first.shards.holders.all_reduce(squares).sqrt().to(first.dtype.to_real())
+        return _norm(first)
     return None
+
+
+def _norm(tensor: Sharded) -> Tensor:
+    backend, own = tensor.shards.backend, tensor.part()
+    part = backend.read([own])[0] if backend.prefers_host else own
+    squares = part.to(torch.promote_types(part.dtype, torch.float32)).abs().square().sum()
+    return tensor.shards.holders.all_reduce(squares).sqrt().to(own.device, part.dtype.to_real())
 
 
 def _lazy_view(tensor: Sharded, derive: Callable[[Tensor], Any]) -> Any:

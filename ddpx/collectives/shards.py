@@ -15,7 +15,7 @@ from ddpx.collectives.group import Group, watching
 from ddpx.errors import DDPXError
 
 Shape = tuple[int, ...]
-# Where no call overlaps, a part of this many elements travels alone, which saves copying it in and out of a buffer.
+# Where no call overlaps, a part of this many elements travels alone, which saves two copies.
 _LARGE = 2**19
 
 
@@ -88,7 +88,8 @@ class Shards:
 
     def average(self, wholes: Sequence[Tensor], name: str) -> list[Tensor]:
         """This rank's part of each tensor's mean over all ranks."""
-        rows, parts = list(map(self._rows, wholes)), {}
+        rows = list(map(self._rows, wholes))
+        parts: dict[int, Tensor] = {}
         for batch in self._batches(
             [torch.empty(each.shape[1], dtype=each.dtype, device="meta") for each in rows]
         ):

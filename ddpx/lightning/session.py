@@ -79,8 +79,8 @@ class Session:
 
     def prepare_model(self) -> None:
         if self.is_fitting and (kinds := self.options.activation_checkpointing):
-            kinds = self.options.fsdp_blocks if kinds is True else kinds
-            recompute(self.loops.changes, self.trainer.lightning_module, kinds)
+            named = self.options.fsdp_blocks if kinds is True else kinds
+            recompute(self.loops.changes, self.trainer.lightning_module, named)
         if lengths := self.options.pad_to_buckets:
             self.steps.buckets = Buckets(lengths, self.trainer.lightning_module)
             self.loops.changes.enter_context(generation.past_padding.applied())

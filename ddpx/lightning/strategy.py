@@ -55,7 +55,7 @@ class DDPXStrategy(RankedStrategy):
         pad_to_buckets: Pad batches of tokens to 128, 256, 512 and so on, or to the next of these lengths.
         fsdp: Shard parameters, gradients and optimizer state across ranks.
         fsdp_group_size: Shard within groups of this many neighbouring ranks. The default is all ranks.
-        fsdp_blocks: The classes, or their names, of the layers that are gathered whole. The default finds them.
+        fsdp_blocks: The classes, or their names, of the layers to gather whole. The default finds them.
         activation_checkpointing: Recompute blocks in the backward pass: True, or their classes or names.
         single_file: Under `fsdp`, write each checkpoint as one ordinary file.
     """
@@ -295,7 +295,7 @@ class DDPXStrategy(RankedStrategy):
         return loaded
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        """Rank 0 reads a file and sends it on, so hosts need not share a disk. Of a folder, each reads its parts."""
+        """Rank 0 reads a file and sends it on, so hosts need not share a disk. All read a folder."""
         self._own_io.wait()
         self._loaded_path, shards = os.fspath(checkpoint_path), self._session and self._session.shards
         loaded: Any

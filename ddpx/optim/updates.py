@@ -215,8 +215,8 @@ def restrict(optimizer: Optimizer, share: Share, backend: Backend) -> None:
     if update is None or not update.rule.is_elementwise:
         known = ", ".join([*(kind.__name__ for kind in ELEMENTWISE_RULES), "AdamW"])
         raise DDPXError(
-            f"{share.name} cannot shard {type(optimizer).__name__}, which is not known to update each element "
-            f"by itself. Turn {share.name} off, or use one of {known}."
+            f"{share.name} cannot shard {type(optimizer).__name__}, which is not known to update each "
+            f"element by itself. Turn {share.name} off, or use one of {known}."
         )
     if update.state.share is not share:
         saved = optimizer.state_dict() if optimizer.state else None

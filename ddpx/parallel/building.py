@@ -71,8 +71,14 @@ def _initialize(module: Any) -> None:
         getattr(module, name)()
 
 
+def _was_written(tensor: Tensor, version: int) -> bool:
+    """A write through a plain tensor's `data` leaves its version as it was."""
+    has_values = not isinstance(tensor, Sharded) and tensor.is_floating_point() and not tensor.isnan().any()
+    return has_values or tensor._version != version
+
+
 def materialize(model: nn.Module, group: Group, shards: Shards | None, will_load: bool = False) -> None:
-    """Give values to all that is on the meta device. With `will_load`, zeros will do."""
+    """Give values to all that is on the meta device. With `will_load`, what a checkpoint holds needs none."""
     tensors = dict(itertools.chain(model.named_parameters(), model.named_buffers()))
     absent = {name: tensor for name, tensor in tensors.items() if tensor.is_meta}
     if not absent:
@@ -86,7 +92,8 @@ def materialize(model: nn.Module, group: Group, shards: Shards | None, will_load
                 tensor, torch.zeros(shards.cut(tensor.shape).part, dtype=tensor.dtype, device=device), shards
             )
         elif device != "meta":
-            values = torch.zeros(tensor.shape, dtype=tensor.dtype, device=device)
+            unset = torch.nan if tensor.is_floating_point() and not is_planned else 0
+            values = torch.full(tensor.shape, unset, dtype=tensor.dtype, device=device)
             become(tensor, nn.Parameter(values, False) if isinstance(tensor, nn.Parameter) else values)
     if is_planned:
         return
@@ -98,11 +105,11 @@ def materialize(model: nn.Module, group: Group, shards: Shards | None, will_load
     if untouched := [
         name
         for name, tensor in absent.items()
-        if now.get(name) is tensor and tensor._version == versions[name] and name not in loaded
+        if now.get(name) is tensor and name not in loaded and not _was_written(tensor, versions[name])
     ]:
         raise DDPXError(
-            f"{', '.join(untouched[:5])} was built on the meta device, and no reset_parameters() gives it values. "
-            "Add that method to its module, or build the model in configure_model."
+            f"{', '.join(untouched[:5])} was built on the meta device, and no reset_parameters() gives it "
+            "values. Add that method to its module, or build the model in configure_model."
         )
 
 
@@ -119,7 +126,8 @@ def _set_aside(model: nn.Module, present: dict[str, Tensor]) -> Iterator[None]:
     """What has values already, such as pretrained weights, keeps them. Initializers get meta tensors."""
     kept = set(map(id, present.values()))
     with contextlib.ExitStack() as stack:
-        for holder in (each for module in model.modules() for each in (module._parameters, module._buffers)):
+        holders: list[Any] = [each for one in model.modules() for each in (one._parameters, one._buffers)]
+        for holder in holders:
             for name, tensor in list(holder.items()):
                 if tensor is not None and id(tensor) in kept:
                     stack.callback(holder.__setitem__, name, tensor)

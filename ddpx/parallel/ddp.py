@@ -24,8 +24,8 @@ class DistributedDataParallel(nn.Module):
     """Averages gradients across ranks by the time `backward()` returns.
 
     The arguments mean what they do in `torch.nn.parallel.DistributedDataParallel`.
-    `compression=torch.bfloat16` sends buckets in that dtype. The rest are `DDPXStrategy`'s options of the same
-    names. With `fsdp`, the module may be on the CPU or the meta device, and only its parts reach the device.
+    `compression=torch.bfloat16` sends buckets in that dtype. The rest are as in `DDPXStrategy`.
+    With `fsdp`, the module may be on the CPU or the meta device, and only its parts reach the device.
     """
 
     def __init__(

@@ -70,6 +70,7 @@ class Gatherer:
         self._wholes: dict[tuple[Unit, Precision], dict[Tensor, Tensor]] = {}
         self._arrived: dict[Sharded, None] = {}
         self._queued_for = -1
+        self.addressed: list[Tensor] | None = None
         # While it is a list, it takes a call that repeats each gather.
         self.record: list[Callable[[], Any]] | None = None
         for module, unit in _units(model, blocks).items():
@@ -144,7 +145,8 @@ class Gatherer:
         if not is_recomputed or self._unit is not unit:
             self._unit, self._anchor = unit, _first_tensor((args, kwargs))
         try:
-            with self.saving_no_weights():
+            with self.saving_no_weights(), Changes() as changes:
+                changes.set(self, "addressed", [])
                 output = trace.call(forward, *args, **kwargs)
         finally:
             self._unit, self._anchor = outer
@@ -226,7 +228,7 @@ class Gatherer:
                     earlier.add_(part)
 
 
-def _strided(shape: Any, strides: Any, offset: int, base: Tensor) -> Tensor:
+def _strided(shape: Any, strides: Any, offset: Any, base: Tensor) -> Tensor:
     return base.as_strided(shape, strides, base.storage_offset() + offset)
 
 

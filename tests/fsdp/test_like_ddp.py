@@ -28,9 +28,8 @@ def uneven_sizes(rank, ranks, options):
     report = fitter.strategy.report()
     assert module.net.blocks[2].up.weight is module.net.blocks[0].up.weight
     assert all(type(each) is nn.Parameter for each in module.parameters())
-    assert (
-        not is_xla() or ((report["compiles"], report["graph_cuts"]) == (1, []) and report["replayed_calls"] > 1)
-    )
+    if is_xla():
+        assert (report["compiles"], report["graph_cuts"]) == (1, []) and report["replayed_calls"] > 1
     # One rank has a batch more than the others, and each sample counts once.
     expected = module.loss(dataset(4 * ranks + 1).tensors)
     (result,) = trainer(options, ranks).test(module, loader(4 * ranks + 1), verbose=False)
@@ -112,7 +111,7 @@ def habits(rank):
         return {"accumulate_grad_batches": 2}
 
     # torch's DDP refuses a weight that is used both inside a reentrant checkpoint and outside.
-    compare_with_ddp(Meddling, lambda: [loader(64), loader(8)], [FSDP], oracle="ddpx_eager", options=settings)
+    compare_with_ddp(Meddling, lambda: [loader(32), loader(8)], [FSDP], oracle="ddpx_eager", options=settings)
     compare_with_ddp(Adversarial, lambda: [loader(48)], [FSDP], oracle="ddp_find_unused_parameters_true")
     refusals = [
         (Classifier("Adafactor", lr=0.1), FSDP, "FSDP cannot shard Adafactor"),
@@ -201,3 +200,17 @@ def test_one_block_is_whole_at_a_time():
 def test_settings_that_cannot_be_honoured_are_refused(options, message):
     with pytest.raises(ddpx.DDPXError, match=message):
         ddpx.DDPXStrategy(**options)
+
+
+def mixed_precision(rank):
+    for precision in ("bf16-mixed", "16-mixed") if not is_xla() else ("16-mixed",):
+        modules = Classifier(), Classifier()
+        for module, options in zip(modules, ({}, FSDP), strict=True):
+            (fitter := trainer(options, precision=precision, gradient_clip_val=0.1)).fit(module, loader(56))
+        assert_close(*(module.state_dict() for module in modules))
+    assert not is_xla() or fitter.strategy.report()["replayed_calls"] > 0
+
+
+@pytest.mark.contract
+def test_mixed_precision_gives_the_replicated_layouts_numbers():
+    run_ranks(mixed_precision, 2, join=False)

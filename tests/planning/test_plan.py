@@ -251,3 +251,25 @@ def test_bad_arguments_are_refused(capsys, arguments, message):
 def test_the_function_refuses_what_is_no_lightning_module():
     with pytest.raises(ddpx.DDPXError, match="LightningModule"):
         plan(nn.Linear(1, 1), torch.ones(1), "v5e-8")
+
+
+class InSubGroups(Model):
+    def setup(self, stage):
+        mesh = ddpx.device_mesh(torch.arange(8).view(2, 4))
+        self.groups = [mesh.get_group(0), mesh.get_group(1), torch.distributed.new_group([0, 1, 2, 7])]
+
+    def training_step(self, batch, batch_idx):
+        scale = batch.mean()
+        for group in self.groups:
+            torch.distributed.all_reduce(scale, group=group)
+        return super().training_step(batch * scale, batch_idx)
+
+
+def test_the_collectives_of_sub_meshes_and_new_groups_stay_in_the_graph():
+    result = planned(InSubGroups(), "h100-8")
+    assert (result.fits, result.graphs, result.cuts) == (True, 1, []), result
+    assert calls(result.traced_collectives) == {
+        ("all-reduce", 2): 1,
+        ("all-reduce", 4): 2,
+        ("all-reduce", 8): 1,
+    }

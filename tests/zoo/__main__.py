@@ -19,6 +19,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="chooses the weights and the batches")
     parser.add_argument("--workers", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--no-replay", action="store_true", help="train with replay=False")
+    parser.add_argument("--fsdp", action="store_true", help="train with fsdp=True")
     options = parser.parse_args()
     if unknown := [name for name in options.names if not fnmatch.filter(MODELS, name)]:
         parser.error(f"no model is named {', '.join(unknown)}. --list prints the names")
@@ -31,7 +32,7 @@ def main():
 
     outcomes, start = {}, time.monotonic()
     print(tally.HEADING, flush=True)
-    for name, outcome in sweep(names, options.seed, not options.no_replay, options.workers):
+    for name, outcome in sweep(names, options.seed, not options.no_replay, options.workers, options.fsdp):
         outcomes[name] = outcome
         print(tally.line(name, outcome, time.monotonic() - start), flush=True)
     print(f"\n{tally.totals(outcomes)}")

@@ -118,9 +118,9 @@ def _overall_gap(task, ours, eager):
     return (gap / change).item()
 
 
-def judge(specimen, seed=0, replay=True):
+def judge(specimen, seed=0, replay=True, fsdp=False):
     task, batches = prepare(specimen, seed)
-    strategy = {} if replay else {"replay": False}
+    strategy = {"replay": "auto" if replay else False, "fsdp": fsdp}
     expected, result = (fit(task, batches, each, torch.float32) for each in ("auto", strategy))
     error, worst = _errors(task, result, expected, torch.float32)
 

@@ -16,7 +16,7 @@ from tests.zoo.models import MODELS
 _SECONDS_A_MODEL = 400
 
 
-def _work(link, folder, name, seed, replay):
+def _work(link, folder, name, seed, replay, fsdp):
     os.chdir(folder)
     with open("output", "w") as output:
         os.dup2(output.fileno(), 1)
@@ -24,7 +24,7 @@ def _work(link, folder, name, seed, replay):
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
     try:
-        link.send(judge(MODELS[name], seed, replay))
+        link.send(judge(MODELS[name], seed, replay, fsdp))
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "/torch/" not in frame[0]]
         places = [f"at {frame.filename}:{frame.lineno}" for frame in frames[-3:]]
@@ -57,13 +57,13 @@ class _Worker:
         self.folder.cleanup()
 
 
-def sweep(names, seed=0, replay=True, workers=1):
+def sweep(names, seed=0, replay=True, workers=1, fsdp=False):
     """Yield each name with its outcome. The calling process must not have started a device."""
     waiting, busy = list(reversed(names)), []
     try:
         while waiting or busy:
             while waiting and len(busy) < workers:
-                busy.append(_Worker(waiting.pop(), seed, replay))
+                busy.append(_Worker(waiting.pop(), seed, replay, fsdp))
             ready = wait([worker.link for worker in busy], timeout=1)
             for worker in [each for each in busy if each.link in ready or time.monotonic() > each.deadline]:
                 outcome = worker.outcome()
