@@ -122,8 +122,11 @@ def _runs(options: argparse.Namespace) -> Iterator[Run]:
 
 
 def _conditions(arguments: Sequence[str]) -> dict[str, Any]:
+    places = argparse.ArgumentParser()  # Where the results go is no condition of the run.
+    places.add_argument("--json")
+    places.add_argument("--markdown")
     return {
-        "command": shlex.join(["scripts/bench", *arguments]),
+        "command": shlex.join(["scripts/bench", *places.parse_known_args(arguments)[1]]),
         "cpu": re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0],
         "cores": len(os.sched_getaffinity(0)),
         "versions": ", ".join(f"{name} {version(name)}" for name in ("torch", "torch_xla", "lightning")),

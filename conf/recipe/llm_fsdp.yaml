@@ -13,7 +13,6 @@ metric:
   name: val/perplexity
   mode: min
 strategy:
-  replay: auto
   activation_checkpointing: true
 data:
   _target_: ddpx.recipes.large_lm.TextOrNoise

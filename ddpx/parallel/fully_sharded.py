@@ -51,9 +51,17 @@ def _refuse_what_cannot_be_sharded(model: nn.Module) -> None:
             raise DDPXError(
                 f"FSDP cannot shard {name}, whose max_norm rewrites the rows that one rank reads."
             )
+    owners: dict[int, str] = {}
     for name, parameter in model.named_parameters():
         if type(parameter) not in (nn.Parameter, Sharded):
             raise DDPXError(f"FSDP cannot shard {name}, a {type(parameter).__name__}.")
+        if isinstance(parameter, Sharded):
+            is_alias = parameter.source is not None
+        else:
+            address = parameter.data_ptr() if parameter.is_cpu else 0
+            is_alias = address != 0 and owners.setdefault(address, name) != name
+        if is_alias:
+            raise DDPXError(f"FSDP cannot shard {name}, a view of another parameter. Tie them as one object.")
 
 
 def shard_on_host(model: nn.Module, shards: Shards, will_load: bool = False) -> None:

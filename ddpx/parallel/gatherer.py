@@ -97,12 +97,9 @@ class Gatherer:
 
     def _whole(self, parameter: Sharded, precision: Precision) -> Tensor:
         unit = self._unit
-        is_in_unit = unit is not None and any(each is parameter for each in unit.parameters)
-        if (
-            unit is None
-            or not is_in_unit
-            or (precision is None and any(u is unit and p for u, p in self._wholes))
-        ):
+        # In a region with autocast off, one exact weight is needed, and not the block's all over again.
+        is_exception = precision is None and any(each is unit and lower for each, lower in self._wholes)
+        if unit is None or is_exception or not any(each is parameter for each in unit.parameters):
             if precision is None and self._shards.backend.prefers_host:
                 return parameter.gathered()
             return self._gather([parameter], precision, parameter.label, None)[0]
@@ -214,7 +211,9 @@ class Gatherer:
         self._average()
 
     def _average(self) -> None:
-        arrived, self._arrived = sorted(self._arrived, key=lambda each: each.label), {}
+        # `zero_grad` may have dropped those that a failed pass left.
+        present = (each for each in self._arrived if whole_gradient(each) is not None)
+        arrived, self._arrived = sorted(present, key=lambda each: each.label), {}
         if not arrived:
             return
         digest = hashlib.sha256(" ".join(each.label for each in arrived).encode()).hexdigest()[:8]

@@ -14,7 +14,7 @@ import ddpx
 from ddpx.collectives import job
 from tests.fsdp.models import Block, Blocks, Network
 from tests.harness import Counts, assert_close, compiled, init, is_xla, run_ranks
-from tests.lightning.modules import Classifier, Normalized, compare_with_ddp, dataset, loader, trainer
+from tests.lightning.modules import Classifier, Normalized, Tied, compare_with_ddp, dataset, loader, trainer
 
 FSDP = {"fsdp": True}
 
@@ -113,7 +113,10 @@ def habits(rank):
     # torch's DDP refuses a weight that is used both inside a reentrant checkpoint and outside.
     compare_with_ddp(Meddling, lambda: [loader(32), loader(8)], [FSDP], oracle="ddpx_eager", options=settings)
     compare_with_ddp(Adversarial, lambda: [loader(48)], [FSDP], oracle="ddp_find_unused_parameters_true")
+    aliased = Tied()
+    aliased.net[2].weight = nn.Parameter(aliased.net[0].weight.data)
     refusals = [
+        (aliased, FSDP, "net.2.weight, a view of another parameter"),
         (Classifier("Adafactor", lr=0.1), FSDP, "FSDP cannot shard Adafactor"),
         (Classifier(), FSDP | {"fsdp_blocks": ["Blok"]}, "fsdp_blocks names Blok"),
     ]

@@ -268,8 +268,4 @@ class InSubGroups(Model):
 def test_the_collectives_of_sub_meshes_and_new_groups_stay_in_the_graph():
     result = planned(InSubGroups(), "h100-8")
     assert (result.fits, result.graphs, result.cuts) == (True, 1, []), result
-    assert calls(result.traced_collectives) == {
-        ("all-reduce", 2): 1,
-        ("all-reduce", 4): 2,
-        ("all-reduce", 8): 1,
-    }
+    assert calls(result.traced_collectives) == {("all-reduce", n): 1 + (n == 4) for n in (2, 4, 8)}
