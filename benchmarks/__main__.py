@@ -13,28 +13,31 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from benchmarks import report
-from benchmarks.contenders import CONTENDERS, LOG_EVERY
+from benchmarks import images, peak, report, speed_report
+from benchmarks.contenders import CONTENDERS
 from benchmarks.porting import CASES
-from benchmarks.runner import Run, measure
+from benchmarks.runner import Record, Run, compare, measure
 from benchmarks.workloads import ALL, HOST_BOUND, STACKS, WORKLOADS
 
 _WARM_UP_STEPS = 10
+_OURS = "ddpx-replay"
 _TABLES: dict[str, Callable[..., str]] = {
-    "speed": report.speed,
+    "speed": speed_report.judged,
     "growth": report.growth,
     "scaling": report.scaling,
     "porting": report.porting,
     "host": report.host_bound,
     "sharding": report.sharding,
+    "images": report.images,
 }
 _FOR_THE_MANUAL: dict[str, Callable[..., str]] = {
-    "speed": report.expectations,
+    "speed": speed_report.expectations,
     "growth": partial(report.growth, is_judged=False),
     "scaling": partial(report.scaling, is_judged=False),
     "porting": report.porting,
     "host": report.host_bound,
     "sharding": report.sharding,
+    "images": report.images,
 }
 
 
@@ -46,16 +49,18 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--workloads", nargs="+", choices=[*WORKLOADS, *CASES], help="default: all, or mlp for growth")
     add("--contenders", nargs="+", choices=CONTENDERS, default=usual)
     add("--replicas", nargs="+", type=int, choices=(1, 2), help="default: both, or 1 for scaling")
-    add("--repeats", type=int, help="default: 1 for growth and scaling, else 3")
-    add("--steps", type=int, help="steps to time, after the warm-up")
+    add("--repeats", type=int, help="for growth, scaling and porting. Default: 1, or 3 for porting")
+    add("--turns", type=int, help="for the others: the most that a pair may take. Default: 60")
+    add("--steps", type=int, help="steps to time in a run, or in a turn")
     add("--json", type=Path, help="where to write every run (default: outputs/benchmark-MODE.json)")
     add("--markdown", type=Path, help="a page whose marked section for this mode gets a summary")
     options = parser.parse_args(arguments)
-    for name in ("repeats", "steps"):
-        if getattr(options, name) is not None and getattr(options, name) < 1:
-            parser.error(f"--{name} must be at least 1")
-    if options.steps and options.steps % LOG_EVERY:
-        parser.error(f"--steps={options.steps} is no multiple of the logging interval, {LOG_EVERY}")
+    for name, least in {"repeats": 1, "turns": 2, "steps": 1}.items():
+        if getattr(options, name) is not None and getattr(options, name) < least:
+            parser.error(f"--{name} must be at least {least}")
+    unused = "repeats" if options.mode in ("speed", "host", "sharding", "images") else "turns"
+    if getattr(options, unused):
+        parser.error(f"{options.mode} takes no --{unused}")
     if options.markdown and not (
         options.markdown.is_file() and _section(options.mode).search(options.markdown.read_text())
     ):
@@ -65,12 +70,12 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     ]:
         parser.error(f"{strangers[0]} is no workload of {options.mode}")
     is_chosen = options.workloads or options.replicas or options.contenders != usual
-    if options.mode in ("host", "sharding") and is_chosen:
+    if options.mode in ("host", "sharding", "images") and is_chosen:
         parser.error(f"{options.mode} takes no --workloads, --replicas or --contenders")
+    if options.mode == "images" and options.steps:
+        parser.error("images takes no --steps")
     if options.mode == "porting" and (options.steps or options.replicas or options.contenders != usual):
         parser.error("porting takes no --steps, --replicas or --contenders")
-    if not any(_runs(options)):
-        parser.error("none of these contenders runs on that many replicas")
     return options
 
 
@@ -78,47 +83,51 @@ def _section(mode: str) -> re.Pattern[str]:
     return re.compile(f"(?<=<!-- {mode} -->\n).*(?=<!-- /{mode} -->)", re.DOTALL)
 
 
-def _runs(options: argparse.Namespace) -> Iterator[Run]:
-    """Every contender runs once before any runs again, so that a drift in the machine's speed hits all."""
+def _groups(options: argparse.Namespace) -> Iterator[list[Run]]:
+    """In a group of several runs, each of the others takes turns with the first."""
+
+    def group(workload: str, names: Sequence[str], replicas: int, warm_up: int = _WARM_UP_STEPS) -> list[Run]:
+        steps = options.steps or (4500 if options.mode == "growth" else ALL[workload].timed_steps)
+        return [
+            Run(workload=workload, contender=name, replicas=replicas, warm_up_steps=warm_up, steps=steps)
+            for name in dict.fromkeys(names)
+            if replicas in CONTENDERS[name].replicas
+            and (CONTENDERS[name].mixes_precisions or ALL[workload].precision == "32-true")
+        ]
+
+    counts = options.replicas or ([1] if options.mode == "scaling" else [1, 2])
     if options.mode == "porting":
         for _, name in itertools.product(range(options.repeats or 3), options.workloads or CASES):
-            for each in ("ddp", "ddpx"):
-                yield Run(workload=name, contender=each, replicas=1, warm_up_steps=0, steps=CASES[name].steps)
-        return
-    if options.mode == "sharding":
-        steps = _WARM_UP_STEPS + (options.steps or ALL["llama-34m"].timed_steps)
-        for _, name in itertools.product(
-            range(options.repeats or 3), ("fsdp2", "ddpx-fsdp", "ddpx-fsdp-eager")
-        ):
-            yield Run(
-                workload="llama-34m", contender=name, replicas=2, warm_up_steps=_WARM_UP_STEPS, steps=steps
-            )
-        for name, count in (("ddpx-replay", 2), ("ddpx-fsdp", 4)):
-            yield Run(workload="llama-438m", contender=name, replicas=count, warm_up_steps=3, steps=4)
-        return
-    workloads, contenders, replicas, warm_up = options.workloads, ["ddpx-replay"], [1, 2], _WARM_UP_STEPS
-    if options.mode == "speed":
-        workloads, contenders = workloads or WORKLOADS, options.contenders
-    elif options.mode == "growth":
-        workloads, warm_up = workloads or ["mlp"], 500
+            for each in ("ddp", "ddpx"):  # A whole `fit` counts as one step.
+                yield [Run(workload=name, contender=each, replicas=1, warm_up_steps=0, steps=1)]
+    elif options.mode == "sharding":
+        yield group("llama-34m", ["fsdp2", "ddpx-fsdp", "ddpx-fsdp-eager"], 2)
+        for name, count in ((_OURS, 2), ("ddpx-fsdp", 4)):
+            yield [Run(workload="llama-438m", contender=name, replicas=count, warm_up_steps=3, steps=1)]
+    elif options.mode == "host":
+        yield from (group(name, [_OURS, report.peer_of(name)], 1) for name in HOST_BOUND)
+    elif options.mode == "speed":
+        for name, count in itertools.product(options.workloads or WORKLOADS, counts):
+            yield group(name, [_OURS, *options.contenders], count)
     else:
-        workloads, replicas = HOST_BOUND if options.mode == "host" else STACKS, [1]
-    for repeat in range(options.repeats or (3 if options.mode in ("speed", "host") else 1)):
-        for workload in workloads:
-            timed = 4500 if options.mode == "growth" else ALL[workload].timed_steps
-            if options.mode == "host":
-                contenders = ["ddpx-replay", report.peer_of(workload)]
-            for count in options.replicas or replicas:
-                for name in reversed(contenders) if repeat % 2 else contenders:
-                    if count in CONTENDERS[name].replicas:
-                        steps = warm_up + (options.steps or timed)
-                        yield Run(
-                            workload=workload,
-                            contender=name,
-                            replicas=count,
-                            warm_up_steps=warm_up,
-                            steps=steps,
-                        )
+        is_growth = options.mode == "growth"
+        names = (options.workloads or ["mlp"]) if is_growth else STACKS
+        for _, name, count in itertools.product(range(options.repeats or 1), names, counts):
+            yield group(name, [_OURS], count, 500 if is_growth else _WARM_UP_STEPS)
+
+
+def _results(options: argparse.Namespace) -> Iterator[Record | RuntimeError]:
+    if options.mode == "images":
+        yield from images.measure(options.turns or 60)
+        return
+    for first, *others in _groups(options):
+        try:
+            if others or options.mode == "speed":
+                yield from compare(first, others, options.turns or 60)
+            else:
+                yield measure(first)
+        except RuntimeError as error:
+            yield error
 
 
 def _conditions(arguments: Sequence[str]) -> dict[str, Any]:
@@ -137,19 +146,21 @@ def main(arguments: Sequence[str]) -> int:
     options, conditions = _parse(arguments), _conditions(arguments)
     path = options.json or Path("outputs", f"benchmark-{options.mode}.json")
     path.parent.mkdir(parents=True, exist_ok=True)
-    runs, records, problems = list(_runs(options)), [], []
-    for number, run in enumerate(runs, start=1):
-        try:
-            record = measure(run)
-        except RuntimeError as error:
-            problems.append(str(error))
+    records, problems = [], []
+    for record in _results(options):
+        if isinstance(record, RuntimeError):
+            problems.append(str(record))
             continue
+        if options.mode == "speed":
+            record["share_of_peak"] = peak.share_of_peak(
+                record["workload"], record["replicas"], record["step_ms"]
+            )
         records.append(record)
         path.write_text(json.dumps(conditions | {"runs": records}, indent=1))
-        label = f"[{number}/{len(runs)}] {run.workload}, {run.contender} on {run.replicas}"
-        print(f"{label}: {record['step_ms']:.1f} ms", file=sys.stderr)
+        if "step_ms" in record:
+            print("{workload}, {contender} on {replicas}: {step_ms:.1f} ms".format(**record), file=sys.stderr)
     complete = not problems
-    problems += report.disagreements(records)
+    problems += report.disagreements([record for record in records if "losses" in record])
     if complete or (records and options.mode not in ("scaling", "sharding")):
         heading = "`{command}` on {cores} cores ({cpu}), with {versions}.".format(**conditions)
         print(f"{heading}\n\n{_TABLES[options.mode](records)}\n")

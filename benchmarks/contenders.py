@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -114,6 +114,7 @@ def _fit(job: Job, strategy: Any, accelerator: Any = "cpu", *, compiled: bool = 
         strategy=strategy,
         accelerator=accelerator,
         devices=job.replicas,
+        precision=job.workload.precision,
         max_epochs=1,
         callbacks=[_Clock(job.probe)],
         gradient_clip_val=1.0 if job.workload.is_monitored else None,
@@ -125,6 +126,13 @@ def _fit(job: Job, strategy: Any, accelerator: Any = "cpu", *, compiled: bool = 
         use_distributed_sampler=False,
     )
     trainer.fit(task, job.batches)
+
+
+def _tuned_ddp(job: Job, *, compiled: bool = False) -> None:
+    """With `channels_last`, which convolutions pass on from their weights, and a fused optimizer."""
+    job.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    workload = replace(job.workload, optimizer=partial(job.workload.optimizer, fused=True))
+    _fit(replace(job, workload=workload), "ddp", compiled=compiled)
 
 
 def _ddpx(job: Job, **options: Any) -> None:
@@ -171,8 +179,8 @@ def _fsdp2(job: Job) -> None:
         optimizer.step()
         optimizer.zero_grad()
         scheduler.step()
-        job.probe.after(number)
         job.probe.losses[number] = loss.item()
+        job.probe.after(number)
 
 
 def fit_ported(case: Case, contender: str, probe: Probe) -> None:
@@ -202,6 +210,7 @@ class Contender:
     replicas: tuple[int, ...] = (1, 2)
     xla: bool = True
     by_default: bool = True
+    mixes_precisions: bool = True
 
 
 CONTENDERS = {
@@ -212,10 +221,11 @@ CONTENDERS = {
     "ddpx-eager": Contender(partial(_ddpx, backend="eager"), xla=False),
     "ddpx-fsdp": Contender(partial(_ddpx, fsdp=True), by_default=False),
     "ddpx-fsdp-eager": Contender(partial(_ddpx, fsdp=True, backend="eager"), xla=False, by_default=False),
-    "fsdp2": Contender(_fsdp2, xla=False, by_default=False),
+    "fsdp2": Contender(_fsdp2, xla=False, by_default=False, mixes_precisions=False),
     # Stock torch_xla has no collectives between CPU processes.
-    "lightning-xla": Contender(_lightning_xla, replicas=(1,)),
-    "xla-loop": Contender(_hand_written_loop, replicas=(1,)),
+    "lightning-xla": Contender(_lightning_xla, replicas=(1,), mixes_precisions=False),
+    "xla-loop": Contender(_hand_written_loop, replicas=(1,), mixes_precisions=False),
     "ddp": Contender(partial(_fit, strategy="ddp"), xla=False),
-    "ddp-compile": Contender(partial(_fit, strategy="ddp", compiled=True), xla=False),
+    "ddp-tuned": Contender(_tuned_ddp, xla=False),
+    "ddp-compile": Contender(partial(_tuned_ddp, compiled=True), xla=False),
 }

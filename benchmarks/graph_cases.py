@@ -10,7 +10,7 @@ import lightning
 import torch
 
 import ddpx
-from benchmarks.workloads import WORKLOADS, Batches, loss_of, schedule
+from benchmarks.workloads import SMALL, Batches, loss_of, schedule
 from ddpx.cli import build, compose
 
 _STEPS = 3
@@ -27,7 +27,7 @@ Job = tuple[lightning.LightningModule, Any, dict[str, Any], dict[str, Any]]
 class _Task(lightning.LightningModule):
     def __init__(self, name: str) -> None:
         super().__init__()
-        self.model, self._optimizer = WORKLOADS[name].model(), WORKLOADS[name].optimizer
+        self.model, self._optimizer = SMALL[name].model(), SMALL[name].optimizer
 
     def training_step(self, batch: Any) -> torch.Tensor:
         self.log("loss", loss := loss_of(self.model, batch), sync_dist=True)
@@ -39,7 +39,7 @@ class _Task(lightning.LightningModule):
 
 
 def _workload(name: str, variant: str) -> Job:
-    return _Task(name), Batches(WORKLOADS[name], 0, 2 * _STEPS), *_VARIANTS[variant]
+    return _Task(name), Batches(SMALL[name], 0, steps=2 * _STEPS), *_VARIANTS[variant]
 
 
 def _save_small_language_model(folder: str) -> None:
@@ -68,7 +68,7 @@ def _recipe(name: str) -> Job:
 def cases() -> dict[str, Callable[[], Job]]:
     recipes = sorted(file.stem for file in _RECIPES.glob("*.yaml"))
     return {
-        **{f"{name}-{kind}": partial(_workload, name, kind) for name in WORKLOADS for kind in _VARIANTS},
+        **{f"{name}-{kind}": partial(_workload, name, kind) for name in SMALL for kind in _VARIANTS},
         **{f"recipe-{name}": partial(_recipe, name) for name in recipes},
     }
 

@@ -1,11 +1,10 @@
 """The measurements, taken the same way inside every contender's process."""
 
 import re
-import statistics
 import time
-from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import pairwise
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
@@ -13,11 +12,16 @@ import torch_xla.core.xla_model as xm
 from torch_xla.debug import metrics
 
 
-@dataclass(frozen=True)
-class Reading:
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    """What a replica reports of some steps. The first turn is the setup, and has none."""
+
     seconds: float
-    host_seconds: float  # The main thread's CPU time, which leaves out its waits.
+    host_seconds: list[float]  # The main thread's CPU time in each step, which leaves out its waits.
     memory_mb: float
+    peak_mb: float
+    compiles: int
+    losses: dict[int, float]
 
 
 def _memory_mb(field: str) -> float:
@@ -25,39 +29,33 @@ def _memory_mb(field: str) -> float:
 
 
 class Probe:
-    """Reads the clocks after chosen steps, once the device has finished them. Step 0 is the end of setup."""
+    """Holds training back between turns, and reports each once the device has finished it."""
 
-    def __init__(self, steps: Collection[int], *, xla: bool) -> None:
-        self._steps, self._xla = steps, xla
-        self._started = time.perf_counter()
-        self.readings: dict[int, Reading] = {}
-        self._host_clock: list[float] = []
+    def __init__(self, pipe: Connection, *, xla: bool) -> None:
+        self._pipe, self._xla, self._last_step = pipe, xla, 0
         self.losses: dict[int, float] = {}
+        self._started, self._host_clock = time.perf_counter(), [time.thread_time()]
 
     def after(self, step: int) -> None:
+        """Step 0 is the end of setup."""
         self._host_clock.append(time.thread_time())
-        if step not in self._steps:
+        if step < self._last_step:
             return
         if self._xla:
             xm.wait_device_ops()
-        self.readings[step] = Reading(
-            time.perf_counter() - self._started, time.thread_time(), _memory_mb("VmRSS")
+        turn = Turn(
+            seconds=time.perf_counter() - self._started,
+            host_seconds=[end - start for start, end in pairwise(self._host_clock)],
+            memory_mb=_memory_mb("VmRSS"),
+            peak_mb=_memory_mb("VmHWM"),
+            compiles=self._compiles(),
+            losses=self.losses,
         )
+        self._pipe.send(turn)
+        self._last_step += self._pipe.recv()
+        self._started, self._host_clock = time.perf_counter(), [time.thread_time()]
 
-    def summary(self, first: int, last: int) -> dict[str, float]:
-        start, end = self.readings[first], self.readings[last]
+    def _compiles(self) -> int:
         if self._xla:
-            compiles = metrics.metric_data("CompileTime")[0]
-        else:
-            compiles = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-        return {
-            "step_ms": 1000 * (end.seconds - start.seconds) / (last - first),
-            "host_ms": 1000 * (end.host_seconds - start.host_seconds) / (last - first),
-            "usual_host_ms": 1000
-            * statistics.median(b - a for a, b in pairwise(self._host_clock[first : last + 1])),
-            "setup_s": self.readings[0].seconds,
-            "warm_up_s": start.seconds,
-            "compiles": compiles,
-            "peak_mb": _memory_mb("VmHWM"),
-            "growth_percent": 100 * (end.memory_mb / start.memory_mb - 1),
-        }
+            return (metrics.metric_data("CompileTime") or [0])[0]
+        return torch._dynamo.utils.counters["stats"]["unique_graphs"]

@@ -1,8 +1,9 @@
 """The models, data and optimizers that every contender trains. Nothing here knows of XLA."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ Batch = tuple[Tensor, Tensor]
 CLASSES = 4
 _VOCABULARY = 1000
 _DISTINCT_BATCHES = 16
+_ENDLESS = 10**6
 
 
 class Transformer(nn.Module):
@@ -81,6 +83,19 @@ class Llama(nn.Module):
         return self.model(input_ids=tokens, use_cache=False).logits
 
 
+class GPT2(nn.Module):
+    def __init__(self) -> None:
+        import transformers
+
+        super().__init__()
+        self.model = transformers.GPT2LMHeadModel(
+            transformers.GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+        )
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.model(input_ids=tokens, use_cache=False).logits
+
+
 def _sentences(generator: torch.Generator) -> Batch:
     return torch.randint(1, 32, (2, 8), generator=generator), torch.randint(
         CLASSES, (2,), generator=generator
@@ -91,10 +106,16 @@ def _mlp() -> nn.Module:
     return nn.Sequential(nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10))
 
 
-def _resnet18() -> nn.Module:
-    from torchvision.models import resnet18
+def _torchvision(name: str, **options: Any) -> nn.Module:
+    from torchvision.models import get_model
 
-    return resnet18(num_classes=10)
+    return get_model(name, **options)
+
+
+def _vit_small() -> nn.Module:
+    import timm
+
+    return timm.create_model("vit_small_patch16_224", img_size=128)
 
 
 def _labelled(shape: tuple[int, ...], generator: torch.Generator) -> Batch:
@@ -102,8 +123,8 @@ def _labelled(shape: tuple[int, ...], generator: torch.Generator) -> Batch:
     return inputs, torch.randint(10, shape[:1], generator=generator)
 
 
-def _text(generator: torch.Generator, rows: int = 16) -> Batch:
-    tokens = torch.randint(_VOCABULARY, (rows, 65), generator=generator)
+def _text(generator: torch.Generator, rows: int = 16, length: int = 64) -> Batch:
+    tokens = torch.randint(_VOCABULARY, (rows, length + 1), generator=generator)
     return tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
 
 
@@ -111,8 +132,9 @@ def _text(generator: torch.Generator, rows: int = 16) -> Batch:
 class Workload:
     model: Callable[[], nn.Module]
     batch: Callable[[torch.Generator], Batch]
-    optimizer: Callable[[Iterable[Tensor]], torch.optim.Optimizer]
-    timed_steps: int
+    optimizer: Callable[..., torch.optim.Optimizer]
+    timed_steps: int  # In a turn.
+    precision: Literal["32-true", "bf16-mixed"] = "32-true"
     # With a metric, two more logged values and clipping.
     is_monitored: bool = False
     # Its step reads the clock, so it can never be replayed.
@@ -122,7 +144,7 @@ class Workload:
 class Batches:
     """One replica's batches, made beforehand so that no contender waits for data."""
 
-    def __init__(self, workload: Workload, rank: int, steps: int) -> None:
+    def __init__(self, workload: Workload, rank: int, steps: int = _ENDLESS) -> None:
         generator = torch.Generator().manual_seed(rank)
         self._batches = [workload.batch(generator) for _ in range(_DISTINCT_BATCHES)]
         self._steps = steps
@@ -145,18 +167,34 @@ def schedule(optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LRSch
 
 
 _adamw = partial(torch.optim.AdamW, lr=3e-4)
+# At 1e-3, one changed bit in a weight moves eager PyTorch's own loss on ResNet-18 by 1% within 10 steps.
+_sgd = partial(torch.optim.SGD, lr=2e-5, momentum=0.9)
 
-WORKLOADS = {
-    "mlp": Workload(model=_mlp, batch=partial(_labelled, (128, 784)), optimizer=_adamw, timed_steps=200),
-    "transformer": Workload(model=Transformer, batch=_text, optimizer=_adamw, timed_steps=30),
+SMALL = {
+    "mlp": Workload(model=_mlp, batch=partial(_labelled, (128, 784)), optimizer=_adamw, timed_steps=100),
+    "transformer": Workload(model=Transformer, batch=_text, optimizer=_adamw, timed_steps=10),
     "resnet18": Workload(
-        model=_resnet18,
+        model=partial(_torchvision, "resnet18", num_classes=10),
         batch=partial(_labelled, (64, 3, 32, 32)),
-        # At 1e-3, one changed bit in a weight moves eager PyTorch's own loss by 1% within 10 steps.
-        optimizer=partial(torch.optim.SGD, lr=2e-5, momentum=0.9),
+        optimizer=_sgd,
         timed_steps=10,
     ),
 }
+_images = partial(Workload, batch=partial(_labelled, (16, 3, 128, 128)))
+_IN_FLOAT32 = {
+    "resnet50": _images(
+        model=partial(_torchvision, "resnet50", zero_init_residual=True), optimizer=_sgd, timed_steps=1
+    ),
+    "mobilenet": _images(
+        model=partial(_torchvision, "mobilenet_v3_large", dropout=0.0), optimizer=_sgd, timed_steps=3
+    ),
+    "vit": _images(model=_vit_small, optimizer=_adamw, timed_steps=1),
+    "gpt2": Workload(model=GPT2, batch=partial(_text, rows=2, length=256), optimizer=_adamw, timed_steps=1),
+}
+FULL_SIZE = _IN_FLOAT32 | {
+    f"{name}-bf16": replace(workload, precision="bf16-mixed") for name, workload in _IN_FLOAT32.items()
+}
+WORKLOADS = SMALL | FULL_SIZE
 STACKS = {
     f"stack{tensors}": Workload(
         model=partial(Stack, tensors), batch=partial(_labelled, (8, 16)), optimizer=_adamw, timed_steps=30
@@ -165,16 +203,16 @@ STACKS = {
 }
 _thin = partial(Workload, batch=_sentences, optimizer=_adamw, is_monitored=True)
 HOST_BOUND = {
-    "thin-bert": _thin(model=partial(Thin, "bert"), timed_steps=100),
-    "thin-llama": _thin(model=partial(Thin, "llama"), timed_steps=100),
-    "thin-bert-timed": _thin(model=partial(Thin, "bert"), timed_steps=100, is_timed=True),
+    "thin-bert": _thin(model=partial(Thin, "bert"), timed_steps=10),
+    "thin-llama": _thin(model=partial(Thin, "llama"), timed_steps=10),
+    "thin-bert-timed": _thin(model=partial(Thin, "bert"), timed_steps=10, is_timed=True),
 }
 SHARDED = {
     "llama-34m": Workload(
         model=partial(Llama, 8, 512, _VOCABULARY, "cpu"),
         batch=partial(_text, rows=4),
         optimizer=_adamw,
-        timed_steps=10,
+        timed_steps=2,
     ),
     "llama-438m": Workload(
         model=partial(Llama, 20, 1024, 50304, "meta"),

@@ -2,13 +2,20 @@
 
 import os
 import unicodedata
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+import torch
+from PIL import ExifTags, Image, ImageOps
+from PIL.JpegImagePlugin import JpegImageFile
 
 from ddpx.errors import DDPXError
 
+# A box as left, top, right and bottom, and the height and width that it is resized to.
+Region = tuple[tuple[int, int, int, int], tuple[int, int]]
+
+_QUARTER_TURNS = (5, 6, 7, 8)
 _EXTENSIONS = (
     ".jpg",
     ".jpeg",
@@ -102,11 +109,12 @@ def _from_deep_grey(image: Image.Image, path: str) -> Image.Image:
     return Image.fromarray((np.asarray(image) >> (bits - 8)).astype(np.uint8))
 
 
-def read_image(path: str) -> Image.Image:
+def read_image(path: str, before_decoding: Callable[[Image.Image], None] = lambda image: None) -> Image.Image:
     """Decode to 8-bit RGB as a viewer shows it: upright, and on white where it is transparent."""
     try:
         with open(path, "rb") as file:
             image: Image.Image = Image.open(file)
+            before_decoding(image)
             image.load()
             ImageOps.exif_transpose(image, in_place=True)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
@@ -117,3 +125,28 @@ def read_image(path: str) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def read_region(path: str, choose: Callable[[int, int], Region]) -> np.ndarray:
+    """The pixels, channels first, of the region that `choose` picks from the upright width and height."""
+    chosen: list[tuple[Region, int, int]] = []
+
+    def decode_no_more_than_is_needed(image: Image.Image) -> None:
+        if isinstance(image, JpegImageFile):
+            is_turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+            width, height = image.size[::-1] if is_turned else image.size
+            (left, top, right, bottom), (rows, columns) = region = choose(width, height)
+            chosen.append((region, width, height))
+            # Twice the pixels that are wanted, so that the filter below still decides their values.
+            scale = max(min((right - left) // columns, (bottom - top) // rows) // 2, 1)
+            image.draft(None, (max(image.width // scale, 1), max(image.height // scale, 1)))
+
+    image = read_image(path, decode_no_more_than_is_needed)
+    (box, size), width, height = chosen[0] if chosen else (choose(*image.size), *image.size)
+    shares = (image.width / width, image.height / height) * 2
+    left, top, right, bottom = (round(edge * share) for edge, share in zip(box, shares, strict=True))
+    # With four bytes to a pixel, torch resizes six times as fast as Pillow, by the same filter.
+    memory = bytearray(image.crop((left, top, right, bottom)).tobytes("raw", "RGBX"))
+    pixels = torch.frombuffer(memory, dtype=torch.uint8).view(1, bottom - top, right - left, 4)
+    resized = torch.nn.functional.interpolate(pixels.movedim(-1, 1), size, mode="bilinear", antialias=True)
+    return resized.numpy()[0, :3]

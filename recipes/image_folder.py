@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
-from torchvision import transforms
+from torchvision.transforms import RandomResizedCrop
 
 from ddpx.errors import DDPXError
 
 from .data import Draw, ImageSpec, RecipeData
-from .image_files import class_folders, list_images, read_image
+from .image_files import Region, class_folders, list_images, read_region
 
 log = logging.getLogger(__name__)
 
@@ -26,28 +26,33 @@ class _Files(Dataset):
         # In arrays, since a forked worker ends up with a copy of every Python object that it reads.
         self.paths = np.array([os.fsencode(path) for path, _ in samples])
         self.labels = np.array([label for _, label in samples])
-        self.augment = transforms.Compose(
-            [transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip(), transforms.PILToTensor()]
-        )
-        self.centre = transforms.Compose(
-            [
-                transforms.Resize(round(size * 256 / 224)),
-                transforms.CenterCrop(size),
-                transforms.PILToTensor(),
-            ]
-        )
+        self.size = size
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, key: Draw | int) -> tuple[Tensor, int]:
         row = key.row if isinstance(key, Draw) else key
-        image, label = read_image(os.fsdecode(self.paths[row])), int(self.labels[row])
-        if not isinstance(key, Draw):
-            return self.centre(image).contiguous(), label
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(key.seed)
-            return self.augment(image).contiguous(), label
+        path, size = os.fsdecode(self.paths[row]), self.size
+        if isinstance(key, Draw):
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(key.seed)
+                pixels = read_region(path, self._random_crop)
+                pixels = pixels[..., ::-1] if torch.rand(1) < 0.5 else pixels
+        else:
+            pixels = read_region(path, self._whole)
+            top, left = (round((side - size) / 2) for side in pixels.shape[1:])
+            pixels = pixels[:, top : top + size, left : left + size]
+        return torch.from_numpy(pixels.copy()), int(self.labels[row])
+
+    def _random_crop(self, width: int, height: int) -> Region:
+        shape = torch.empty(1, height, width, device="meta")
+        top, left, rows, columns = RandomResizedCrop.get_params(shape, [0.08, 1.0], [3 / 4, 4 / 3])
+        return (left, top, left + columns, top + rows), (self.size, self.size)
+
+    def _whole(self, width: int, height: int) -> Region:
+        side, shorter = round(self.size * 256 / 224), min(width, height)
+        return (0, 0, width, height), (side * height // shorter, side * width // shorter)
 
 
 class _Noise(Dataset):

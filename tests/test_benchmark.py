@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from benchmarks import report
+from benchmarks import peak, report, runner, speed_report
 
 ROOT = Path(__file__).parents[1]
 
@@ -21,6 +21,9 @@ def run(contender: str, step_ms: float, loss: float = 2.0, **changes: Any) -> di
         "warm_up_s": 1,
         "compiles": 1,
         "peak_mb": 700,
+        "share_of_peak": 0.5,
+        "relative": step_ms / 10,
+        "margin": 0.04,
     }
     job = {"workload": "mlp", "contender": contender, "replicas": 1, "steps": 20}
     return job | measures | {"losses": {"10": 2.0, "20": loss}} | changes
@@ -30,16 +33,24 @@ def row(text: str, start: str) -> str:
     return next(line for line in text.splitlines() if line.startswith(f"| {start}"))
 
 
-def test_targets_are_judged_on_medians_in_the_right_direction() -> None:
-    ours = [run("ddpx-replay", step_ms) for step_ms in (9, 10, 50)]
-    text = report.speed([*ours, run("lightning-xla", 30), run("ddp", 20), run("ddp-compile", 12)])
-    assert "3.00 (≥ 2.5) pass" in row(text, "Steps a second ÷ `lightning-xla`")
+def test_targets_are_judged_in_the_right_direction() -> None:
+    peers = [run("lightning-xla", 30, turns=5), run("ddp", 20, turns=5), run("ddp-compile", 12, turns=5)]
+    slow = [run("ddpx-replay", 10, workload="vit"), run("ddp-tuned", 3, workload="vit")]
+    text = speed_report.judged([run("ddpx-replay", 10), *peers, *slow])
+    assert "| 3.00 | not run | 3.00 (≥ 3) pass |" in row(text, "Steps a second ÷ `lightning-xla`")
     assert "0.33 (≤ 0.2) **miss**" in row(text, "Host time")
-    assert "1.20 (≥ 1.25) **miss**" in row(text, "Aim")
+    assert "| 1.20 | 0.30 | 0.60 (≥ 1.0) **miss** |" in row(
+        text, "Steps a second ÷ the best native contender | 1"
+    )
     assert "not run" in row(text, "Steps a second ÷ `ddp`")
-    assert "| 3 | 10 (9 to 50) |" in row(text, "`ddpx-replay` |")
-    page = report.expectations([*ours, *(run("ddp", step_ms) for step_ms in (18, 30, 50))])
-    assert "2.00 (1.00 to 3.00)" in row(page, "`ddpx-replay` | `ddp` | 1")
+    page = speed_report.expectations([run("ddpx-replay", 10), *peers])
+    assert "| 3.00 ±4% | 2.00 ±4% | 1.20 ±4% |" in row(page, "mlp | 1")
+
+
+def test_the_interval_is_students_and_flops_count_both_passes() -> None:
+    mean, margin = runner.mean_and_margin([1.0, 2.0, 4.0])
+    assert (mean, margin) == pytest.approx((2, 2 ** (4.3027 / 3**0.5) - 1), rel=1e-4)
+    assert peak.step_flops("mlp") == 6 * 128 * 512 * (784 + 512 + 10)
 
 
 @pytest.mark.parametrize("loss", [2.01, float("nan")])
@@ -70,18 +81,17 @@ def test_growth_and_scaling_are_judged() -> None:
 def test_a_short_run_writes_its_tables_and_agrees_with_ddp(tmp_path: Path) -> None:
     page, output = tmp_path / "page.md", tmp_path / "runs.json"
     page.write_text("before\n<!-- speed -->\nstale\n<!-- /speed -->\nafter\n")
-    options = "--workloads mlp --contenders ddpx-replay lightning-xla ddp --repeats 1 --steps 10"
+    options = "--workloads mlp --contenders ddpx-replay lightning-xla ddp --turns 2 --steps 10"
     command = [sys.executable, "-m", "benchmarks", *options.split(), f"--json={output}", f"--markdown={page}"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stderr
     runs = {(run["contender"], run["replicas"]): run for run in json.loads(output.read_text())["runs"]}
     for replicas in (1, 2):
         assert runs["ddpx-replay", replicas]["compiles"] == 1
-        assert runs["ddpx-replay", replicas]["losses"] == pytest.approx(
-            runs["ddp", replicas]["losses"], rel=1e-5
-        )
+        ours, theirs = (runs[name, replicas]["losses"] for name in ("ddpx-replay", "ddp"))
+        assert [ours["10"], ours["20"]] == pytest.approx([theirs["10"], theirs["20"]], rel=1e-5)
     assert runs["lightning-xla", 1]["compiles"] > 1
     text = page.read_text()
     assert text.startswith("before\n") and text.endswith("<!-- /speed -->\nafter\n")
-    assert "stale" not in text and "| `ddpx-replay` | `ddp` | 2 |" in text
+    assert "stale" not in text and "±" in row(text, "mlp | 2") and str(tmp_path) not in text
     assert "≥" in result.stdout and "≥" not in text

@@ -12,12 +12,14 @@ import os
 import zlib
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
+from ddpx.collectives.shared_memory import SMALLEST_BYTES, SharedMemory
 from ddpx.errors import DDPXError
 from ddpx.host.processes import without_stdout
 from ddpx.membership.monitor import Monitor
@@ -70,6 +72,8 @@ class Channel:
         self.calls: collections.Counter[str] = collections.Counter()
         self._meeting, self._monitor, self._timeout = meeting, monitor, timeout
         self._gloo: Any = None
+        self._shared: SharedMemory | None = None
+        self._has_tried_sharing = False
 
     @property
     def is_connected(self) -> bool:
@@ -83,7 +87,11 @@ class Channel:
 
     def all_reduce(self, description: str, tensor: torch.Tensor, result: torch.Tensor, op: str) -> None:
         wait = self._agree("all_reduce", description)
-        if self.size == 2 and op == "sum" and result is not tensor:
+        if shared := self._shared_for(wait, tensor):
+            given, parts = (each.view(-1).tensor_split(self.size) for each in (tensor, result))
+            shared.reduce_scatter(given, parts[self.index], op, meet := partial(self._numbers, wait, [0]))
+            shared.fill_in(parts, meet)
+        elif self.size == 2 and op == "sum" and result is not tensor:
             # One exchange where gloo's ring takes two. A sum of two is the same bits in either order.
             self._swap(wait, _bytes(tensor), _bytes(result))
             result.add_(tensor)
@@ -100,7 +108,11 @@ class Channel:
 
     def all_gather(self, description: str, tensor: torch.Tensor, result: torch.Tensor) -> None:
         wait = self._agree("all_gather", description)
-        if self.size == 2:
+        if shared := self._shared_for(wait, result):
+            parts = _bytes(result).tensor_split(self.size)
+            parts[self.index].copy_(_bytes(tensor))
+            shared.fill_in(parts, partial(self._numbers, wait, [0]))
+        elif self.size == 2:
             # The peer's half arrives in place, where gloo's all-gather would go through two more copies.
             own, other = _bytes(result[self.index].copy_(tensor)), _bytes(result[1 - self.index])
             self._swap(wait, own, other)
@@ -111,7 +123,10 @@ class Channel:
 
     def reduce_scatter(self, description: str, tensor: torch.Tensor, result: torch.Tensor, op: str) -> None:
         wait = self._agree("reduce_scatter", description)
-        if self.size == 2:
+        if shared := self._shared_for(wait, tensor):
+            parts = tensor.view(-1).tensor_split(self.size)
+            shared.reduce_scatter(parts, result.view(-1), op, partial(self._numbers, wait, [0]))
+        elif self.size == 2:
             # gloo's reduce-scatter is an all-reduce, which moves twice the data.
             self._swap(wait, _bytes(tensor[1 - self.index]), _bytes(result))
             COMBINE[op](result, tensor[self.index], out=result)
@@ -128,9 +143,7 @@ class Channel:
     ) -> None:
         """`sent` and `received` count the elements for, and from, each rank."""
         wait = self._agree("all_to_all", description)
-        sizes = torch.empty(self.size, 2, self.size, dtype=torch.int64)
-        own = torch.tensor([sent, received])
-        self._move(wait, self._gloo._allgather_base, c10d.AllgatherOptions(), sizes.view(-1), own.view(-1))
+        sizes = self._numbers(wait, sent + received).view(self.size, 2, self.size)
         for sender, receiver in itertools.islice((sizes[:, 0] != sizes[:, 1].T).nonzero().tolist(), 1):
             raise wait.error(
                 f"rank {self.ranks[sender]} sends {sizes[sender, 0, receiver]} elements to "
@@ -138,6 +151,21 @@ class Channel:
             )
         sent, received = ([count * tensor.itemsize for count in counts] for counts in (sent, received))
         self._exchange(wait, _bytes(tensor), _bytes(result), sent, received)
+
+    def _numbers(self, wait: Wait, own: list[int]) -> torch.Tensor:
+        """A row from each rank."""
+        given = torch.tensor(own, device="cpu")
+        rows = given.new_empty(self.size, len(own))
+        self._move(wait, self._gloo._allgather_base, c10d.AllgatherOptions(), rows.view(-1), given)
+        return rows
+
+    def _shared_for(self, wait: Wait, tensor: torch.Tensor) -> SharedMemory | None:
+        if self.size == 1 or tensor.nbytes < SMALLEST_BYTES:
+            return None
+        if not self._has_tried_sharing:
+            self._shared = SharedMemory.open(self.index, lambda own: self._numbers(wait, own).tolist())
+            self._has_tried_sharing = True
+        return self._shared
 
     def _swap(self, wait: Wait, outgoing: torch.Tensor, incoming: torch.Tensor) -> None:
         sizes = [0 if index == self.index else outgoing.numel() for index in range(2)]

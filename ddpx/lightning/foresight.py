@@ -10,7 +10,7 @@ from torch import nn
 
 from ddpx.host.frames import is_machinery
 
-_MOST_CALLS_DEEP, _MOST_ITEMS = 4, 64
+_MOST_CALLS_DEEP = 4
 
 
 def _names(code: types.CodeType) -> Iterator[str]:
@@ -20,12 +20,12 @@ def _names(code: types.CodeType) -> Iterator[str]:
         yield from _names(constant)
 
 
-def _functions(value: Any) -> list[Any]:
+def _functions(value: Any, most_items: int = 0) -> list[Any]:
     if isinstance(value, nn.Module):
         return [type(value).forward]
     if isinstance(value, functools.partial):
         return [value.func]
-    if type(value) in (list, tuple, dict) and len(value) <= _MOST_ITEMS:
+    if type(value) in (list, tuple, dict) and len(value) <= most_items:
         return list(value.values() if isinstance(value, dict) else value)
     return list(vars(value).values()) if isinstance(value, type) else [value]
 
@@ -35,8 +35,11 @@ def _member(owner: Any, name: str) -> Any:
     return layers.get(name) if name in layers else inspect.getattr_static(owner, name, None)
 
 
-def mentions(owners: Iterable[Any], hooks: Iterable[str], wanted: set[str]) -> bool:
-    """Whether one of `wanted` is named by one of these methods, or by a helper that they reach by name."""
+def mentions(owners: Iterable[Any], hooks: Iterable[str], wanted: set[str], most_items: int = 0) -> bool:
+    """Whether one of `wanted` is named by one of these methods, or by a helper that they reach by name.
+
+    Every function in a list or a dictionary of up to `most_items` counts as reached with it.
+    """
     known, seen = {id(owner): owner for owner in owners}, set()
     level = [each for owner in known.values() for hook in hooks for each in _functions(_member(owner, hook))]
     for _ in range(_MOST_CALLS_DEEP):
@@ -54,7 +57,7 @@ def mentions(owners: Iterable[Any], hooks: Iterable[str], wanted: set[str]) -> b
             for _ in range(2):  # As in `self.evaluator.finish`.
                 known |= {id(each): each for each in found if each is not None and not _is_function(each)}
                 found += [_member(owner, name) for owner in list(known.values()) for name in names]
-            level += [each for value in found for each in _functions(value)]
+            level += [each for value in found for each in _functions(value, most_items)]
     return False
 
 

@@ -54,12 +54,12 @@ def should_be_released(trainer: pl.Trainer) -> bool:
     """Whether nothing will read them between an update and the next `zero_grad`."""
     module = trainer.lightning_module
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    owners = [module, *_callbacks(trainer), *(config.scheduler for config in trainer.lr_scheduler_configs)]
     return (
         module.automatic_optimization
         and trainer.max_steps != 1
         and (len(trained) > _FEW_TENSORS or sum(parameter.nbytes for parameter in trained) > _FEW_BYTES)
         and all(map(updates.update_of, trainer.optimizers))
         and not is_overridden("optimizer_zero_grad", module, pl.LightningModule)
-        and not mentions([module, *_callbacks(trainer), *schedulers], _BETWEEN_UPDATES, _WAYS_TO_A_GRADIENT)
+        and not mentions(owners, _BETWEEN_UPDATES, _WAYS_TO_A_GRADIENT, most_items=64)
     )

@@ -15,6 +15,7 @@ import torch
 import torch_xla
 
 from ddpx.errors import DDPXError
+from ddpx.host import heap
 from ddpx.xla import ffi
 
 Spec = tuple[Sequence[int], torch.dtype]
@@ -81,6 +82,7 @@ def _register(target: str, function: HostFunction, inputs: Sequence[Spec], outpu
                 return None
             if not hasattr(_thread, "prepared"):
                 _prepare_thread()
+            heap.release_outgrown()
             given = list(map(_input, frame.arguments.contents(), inputs))
             function(given, list(map(_output, frame.results.contents(), outputs)))
         except BaseException as error:  # ctypes would print it and let XLA carry on with garbage.

@@ -59,7 +59,7 @@ class Trap:
         (lambda path: torch.save({"w": torch.ones(1)}, path), "no state_dict"),
         (lambda path: torch.save({"state_dict": {}}, path), "no optimizer state"),
         (lambda path: path.symlink_to("/unmounted/last.ckpt"), "no such file"),
-        (Path.mkdir, "Is a directory"),
+        (Path.mkdir, "is a folder, and no sharded checkpoint"),
     ],
 )
 def test_any_other_file_stops_the_search(folder, monkeypatch, write, message):

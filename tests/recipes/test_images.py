@@ -13,6 +13,8 @@ from ddpx.recipes.data import Draw
 from ddpx.recipes.image_files import read_image
 from ddpx.recipes.image_folder import ImageFolder
 from PIL import Image
+from sklearn.datasets import load_sample_image
+from torchvision import transforms
 
 from ddpx import DDPXError
 
@@ -121,6 +123,29 @@ def test_augmentation_depends_on_the_draw_alone(tmp_path):
     crops = [train[Draw(0, seed)][0] for seed in (1, 2, 1)]
     assert crops[0].equal(crops[2]) and not crops[0].equal(crops[1])
     assert torch.get_rng_state().equal(state)
+
+
+@pytest.mark.parametrize(("scale", "orientation"), [(1, 1), (1, 6), (12, 1), (12, 8)])
+def test_crops_are_torchvisions_and_a_large_jpeg_is_decoded_small(tmp_path, monkeypatch, scale, orientation):
+    photo = Image.fromarray(load_sample_image("flower.jpg")).resize((60 * scale + 1, 45 * scale))
+    (exif := Image.Exif())[0x0112] = orientation
+    for split in ("train", "val"):
+        photo.save(path := save(tmp_path / split / "a/a.jpg"), exif=exif)
+    upright, decoded, crop = read_image(path), [], Image.Image.crop
+    expected = [transforms.CenterCrop(40)(transforms.Resize(46)(upright))]
+    for seed in range(6):
+        torch.manual_seed(seed)
+        expected.append(transforms.RandomHorizontalFlip()(transforms.RandomResizedCrop(40)(upright)))
+    monkeypatch.setattr(
+        Image.Image, "crop", lambda image, box: decoded.append(image.size) or crop(image, box)
+    )
+    splits = ImageFolder(root=str(tmp_path), batch_size=1, num_workers=0, image_size=40).read()
+    actual = [splits["val"][0][0], *(splits["train"][Draw(0, seed)][0] for seed in range(6))]
+    for ours, theirs in zip(actual, expected, strict=True):
+        error = np.abs(ours.numpy().transpose(1, 2, 0).astype(int) - np.asarray(theirs))
+        # A reduced decoding moves the crop by up to half a pixel.
+        assert error.max() <= 1 if scale == 1 else error.mean() < 5
+    assert (upright.size in decoded) == (scale == 1)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,8 @@ def attach(task, data, **options):
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.filterwarnings("ignore:You are trying to `self.log")
 def test_a_recipe_takes_a_step_with_no_data_on_disk(recipe, tiny_lm):
-    offline = [f"model.name='{tiny_lm}'"] if "tokenizer" in load([f"recipe={recipe}"]).data else []
+    is_text = "tokenizer" in load([f"recipe={recipe}"]).data
+    offline = [f"model.name='{tiny_lm}'", "data.sequence_length=128"] if is_text else []
     task, data = built(f"recipe={recipe}", "data.batch_size=2", *offline)
     task.configure_model()
     assert all(module.training for module in task.modules())

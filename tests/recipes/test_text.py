@@ -94,7 +94,7 @@ def test_fine_tuning_with_zero_matches_ddp_and_opens_with_from_pretrained(tmp_pa
 
 
 def test_the_sharded_recipe_rehearses_with_no_data_and_resumes(tmp_path):
-    job = ["recipe=llm_fsdp", "hydra.run.dir=run", "model.layers=1"]
+    job = ["recipe=llm_fsdp", "hydra.run.dir=run", "model.layers=1", "data.sequence_length=9"]
     assert "rehearsal" in run(*TRAIN, *job, cwd=tmp_path)
     report = summary(tmp_path / "run")["report"]
     assert report["graph_cuts"] == [] and report["replayed_calls"] > 0

@@ -26,14 +26,17 @@ def kernels(corrected, monkeypatch) -> Iterator[None]:
     cpu_kernels.kernels.undo()
 
 
-DIRECT, UNFOLDED = "convolution._run_backward", "unfolded._run_backward"
+DIRECT, UNFOLDED = "convolution._run_forward", "unfolded.run_forward"
 CONVOLUTIONS = [
     case(DIRECT, F.conv2d, (2, 3, 9, 8), (4, 3, 3, 2), (4,), stride=(2, 1), padding=(1, 2)),
-    case(UNFOLDED, F.conv2d, (2, 3, 3, 4), (8, 3, 3, 3), (8,), padding=1),
+    case(UNFOLDED, F.conv2d, (1, 32, 3, 4), (24, 32, 3, 3), (24,), padding=1),
+    case("unfolded.run_weight_gradient", F.conv2d, (3, 32, 31, 30), (4, 32, 3, 3), padding=1),  # In chunks.
+    case(UNFOLDED, F.conv2d, (2, 3, 5, 4), (6, 3, 1, 1), (6,)),
+    case(DIRECT, F.conv2d, (2, 8, 9, 10), (8, 1, 5, 7), groups=8, stride=(1, 2), padding=(2, 1)),
     case(DIRECT, F.conv2d, (2, 4, 9, 9), (6, 2, 3, 3), groups=2, dilation=2),
     case(DIRECT, F.conv2d, (2, 4, 6, 6), (4, 1, 3, 3), (4,), groups=4, padding="same"),
     case(DIRECT, F.conv2d, torch.randn(3, 9, 9), (2, 3, 3, 3), (2,)),
-    case(DIRECT, F.conv2d, (2, 3, 9, 9), torch.randn(2, 3, 1, 1)),
+    case(DIRECT, F.conv2d, (2, 3, 9, 9), torch.randn(2, 3, 2, 2)),
     case(DIRECT, F.conv1d, (2, 3, 31), (4, 3, 5), (4,), stride=2, padding=3, dilation=2),
     case(DIRECT, F.conv3d, (2, 2, 5, 6, 7), (3, 2, 2, 3, 2), (3,), stride=(1, 2, 1), padding=1),
     case(DIRECT, F.conv_transpose1d, (2, 4, 7), (4, 3, 3), (3,), stride=3, output_padding=2),
@@ -50,9 +53,9 @@ CONVOLUTIONS = [
     ),
     case(DIRECT, F.conv_transpose3d, (1, 2, 3, 4, 3), (2, 3, 2, 2, 3), stride=2, output_padding=1),
     case(UNFOLDED, F.conv2d, (4, 3, 1, 1), (8, 3, 3, 3), padding=1),
-    case(UNFOLDED, F.conv2d, (4, 3, 2, 2), (8, 3, 3, 5), (8,), stride=2, padding=(1, 2)),
+    case(UNFOLDED, F.conv2d, (4, 32, 2, 2), (8, 32, 3, 5), (8,), stride=2, padding=(1, 2)),
     case(UNFOLDED, F.conv2d, (4, 3, 4, 4), torch.randn(8, 3, 1, 1), stride=2),
-    case(UNFOLDED, F.conv3d, (2, 2, 2, 3, 1), (8, 2, 3, 2, 3), (8,), padding=(1, 0, 1)),
+    case(UNFOLDED, F.conv3d, (1, 32, 2, 3, 1), (8, 32, 3, 2, 3), (8,), padding=(1, 0, 1)),
 ]
 
 
@@ -66,7 +69,7 @@ def test_unfolded_convolutions_of_random_geometry() -> None:
         size, taps, stride, dilation, padding = torch.randint(1, 5, (5,)).tolist()
         if size + 2 * (padding - 1) > dilation * (taps - 1):
             options = {"stride": stride, "dilation": dilation, "padding": padding - 1}
-            cases.append(case(UNFOLDED, F.conv1d, (2, 2, size), (6, 2, taps), (6,), **options))
+            cases.append(case(UNFOLDED, F.conv1d, (2, 32, size), (40, 32, taps), (40,), **options))
     check(cases)
 
 
@@ -109,6 +112,8 @@ PRODUCTS = [
     case(LINEAR, F.linear, torch.randn(128, 130), (140, 130)),
     case(LINEAR, F.linear, (128, 130), torch.randn(140, 130), (140,)),
     case(PRODUCT, torch.matmul, (128, 130), (130, 140)),
+    case(PRODUCT, lambda a, b: a.t() @ b.t(), (130, 128), (140, 130)),
+    case(LINEAR, F.linear, (16, 8), (17_000, 8)),  # In strips.
     case(PRODUCT, torch.matmul, (2, 4, 64, 65), (2, 4, 65, 66)),
     case(LINEAR, lambda x, frozen: (y := 2 * x).add_(F.linear(y, frozen)), (128, 130), torch.randn(130, 130)),
     case(None, F.linear, (4, 5), (6, 5), (6,)),
@@ -141,7 +146,7 @@ def test_attention() -> None:
     check([*SHORT, *FLASH, learned_mask])
 
 
-LAYER, GROUP, BATCH = "norms._run_layer", "norms._run_group", "batch_norm._run_forward"
+LAYER, GROUP, BATCH = "norms._run_layer", "norms._run_group", "batch_norm._run_statistics"
 NORMS = [
     case(LAYER, F.layer_norm, (3, 4, 10), [10], (10,), (10,)),
     case(GROUP, F.group_norm, (2, 6, 3, 4), 3, (6,), (6,)),
@@ -152,7 +157,8 @@ NORMS = [
     case(GROUP, F.group_norm, torch.randn(4, 6), 2, (6,), (6,)),
     case(BATCH, F.batch_norm, (4, 3, 2, 2), None, None, (3,), (3,), training=True),
     case(BATCH, F.batch_norm, (6, 3), None, None, training=True, eps=0.1),
-    case(BATCH, F.instance_norm, (2, 3, 7), None, None, (3,), (3,)),
+    case(GROUP, F.instance_norm, (2, 3, 7), None, None, (3,), (3,)),
+    case(BATCH, F.batch_norm, (6, 3, 10, 7), None, None, (3,), training=True),  # Rows are folded.
 ]
 
 
@@ -215,6 +221,49 @@ ONE_OF_EACH += RECURRENT[:1]
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
 def test_other_types(dtype: torch.dtype) -> None:
     check(ONE_OF_EACH, dtype)
+
+
+def test_a_processor_with_bfloat16_instructions_gets_bfloat16_operands(monkeypatch) -> None:
+    """ATen's bfloat16 kernels run on any processor, if slowly."""
+    for family in (cpu_kernels.attention, cpu_kernels.convolution, cpu_kernels.matmul):
+        monkeypatch.setattr(family, "multiplies_in", lambda dtype: True)
+    cases = [
+        CONVOLUTIONS[0],
+        CONVOLUTIONS[3],
+        *PRODUCTS[:2],
+        Case(FLASH[0].kernel, SHORT[0].function, SHORT[0].inputs),
+    ]
+    check(cases, torch.bfloat16)
+    x = torch.zeros(130, 130, dtype=torch.bfloat16, device="xla")
+    assert "f32[" not in torch_xla._XLAC._get_xla_tensors_hlo([F.linear(x, x)])
+
+
+def as_maps(function):
+    """`function`, on the result of a convolution."""
+    return lambda x, weight, *rest: function(F.conv2d(x, weight), *rest)
+
+
+def test_operators_on_feature_maps() -> None:
+    activations = (F.relu, F.relu6, F.hardswish, F.hardsigmoid, F.silu, F.gelu, F.leaky_relu, torch.sigmoid)
+    functions = [
+        *((each,) for each in activations),
+        (lambda x, y, z: torch.add(y * x - 1, z, alpha=2) / 3, (4, 1, 1), (5,)),
+        (lambda x, y: x + y, (3, 1, 1, 1, 1)),
+        (lambda x: x * x.mean((2, 3), keepdim=True).sigmoid() + x.sum((0, -1)).sum(),),
+        (lambda x, y: torch.cat([x, y, x[:, 1:3]], 1)[:, :, 1::2], (2, 3, 6, 5)),
+        (lambda x: F.pad(x, (1, -1, 0, 2), value=3.0),),
+        (lambda x: F.pad(x, (0, 0, 0, 0, 1, 0)),),
+        *((lambda x, mode=mode: F.pad(x, (1, 2, 0, 1), mode),) for mode in ("reflect", "replicate")),
+        (lambda x: x[:, :, :1].squeeze(2).unsqueeze(2).squeeze(2) * x.squeeze(2).unsqueeze(2).sum(),),
+        (lambda x: F.adaptive_avg_pool2d(F.interpolate(x, scale_factor=2, mode="bilinear"), 5),),
+        (lambda x: F.instance_norm(x + 10).mul_(2),),
+    ]
+    check(
+        [case(DIRECT, as_maps(function), (2, 3, 7, 6), (4, 3, 2, 2), *rest) for function, *rest in functions]
+    )
+    maps = F.conv2d(torch.zeros(2, 3, 7, 6, device="xla"), torch.zeros(4, 3, 2, 2, device="xla"))
+    with pytest.raises(RuntimeError, match="dimension 3"):
+        maps + torch.zeros(7, device="xla")
 
 
 def test_second_derivatives() -> None:

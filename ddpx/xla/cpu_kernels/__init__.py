@@ -8,6 +8,7 @@ from ddpx.patches import Changes, Span, patch
 from ddpx.xla.cpu_kernels import (
     attention,
     batch_norm,
+    channels_last,
     convolution,
     dropout,
     matmul,
@@ -23,6 +24,7 @@ from ddpx.xla.overrides import register
 _FAMILIES = (
     attention,
     batch_norm,
+    channels_last,
     convolution,
     dropout,
     matmul,

@@ -5,7 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpx.xla.cpu_kernels.call import call, differentiable_gradients, fill, is_worth_a_call, like, supported
+from ddpx.xla.cpu_kernels.call import (
+    call,
+    differentiable_gradients,
+    fill,
+    is_worth_a_call,
+    like,
+    multiplies_in,
+    supported,
+)
 from ddpx.xla.overrides import Override, widen
 
 aten = torch.ops.aten
@@ -52,15 +60,23 @@ def _run_short_backward(grad: Tensor, query: Tensor, key: Tensor, value: Tensor,
     _multiply(grad_scores.mT, query, grad_key, scale)
 
 
+def _is_short(key: Tensor) -> bool:
+    """Of the two kernels, only the flash one multiplies in bfloat16 and keeps its scores in float32."""
+    return key.shape[2] <= _FEW_KEYS and (key.dtype == widen(key.dtype) or not multiplies_in(key.dtype))
+
+
+def _call(run: Any, inputs: list[Any], *rest: Any) -> list[Any]:
+    return call(run, inputs, *rest, widens=not multiplies_in(inputs[0].dtype))
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
         context: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: Any
     ) -> Tensor:
-        keys = key.shape[2]
-        run, kept = (_run_short, (keys,)) if keys <= _FEW_KEYS else (_run_flash, ())
+        run, kept = (_run_short, key.shape[2:3]) if _is_short(key) else (_run_flash, ())
         outputs = [like(query), ((*query.shape[:-1], *kept), widen(query.dtype))]
-        out, softmax = call(run, [query, key, value, mask], outputs, *options)
+        out, softmax = _call(run, [query, key, value, mask], outputs, *options)
         context.save_for_backward(query, key, value, out, softmax, mask)
         context.options = options
         return out
@@ -76,10 +92,10 @@ class _Attention(torch.autograd.Function):
         outputs = [like(tensor, context.needs_input_grad[i]) for i, tensor in enumerate(inputs)]
         if torch.is_grad_enabled():
             grads = differentiable_gradients(plain, inputs, grad)
-        elif inputs[1].shape[2] <= _FEW_KEYS:
-            grads = call(_run_short_backward, [grad, *inputs, softmax], outputs, scale)
+        elif _is_short(inputs[1]):
+            grads = _call(_run_short_backward, [grad, *inputs, softmax], outputs, scale)
         else:
-            grads = call(_run_flash_backward, [grad, *inputs, out, softmax, mask], outputs, causal, scale)
+            grads = _call(_run_flash_backward, [grad, *inputs, out, softmax, mask], outputs, causal, scale)
         return *grads, None, None, None
 
 

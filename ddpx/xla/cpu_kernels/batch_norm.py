@@ -1,64 +1,83 @@
-"""Batch normalization in training. In evaluation it is element-wise, which XLA does well."""
+"""Batch normalization in training. Kernels find its sums. The rest is element-wise, so XLA fuses it with
+the activation and the residual that follow.
+"""
 
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ddpx.xla.corrections.batch_norm import update_running
-from ddpx.xla.cpu_kernels.call import call, fill, like, supported
+from ddpx.xla.cpu_kernels.call import as_rows, call, supported
+from ddpx.xla.cpu_kernels.channels_last import from_last, to_last
 from ddpx.xla.overrides import Override, widen
 
 aten = torch.ops.aten
 
-_VECTOR = 8
+_WIDEST_ROW = 2**11
 
 
-def _vectorizable(x: Tensor) -> Tensor:
-    """ATen vectorizes over the innermost dimension, and a feature map can be shorter than a vector."""
-    if x.dim() == 4 and x.shape[2] * x.shape[3] < _VECTOR:
-        return x.contiguous(memory_format=torch.channels_last)
-    return x
+@cache
+def _fold(rows: int, channels: int) -> int:
+    """How many rows to take as one. ATen adds row after row in float32, so fewer are faster and closer."""
+    most = max(min(_WIDEST_ROW // channels, rows // 16), 1)
+    return max(count for count in range(1, most + 1) if rows % count == 0)
 
 
-def _run_forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> None:
-    out, mean, inverse_std, variance, eps = rest
-    # With a momentum of 1 the running variance comes back as the batch's own, unbiased.
-    running = torch.zeros_like(mean), variance.zero_()
-    results = torch.native_batch_norm(_vectorizable(x), weight, bias, *running, True, 1.0, eps)
-    fill([out, mean, inverse_std], results)
+def _folded(maps: Tensor) -> Tensor:
+    rows = as_rows(maps)
+    return rows.view(-1, _fold(*rows.shape) * maps.shape[1])
 
 
-def _run_backward(grad: Tensor, x: Tensor, weight: Tensor | None, *rest: Any) -> None:
-    mean, inverse_std, *outputs, eps = rest
-    wanted = [output is not None for output in outputs]
-    grad, x = _vectorizable(grad), _vectorizable(x)
-    backward = aten.native_batch_norm_backward.default
-    fill(outputs, backward(grad, x, weight, None, None, mean, inverse_std, True, eps, wanted))
+def _run_statistics(x: Tensor, mean: Tensor, variance: Tensor) -> None:
+    rows = _folded(x)
+    # The running statistics only give the type to compute in.
+    running = mean.new_zeros(2, rows.shape[1])
+    means, variances = (each.view(-1, len(mean)) for each in torch.batch_norm_update_stats(rows, *running, 0))
+    torch.mean(means, 0, out=mean)
+    torch.mean(variances.addcmul_(means.sub_(mean), means), 0, out=variance)
+
+
+def _run_sums(grad: Tensor, x: Tensor, mean: Tensor, *outputs: Tensor) -> None:
+    """Of `grad * (x - mean)`, and of `grad`."""
+    rows = _folded(x)
+    means = mean.repeat(rows.shape[1] // len(mean))
+    ones = torch.ones_like(means)
+    _, *sums = aten.native_batch_norm_backward.default(
+        _folded(grad), rows, ones, None, None, means, ones, True, 0.0, (False, True, True)
+    )
+    for output, partial_sums in zip(outputs, sums, strict=True):
+        torch.sum(partial_sums.view(-1, len(mean)), 0, out=output)
 
 
 def _forward(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     weight, bias, running_mean, running_var, training, momentum, eps = arguments
-    # With one value a channel, ATen's form leaves a rounding error where the result is exactly 0.
-    if not training or not supported(x) or x.numel() == x.shape[1]:
+    if not training or not supported(x) or (count := x.numel() // x.shape[1]) == 1:
         return NotImplemented
-    statistic = (x.shape[1:2], widen(x.dtype))
-    out, mean, inverse_std, variance = call(_run_forward, [x, weight, bias], [like(x), *[statistic] * 3], eps)
+    statistic = x.shape[1:2], (wide := widen(x.dtype))
+    mean, variance = call(_run_statistics, [x], [statistic] * 2, maps=(1, 0), widens=False)
+    inverse_std = (variance + eps).rsqrt()
+    out = (to_last(x).to(wide) - mean) * (inverse_std if weight is None else inverse_std * weight)
+    out = from_last((out if bias is None else out + bias).to(x.dtype))
     update_running(running_mean, mean, momentum)
-    update_running(running_var, variance, momentum)
+    update_running(running_var, variance * (count / (count - 1)), momentum)
     return out, mean, inverse_std
 
 
 def _backward(grad: Tensor, x: Tensor, weight: Tensor | None, *arguments: Any) -> tuple[Tensor | None, ...]:
-    _, _, mean, inverse_std, training, eps, wanted = arguments
-    if not training or not supported(x):
+    _, _, mean, inverse_std, training, _, wanted = arguments
+    if not training or not supported(x, grad) or (count := x.numel() // x.shape[1]) == 1:
         return NotImplemented
-    outputs = [
-        like(x, wanted[0]),
-        like(weight, wanted[1]),
-        like(mean if weight is None else weight, wanted[2]),
-    ]
-    return tuple(call(_run_backward, [grad, x, weight, mean, inverse_std], outputs, eps))
+    statistic = x.shape[1:2], (wide := widen(x.dtype))
+    products, grad_bias = call(_run_sums, [grad, x, mean], [statistic] * 2, maps=(2, 0), widens=False)
+    grad_weight = products * inverse_std
+    grad_x = to_last(grad).to(wide) - grad_bias / count
+    grad_x = grad_x - (to_last(x).to(wide) - mean) * (grad_weight * inverse_std / count)
+    grad_x = grad_x * (inverse_std if weight is None else inverse_std * weight)
+    dtype = (x if weight is None else weight).dtype
+    results = from_last(grad_x.to(x.dtype)), grad_weight.to(dtype), grad_bias.to(dtype)
+    return tuple(result if keep else None for result, keep in zip(results, wanted, strict=True))
 
 
 OVERRIDES = (

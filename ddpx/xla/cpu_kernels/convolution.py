@@ -1,16 +1,27 @@
 """Convolutions of every kind. torch has checked the shapes, and made 1-D into 2-D, before they get here."""
 
+import itertools
+import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ddpx.xla.cpu_kernels import unfolded
-from ddpx.xla.cpu_kernels.call import call, fill, like, supported
-from ddpx.xla.overrides import Override
+from ddpx.xla.cpu_kernels.call import as_rows, call, like, multiplies_in, supported
+from ddpx.xla.overrides import Override, widen
 
 aten = torch.ops.aten
+
+_GRADIENTS = aten.convolution_backward.default
+# With fewer, unfolding copies runs that are too short.
+_FEWEST_CHANNELS = 32
+_MOST_UNFOLDED = 2**24
+# oneDNN's fast kernel for a depthwise weight's gradient takes no wider one.
+_WIDEST_STRIP = 3
 
 
 class _Geometry(NamedTuple):
@@ -32,38 +43,81 @@ class _Geometry(NamedTuple):
         channels = weight.shape[1] * self.groups if self.transposed else weight.shape[0]
         return [x.shape[0], channels, *sizes]
 
-    def unfolds(self, weight: Tensor, output_shape: Sequence[int]) -> bool:
-        return not self.transposed and self.groups == 1 and unfolded.is_faster(weight.shape, output_shape)
+    def axes(self, x: Tensor, weight: Tensor) -> tuple[unfolded.Axis, ...] | None:
+        """None if no part of this convolution should be unfolded."""
+        if self.transposed or self.groups > 1:
+            return None
+        axes = unfolded.axes_of(x.shape, weight.shape, self.output_shape(x, weight), *self[:3])
+        if all(axis.taps == 1 for axis in axes):
+            return axes
+        one_image = x.shape[1] * math.prod(axis.taps * axis.outputs for axis in axes)
+        # Sums over taps and chunks would each be rounded to bfloat16.
+        is_narrow = x.dtype != widen(x.dtype) and multiplies_in(x.dtype)
+        return None if is_narrow or x.shape[1] < _FEWEST_CHANNELS or one_image > _MOST_UNFOLDED else axes
+
+
+def _unfolds_maps(axes: Sequence[unfolded.Axis], x: Tensor, weight: Tensor) -> bool:
+    """Whether to unfold for the output and the input's gradient too: if that is free, or maps are small."""
+    positions = len(x) * math.prod(axis.outputs for axis in axes)
+    return all(axis.taps == 1 for axis in axes) or 2 * positions <= len(weight)
 
 
 def _run_forward(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, geometry: _Geometry) -> None:
     out.copy_(torch.convolution(x, weight, bias, *geometry))
 
 
-def _run_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> None:
-    *outputs, geometry = rest
-    wanted = [output is not None for output in outputs]
-    fill(outputs, aten.convolution_backward.default(grad, x, weight, [grad.shape[1]], *geometry, wanted))
+def _run_input_gradient(grad: Tensor, weight: Tensor, grad_x: Tensor, geometry: _Geometry) -> None:
+    # Of its second argument the kernel reads only the shape and the layout.
+    grad_x.copy_(_GRADIENTS(grad, grad_x, weight, None, *geometry, (True, False, False))[0])
+
+
+def _run_weight_gradient(grad: Tensor, x: Tensor, grad_weight: Tensor, geometry: _Geometry) -> None:
+    pieces = [(x, grad_weight)]
+    is_depthwise = geometry.groups == x.shape[1] == grad.shape[1] > 1 and not geometry.transposed
+    if is_depthwise and x.dim() == 4 and grad_weight.shape[3] > _WIDEST_STRIP and max(geometry.dilation) == 1:
+        rows, columns = geometry.padding
+        padded, reach = F.pad(x, (columns, columns, rows, rows)), (grad.shape[3] - 1) * geometry.stride[1]
+        strips = zip(itertools.count(0, _WIDEST_STRIP), grad_weight.split(_WIDEST_STRIP, 3))
+        pieces = [(padded.narrow(3, start, reach + strip.shape[3]), strip) for start, strip in strips]
+        geometry = geometry._replace(padding=(0, 0))
+    for maps, piece in pieces:
+        piece.copy_(_GRADIENTS(grad, maps, piece, None, *geometry, (False, True, False))[1])
+
+
+def _run_bias_gradient(grad: Tensor, grad_bias: Tensor) -> None:
+    torch.sum(as_rows(grad), 0, out=grad_bias)
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     if not supported(x, weight, bias):
         return NotImplemented
     geometry = _Geometry(*options)
-    shape = geometry.output_shape(x, weight)
-    if geometry.unfolds(weight, shape):
-        return unfolded.forward(x, weight, bias, shape, *geometry[:3])
-    return call(_run_forward, [x, weight, bias], [(shape, x.dtype)], geometry)[0]
+    output = [(geometry.output_shape(x, weight), x.dtype)]
+    on_maps = partial(call, maps=(1, 1), widens=not multiplies_in(x.dtype))
+    if (axes := geometry.axes(x, weight)) and _unfolds_maps(axes, x, weight):
+        return on_maps(unfolded.run_forward, [x, unfolded.taps_in_use(weight, axes), bias], output, axes)[0]
+    return on_maps(_run_forward, [x, weight, bias], output, geometry)[0]
 
 
 def _backward(grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> tuple[Tensor | None, ...]:
     geometry, wanted = _Geometry(*options[:-1]), options[-1]
     if not supported(grad, x, weight) or not any(wanted):
         return NotImplemented
-    outputs = [like(x, wanted[0]), like(weight, wanted[1]), ([grad.shape[1]], x.dtype) if wanted[2] else None]
-    if geometry.unfolds(weight, grad.shape):
-        return unfolded.backward(grad, x, weight, outputs, *geometry[:3])
-    return tuple(call(_run_backward, [grad, x, weight], outputs, geometry))
+    axes, product = geometry.axes(x, weight), partial(call, widens=not multiplies_in(x.dtype))
+    used = unfolded.taps_in_use(weight, axes) if axes else weight
+    grad_x = grad_weight = grad_bias = None
+    if wanted[0] and axes and _unfolds_maps(axes, x, weight):
+        (grad_x,) = product(unfolded.run_input_gradient, [grad, used], [like(x)], axes, maps=(1, 1))
+    elif wanted[0]:
+        (grad_x,) = product(_run_input_gradient, [grad, weight], [like(x)], geometry, maps=(1, 1))
+    if wanted[1] and axes:
+        (grad_weight,) = product(unfolded.run_weight_gradient, [grad, x], [like(used)], axes, maps=(2, 0))
+        grad_weight = unfolded.with_unused_taps(grad_weight, weight.shape, axes)
+    elif wanted[1]:
+        (grad_weight,) = product(_run_weight_gradient, [grad, x], [like(weight)], geometry, maps=(2, 0))
+    if wanted[2]:
+        (grad_bias,) = product(_run_bias_gradient, [grad], [(grad.shape[1:2], x.dtype)], maps=(1, 0))
+    return grad_x, grad_weight, grad_bias
 
 
 OVERRIDES = (

@@ -6,17 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpx.xla.cpu_kernels.call import call, like, supported
+from ddpx.xla.cpu_kernels.call import call, like, multiplies_in, supported
 from ddpx.xla.overrides import Override, widen
 
 aten = torch.ops.aten
 
 # Below this many multiplications the call into Python costs more than the faster kernel saves.
 _SMALLEST_PRODUCT = 2**21
+_STRIP = 2**10
+# It changes no value: it says that XLA would cancel another transposition of this tensor.
+_TRANSPOSED = "_is_a_transposition"
 
 
-def _run_linear(x: Tensor, weight: Tensor, out: Tensor) -> None:
-    torch.mm(x.view(-1, x.shape[-1]), weight.t(), out=out.view(-1, out.shape[-1]))
+def _run_linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    _run_product(x.view(-1, x.shape[-1]), weight, bias, out.view(-1, out.shape[-1]), False, True)
 
 
 def _run_linear_backward(
@@ -36,8 +39,25 @@ def _run_linear_backward(
         torch.mm(grad, weight, out=grad_x.view(-1, grad_x.shape[-1]))
 
 
-def _run_product(left: Tensor, right: Tensor, out: Tensor) -> None:
-    torch.matmul(left, right, out=out)
+def _run_product(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor, *transposed: bool) -> None:
+    left, right = left.mT if transposed[0] else left, right.mT if transposed[1] else right
+    if bias is not None:
+        torch.addmm(bias, left, right, out=out)
+    elif out.dim() == 2 and out.shape[1] > 16 * _STRIP and out.dtype == torch.float32:
+        # BLAS goes over its result several times, and a vocabulary's logits do not fit the cache.
+        for columns, strip in zip(right.split(_STRIP, 1), out.split(_STRIP, 1), strict=True):
+            strip.copy_(left @ columns)
+    else:
+        torch.matmul(left, right, out=out)
+
+
+def _with_bias(kernel: Any, operands: list[Tensor], bias: Tensor | None, shape: Any, *options: Any) -> Tensor:
+    """The sum is rounded once. In float32, XLA fuses the bias into whatever reads the result."""
+    dtype = operands[0].dtype
+    if dtype != widen(dtype) and multiplies_in(dtype):
+        return call(kernel, [*operands, bias], [(shape, dtype)], *options, widens=False)[0]
+    (out,) = call(kernel, [*operands, None], [(shape, dtype if bias is None else widen(dtype))], *options)
+    return out if bias is None else (out + bias).to(dtype)
 
 
 class _Linear(torch.autograd.Function):
@@ -49,16 +69,14 @@ class _Linear(torch.autograd.Function):
         # Only what the gradients need, as in eager PyTorch: the rest may be changed in place.
         context.save_for_backward(x if wanted[1] else None, weight if wanted[0] else None)
         context.specs = [like(tensor, wanted[i]) for i, tensor in enumerate((x, weight, bias))]
-        shape = (*x.shape[:-1], weight.shape[0])
-        (out,) = call(_run_linear, [x, weight], [(shape, x.dtype if bias is None else widen(x.dtype))])
-        # XLA fuses the bias into whatever reads the result.
-        return out if bias is None else (out + bias).to(x.dtype)
+        return _with_bias(_run_linear, [x, weight], bias, (*x.shape[:-1], weight.shape[0]))
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> Any:
         x, weight = context.saved_tensors
         if not torch.is_grad_enabled():
-            return tuple(call(_run_linear_backward, [grad, x, weight], context.specs))
+            widens = not multiplies_in(grad.dtype)
+            return tuple(call(_run_linear_backward, [grad, x, weight], context.specs, widens=widens))
         rows = grad.reshape(-1, grad.shape[-1])
         return (
             None if weight is None else grad @ weight,
@@ -88,24 +106,33 @@ def _worthwhile(dims: int, left: Tensor, right: Tensor) -> bool:
     )
 
 
-def _product(dims: int, left: Tensor, right: Tensor) -> Tensor:
+def _transpose(stock: Any, x: Tensor, *dims: int) -> Tensor:
+    result = stock(x, *dims)
+    if x.dim() >= 2 and {dim % x.dim() - x.dim() for dim in dims or (0, 1)} == {-1, -2}:
+        setattr(result, _TRANSPOSED, True)
+    return result
+
+
+def _product(dims: int, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """BLAS reads a transposed matrix where it lies, and the gradients of a product are all of that kind."""
     if not _worthwhile(dims, left, right):
         return NotImplemented
-    return call(_run_product, [left, right], [((*left.shape[:-1], right.shape[-1]), left.dtype)])[0]
+    transposed = [hasattr(each, _TRANSPOSED) for each in (left, right)]
+    operands = [torch.transpose_copy(e, -1, -2) if hasattr(e, _TRANSPOSED) else e for e in (left, right)]
+    return _with_bias(_run_product, operands, bias, (*left.shape[:-1], right.shape[-1]), *transposed)
 
 
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
-    if not _worthwhile(2, left, right) or not supported(left, bias) or (beta, alpha) != (1, 1):
+    shape = (*left.shape[:1], *right.shape[1:])
+    if not supported(left, bias) or (beta, alpha) != (1, 1) or bias.shape not in (shape, shape[1:]):
         return NotImplemented
-    shape = (left.shape[0], right.shape[1])
-    if bias.shape not in (shape, shape[1:]):
-        return NotImplemented
-    (out,) = call(_run_product, [left, right], [(shape, widen(left.dtype))])
-    return (out + bias).to(left.dtype)
+    return _product(2, left, right, bias)
 
 
 OVERRIDES = (
     Override(aten.linear.default, "AutogradXLA", _linear),
+    Override(aten.t_copy.default, "XLA", _transpose, takes_stock_kernel=True),
+    Override(aten.transpose_copy.int, "XLA", _transpose, takes_stock_kernel=True),
     Override(aten.mm.default, "XLA", partial(_product, 2)),
     Override(aten.bmm.default, "XLA", partial(_product, 3)),
     Override(aten.addmm.default, "XLA", _addmm),

@@ -1,6 +1,5 @@
-"""Layer and group normalization. XLA:CPU makes several slow passes for each of their sums."""
+"""Layer, group and instance normalization. XLA:CPU makes several slow passes for each of their sums."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ddpx.xla.cpu_kernels.call import call, differentiable_gradients, fill, is_worth_a_call, like, supported
+from ddpx.xla.cpu_kernels.channels_last import from_last, to_last
 from ddpx.xla.overrides import Override, widen
 
 aten = torch.ops.aten
@@ -87,35 +87,49 @@ def _layer_norm(
     return _LayerNorm.apply(x, weight, bias, shape, eps)
 
 
-def _run_group(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> None:
-    *outputs, groups, eps = rest
-    fill(
-        outputs,
-        aten.native_group_norm.default(x, weight, bias, *x.shape[:2], math.prod(x.shape[2:]), groups, eps),
-    )
+def _by_image(maps: Tensor) -> Tensor:
+    return maps.movedim(1, -1).view(len(maps), -1, maps.shape[1])
 
 
-def _run_group_backward(grad: Tensor, x: Tensor, *rest: Any) -> None:
-    weight, mean, inverse_std, *outputs, groups = rest
-    sizes = (*x.shape[:2], math.prod(x.shape[2:]), groups)
-    # ATen shapes the bias's gradient after the weight.
-    weight = x.new_ones(x.shape[1]) if weight is None else weight
-    wanted = [output is not None for output in outputs]
-    fill(outputs, aten.native_group_norm_backward.default(grad, x, mean, inverse_std, weight, *sizes, wanted))
+def _group_means(sums: Tensor, groups: int, positions: int) -> Tensor:
+    """From the sum of each image's channels, the mean of the group that each belongs to."""
+    grouped = sums.view(len(sums), groups, -1)
+    return (grouped.mean(2, keepdim=True) / positions).expand_as(grouped).reshape(sums.shape)
+
+
+def _run_group(x: Tensor, mean: Tensor, inverse_std: Tensor, groups: int, eps: float) -> None:
+    # ATen's own kernel for this layout takes E[x²] - E[x]², which cancels when the mean is large.
+    x, mean = _by_image(x), mean.flatten(1)
+    mean.copy_(_group_means(x.sum(1), groups, x.shape[1]))
+    variance = _group_means((x - mean[:, None]).square_().sum(1), groups, x.shape[1])
+    torch.rsqrt(variance + eps, out=inverse_std.flatten(1))
+
+
+def _run_group_backward(grad: Tensor, x: Tensor, weight: Tensor | None, *rest: Any) -> None:
+    """The input's gradient is `inverse_std * (grad * weight - shift - slope * (x - mean))`."""
+    mean, inverse_std, shift, slope, grad_weight, grad_bias, groups = rest
+    grad, x, mean, inverse_std = _by_image(grad), _by_image(x), mean.flatten(1), inverse_std.flatten(1)
+    sums, products = grad.sum(1), (x - mean[:, None]).mul_(grad).sum(1) * inverse_std
+    fill([grad_weight, grad_bias], [products.sum(0), sums.sum(0)])
+    for output, each in ((shift, sums), (slope, products * inverse_std)):
+        output.flatten(1).copy_(_group_means(each if weight is None else each * weight, groups, x.shape[1]))
 
 
 class _GroupNorm(torch.autograd.Function):
+    """Kernels find the sums. XLA fuses the rest with the activation that follows."""
+
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, *options: Any) -> Tensor:
-        statistic = ((x.shape[0], options[0]), widen(x.dtype))
-        out, *statistics = call(_run_group, [x, weight, bias], [like(x), statistic, statistic], *options)
-        context.save_for_backward(x, weight, bias, *statistics)
+        statistic = ((len(x), *[1] * (x.dim() - 2), x.shape[1]), wide := widen(x.dtype))
+        mean, inverse_std = call(_run_group, [x], [statistic] * 2, *options, maps=(1, 0))
+        context.save_for_backward(x, weight, bias, mean, inverse_std)
         context.options = options
-        return out
+        out = (to_last(x).to(wide) - mean) * (inverse_std if weight is None else inverse_std * weight)
+        return from_last((out if bias is None else out + bias).to(x.dtype))
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> Any:
-        x, weight, bias, *statistics = context.saved_tensors
+        x, weight, bias, mean, inverse_std = context.saved_tensors
         groups, eps = context.options
 
         def plain(x: Tensor, *parameters: Tensor | None) -> Tensor:
@@ -125,8 +139,12 @@ class _GroupNorm(torch.autograd.Function):
 
         if torch.is_grad_enabled():
             return *differentiable_gradients(plain, (x, weight, bias), grad), None, None
-        outputs = [like(tensor, context.needs_input_grad[i]) for i, tensor in enumerate((x, weight, bias))]
-        return *call(_run_group_backward, [grad, x, weight, *statistics], outputs, groups), None, None
+        outputs = [like(mean), like(mean), *map(like, (weight, bias), context.needs_input_grad[1:])]
+        inputs = [grad, x, weight, mean, inverse_std]
+        shift, slope, *of_parameters = call(_run_group_backward, inputs, outputs, groups, maps=(2, 0))
+        scaled = to_last(grad).to(mean.dtype) if weight is None else to_last(grad).to(mean.dtype) * weight
+        grad_x = inverse_std * (scaled - shift - slope * (to_last(x).to(mean.dtype) - mean))
+        return from_last(grad_x.to(x.dtype)), *of_parameters, None, None
 
 
 def _group_norm(
@@ -142,7 +160,15 @@ def _group_norm(
     return _GroupNorm.apply(x, weight, bias, groups, eps)
 
 
+def _instance_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Tensor:
+    running_mean, running_var, uses_input, _, eps, _ = rest
+    if running_mean is not None or running_var is not None or not uses_input or x.dim() < 3:
+        return NotImplemented
+    return _group_norm(x, x.shape[1], weight, bias, eps)
+
+
 OVERRIDES = (
+    Override(aten.instance_norm.default, "AutogradXLA", _instance_norm),
     Override(aten.layer_norm.default, "AutogradXLA", _layer_norm),
     Override(aten.group_norm.default, "AutogradXLA", _group_norm),
 )

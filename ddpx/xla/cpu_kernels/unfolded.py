@@ -1,8 +1,7 @@
-"""Convolution as one matrix product, for layers whose weights outweigh their feature maps.
+"""Convolution as a matrix product over unfolded windows, where that beats oneDNN.
 
-oneDNN repacks the weights at every call, which in the last stages of a network costs more than the
-arithmetic. Here the weights stay as they are and the small feature maps move instead. The batch
-becomes their innermost dimension, so that every copy runs over contiguous memory.
+oneDNN repacks the weights at every call, cannot write into XLA's buffer, and is slow to find the weights'
+gradient. A window of one tap needs no unfolding, since channels-last maps are a matrix already.
 """
 
 import itertools
@@ -13,11 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ddpx.xla.cpu_kernels.call import Shape, call
-from ddpx.xla.host_call import Spec
+from ddpx.xla.cpu_kernels.call import Shape, as_rows
+
+# Unfolded at a time, so that the product reads them from the cache.
+_CHUNK_ELEMENTS = 2**19
 
 
-class _Axis(NamedTuple):
+class Axis(NamedTuple):
     size: int
     outputs: int
     stride: int
@@ -32,11 +33,7 @@ class _Axis(NamedTuple):
         return max(reach, self.before + self.size)
 
 
-def is_faster(weight: Shape, output: Shape) -> bool:
-    return output[0] * math.prod(output[2:]) <= 4 * weight[0]
-
-
-def _axes(x: Shape, weight: Shape, output: Shape, *geometry: Sequence[int]) -> tuple[_Axis, ...]:
+def axes_of(x: Shape, weight: Shape, output: Shape, *geometry: Sequence[int]) -> tuple[Axis, ...]:
     """Describe each spatial axis, without the outer taps that only ever meet padding."""
     axes = []
     for size, taps, outputs, stride, padding, dilation in zip(
@@ -45,97 +42,91 @@ def _axes(x: Shape, weight: Shape, output: Shape, *geometry: Sequence[int]) -> t
         first = min(max(padding - (outputs - 1) * stride, 0) // dilation, taps - 1)
         last = min((size - 1 + padding) // dilation, taps - 1)
         before = padding - first * dilation
-        axes.append(_Axis(size, outputs, stride, dilation, before, first, last - first + 1))
+        axes.append(Axis(size, outputs, stride, dilation, before, first, last - first + 1))
     return tuple(axes)
 
 
-def _taps_in_use(weight: Tensor, axes: Sequence[_Axis]) -> Tensor:
+def taps_in_use(weight: Tensor, axes: Sequence[Axis]) -> Tensor:
     for dim, axis in enumerate(axes, start=2):
         if axis.taps != weight.shape[dim]:
             weight = torch.slice_copy(weight, dim, axis.first_tap, axis.first_tap + axis.taps)
     return weight
 
 
-def _canvas(x: Tensor, axes: Sequence[_Axis]) -> tuple[Tensor, Tensor]:
-    """Zeroed feature maps with their padding, as two views: the part that is `x`, and every window."""
-    canvas = x.new_zeros(x.shape[1], *(axis.padded for axis in axes), x.shape[0])
-    inside = canvas[:, *(slice(axis.before, axis.before + axis.size) for axis in axes)]
-    channel, *steps, _ = canvas.stride()
-    windows = canvas.as_strided(
-        (x.shape[1], *(axis.taps for axis in axes), *(axis.outputs for axis in axes), x.shape[0]),
+def with_unused_taps(gradient: Tensor, shape: Shape, axes: Sequence[Axis]) -> Tensor:
+    margins = []
+    for axis, taps in zip(reversed(axes), reversed(shape), strict=False):
+        margins += [axis.first_tap, taps - axis.first_tap - axis.taps]
+    return torch.constant_pad_nd(gradient, margins) if any(margins) else gradient
+
+
+def _is_padded(axes: Sequence[Axis]) -> bool:
+    return any(axis.padded != axis.size for axis in axes)
+
+
+def _canvas(x: Tensor, axes: Sequence[Axis]) -> tuple[Tensor, Tensor]:
+    """Channels-last zeros with room for the padding, and the part of them that stands for `x`."""
+    canvas = x.new_zeros(len(x), *(axis.padded for axis in axes), x.shape[1])
+    return canvas, canvas[:, *(slice(axis.before, axis.before + axis.size) for axis in axes)].movedim(-1, 1)
+
+
+def _windows(canvas: Tensor, axes: Sequence[Axis]) -> Tensor:
+    """By image, then position, tap and channel."""
+    image, *steps, channel = canvas.stride()
+    return canvas.as_strided(
+        (len(canvas), *(axis.outputs for axis in axes), *(axis.taps for axis in axes), canvas.shape[-1]),
         (
-            channel,
-            *(step * axis.dilation for step, axis in zip(steps, axes, strict=True)),
+            image,
             *(step * axis.stride for step, axis in zip(steps, axes, strict=True)),
-            1,
+            *(step * axis.dilation for step, axis in zip(steps, axes, strict=True)),
+            channel,
         ),
     )
-    return inside, windows
 
 
-def _batch_last(x: Tensor) -> Tensor:
-    # ATen has a blocked kernel for transposing a matrix, but none for a general permutation.
-    return x.flatten(1).t().contiguous().view(*x.shape[1:], -1)
+def _unfolded(x: Tensor, axes: Sequence[Axis]) -> Tensor:
+    canvas = x.movedim(1, -1)
+    if _is_padded(axes):
+        canvas, inside = _canvas(x, axes)
+        inside.copy_(x)
+    return _windows(canvas, axes).reshape(len(x) * math.prod(axis.outputs for axis in axes), -1)
 
 
-def _batch_first(x: Tensor, out: Tensor) -> None:
-    out.flatten(1).copy_(x.reshape(-1, out.shape[0]).t())
+def _as_matrix(weight: Tensor) -> Tensor:
+    return weight.movedim(1, -1).reshape(len(weight), -1)
 
 
-def _columns(x: Tensor, weight: Tensor, axes: Sequence[_Axis]) -> Tensor:
-    inside, windows = _canvas(x, axes)
-    inside.copy_(_batch_last(x))
-    return windows.reshape(weight.numel() // weight.shape[0], -1)
+def _is_pointwise(axes: Sequence[Axis]) -> bool:
+    return not _is_padded(axes) and all(axis.taps == 1 and axis.outputs == axis.size for axis in axes)
 
 
-def _run_forward(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, axes: Sequence[_Axis]) -> None:
-    product = weight.flatten(1) @ _columns(x, weight, axes)
-    if bias is not None:
-        product += bias[:, None]
-    _batch_first(product, out)
+def run_forward(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, axes: Sequence[Axis]) -> None:
+    operands = _unfolded(x, axes), _as_matrix(weight).t()
+    torch.mm(*operands, out=as_rows(out)) if bias is None else torch.addmm(bias, *operands, out=as_rows(out))
 
 
-def _run_backward(
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    grad_x: Tensor | None,
-    grad_weight: Tensor | None,
-    grad_bias: Tensor | None,
-    axes: Sequence[_Axis],
-) -> None:
-    rows = _batch_last(grad).flatten(1)
-    if grad_bias is not None:
-        torch.sum(rows, 1, out=grad_bias)
-    if grad_weight is not None:
-        torch.mm(rows, _columns(x, weight, axes).t(), out=grad_weight.flatten(1))
-    if grad_x is not None:
-        inside, windows = _canvas(x, axes)
-        columns = (weight.flatten(1).t() @ rows).view(windows.shape)
-        # Windows overlap, so they are added one tap at a time.
-        for tap in itertools.product(*(range(axis.taps) for axis in axes)):
-            index: Any = (slice(None), *tap)
-            windows[index].add_(columns[index])
-        _batch_first(inside, grad_x)
+def run_input_gradient(grad: Tensor, weight: Tensor, grad_x: Tensor, axes: Sequence[Axis]) -> None:
+    if _is_pointwise(axes):
+        torch.mm(as_rows(grad), _as_matrix(weight), out=as_rows(grad_x))
+        return
+    canvas, inside = _canvas(grad_x, axes) if _is_padded(axes) else (grad_x.zero_().movedim(1, -1), grad_x)
+    windows = _windows(canvas, axes)
+    products = (as_rows(grad) @ _as_matrix(weight)).view(windows.shape)
+    # Windows overlap, so they are added one tap at a time.
+    for tap in itertools.product(*(range(axis.taps) for axis in axes)):
+        index: Any = (..., *tap, slice(None))
+        windows[index].add_(products[index])
+    grad_x.copy_(inside)
 
 
-def forward(x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, *geometry: Sequence[int]) -> Tensor:
-    """Trace the convolution. `geometry` is its stride, padding and dilation."""
-    axes = _axes(x.shape, weight.shape, shape, *geometry)
-    return call(_run_forward, [x, _taps_in_use(weight, axes), bias], [(shape, x.dtype)], axes)[0]
-
-
-def backward(
-    grad: Tensor, x: Tensor, weight: Tensor, outputs: Sequence[Spec | None], *geometry: Sequence[int]
-) -> tuple[Tensor | None, ...]:
-    """Trace those gradients of the input, the weight and the bias that `outputs` asks for."""
-    axes = _axes(x.shape, weight.shape, grad.shape, *geometry)
-    used = _taps_in_use(weight, axes)
-    specs = [outputs[0], outputs[1] and (used.shape, used.dtype), outputs[2]]
-    grad_x, grad_weight, grad_bias = call(_run_backward, [grad, x, used], specs, axes)
-    if grad_weight is not None and used is not weight:
-        margins = []
-        for axis, taps in zip(reversed(axes), reversed(weight.shape), strict=False):
-            margins += [axis.first_tap, taps - axis.first_tap - axis.taps]
-        grad_weight = torch.constant_pad_nd(grad_weight, margins)
-    return grad_x, grad_weight, grad_bias
+def run_weight_gradient(grad: Tensor, x: Tensor, grad_weight: Tensor, axes: Sequence[Axis]) -> None:
+    if all(axis.taps == 1 for axis in axes):
+        torch.mm(as_rows(grad).t(), _unfolded(x, axes), out=grad_weight.flatten(1))
+        return
+    # Each chunk reads and writes the whole gradient, so none is smaller than that.
+    images = max(_CHUNK_ELEMENTS, grad_weight.numel()) // (grad[0, 0].numel() * grad_weight[0].numel())
+    total = grad.new_empty(len(grad_weight), grad_weight[0].numel())
+    for start in range(0, len(x), images := max(images, 1)):
+        chunk = slice(start, start + images)
+        total.addmm_(as_rows(grad[chunk]).t(), _unfolded(x[chunk], axes), beta=int(start > 0))
+    grad_weight.copy_(total.view(grad_weight.movedim(1, -1).shape).movedim(-1, 1))

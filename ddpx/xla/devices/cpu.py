@@ -1,11 +1,10 @@
 """XLA's CPU client: one device a process, and no collectives of its own between processes."""
 
-import ctypes
 import os
 
 import torch_xla.runtime as xr
 
-from ddpx.host import hardware, threads
+from ddpx.host import hardware, heap, threads
 from ddpx.membership.identity import Placement
 from ddpx.patches import Changes, Span, patch
 from ddpx.xla import lazy
@@ -17,11 +16,9 @@ _XLA_FLAGS = {
     "xla_cpu_copy_insertion_use_region_analysis": "true",
     # With it, ReLU, clamp and max turn a NaN into a number.
     "xla_cpu_enable_fast_min_max": "false",
+    # Unrolling is half of the time to compile, and these loops wait for memory anyway.
+    "xla_backend_extra_options": "xla_cpu_disable_loop_unrolling",
 }
-
-# glibc's numbers for M_MMAP_MAX, M_TRIM_THRESHOLD and M_ARENA_MAX, each with our value and its default.
-# Only the main arena can hold a block of over 64 MB.
-_MALLOC_OPTIONS = {-4: (0, 65536), -1: (-1, 2**17), -8: (1, 8 * (os.cpu_count() or 1))}
 
 
 @patch(
@@ -35,12 +32,7 @@ def client_settings(changes: Changes, cores: int) -> None:
     if not given or given.startswith("-"):  # Otherwise it names a file of flags.
         added = [f"--{name}={value}" for name, value in _XLA_FLAGS.items() if name not in given]
         changes.environ(XLA_FLAGS=" ".join([given, *added]).strip())
-    is_tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
-    if not is_tuned and not any(name.startswith("MALLOC_") for name in os.environ):
-        mallopt = ctypes.CDLL(None).mallopt
-        for option, (ours, default) in _MALLOC_OPTIONS.items():
-            mallopt(option, ours)
-            changes.callback(mallopt, option, default)
+    heap.keep_freed_memory(changes)
 
 
 class Cpu(Device):

@@ -1,0 +1,38 @@
+"""How much arithmetic a step needs, and how much this machine can do."""
+
+import functools
+import timeit
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.workloads import ALL
+
+_SIDE = 1536
+
+
+@functools.cache
+def step_flops(name: str) -> int:
+    """Three times the forward pass's products: torch's count of a convolution's gradients ignores groups."""
+    workload = ALL[name]
+    model, (inputs, _) = workload.model(), workload.batch(torch.Generator())
+    # The counter does not know the CPU's fused attention.
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        model(inputs)
+    return 3 * counter.get_total_flops()
+
+
+@functools.cache
+def flops_a_second(precision: str) -> float:
+    """The best of several large products on all cores, by BLAS and by oneDNN."""
+    square = torch.randn(_SIDE, _SIDE)
+    operands = [square, square.to_mkldnn()]
+    if precision == "bf16-mixed" and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        operands.append(square.bfloat16())
+    products = (functools.partial(torch.nn.functional.linear, each, each) for each in operands)
+    return 2 * _SIDE**3 / min(min(timeit.repeat(product, number=1, repeat=10)) for product in products)
+
+
+def share_of_peak(name: str, replicas: int, step_ms: float) -> float:
+    return replicas * step_flops(name) / (step_ms / 1000) / flops_a_second(ALL[name].precision)
