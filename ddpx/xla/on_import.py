@@ -9,7 +9,7 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
-from ddpx.host import hardware
+from ddpx.host import hardware, heap
 from ddpx.host.imports import when_imported
 from ddpx.patches import Changes, Span, patch
 
@@ -19,6 +19,8 @@ def prepare() -> None:
         load_libpython()
         if hardware.tpu_chips() == 0:
             no_metadata_query.keep()
+        if hardware.tpu_chips() == hardware.gpus() == 0:
+            heap.one_arena.keep()
         when_imported("torch", bfloat16_regions_for_cuda.keep)
         when_imported("torch_xla", stock_layers.keep)
 
