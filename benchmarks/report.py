@@ -127,7 +127,7 @@ def sharding(records: Sequence[Record]) -> str:
 def images(records: Sequence[Record]) -> str:
     rows = [
         [
-            "{}×{}".format(*each["size"]),
+            "{} by {}".format(*each["size"]),
             each["split"],
             *map(number, (each["ours"], each["theirs"])),
             with_margin(each),

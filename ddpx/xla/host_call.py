@@ -6,6 +6,7 @@ block while holding it, such as `_run_cached_graph`.
 
 import atexit
 import ctypes
+import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -44,22 +45,24 @@ _handlers: dict[str, Any] = {}
 _thread = threading.local()
 
 
-def _view(buffer: ffi.Buffer, shape: Sequence[int]) -> torch.Tensor:
-    dtype = _DTYPES[buffer.dtype]
+# A step finds its buffers where the one before did, and making a view costs more than a small kernel.
+@functools.lru_cache(maxsize=2**13)
+def _view(address: int, type_number: int, shape: tuple[int, ...]) -> torch.Tensor:
+    dtype = _DTYPES[type_number]
     if 0 in shape:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(buffer.data)
+    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
     return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
 def _input(buffer: ffi.Buffer, spec: Spec) -> torch.Tensor:
     # Some of torch_xla's lowerings compute in another type than the one that their tensor reports.
-    tensor = _view(buffer, spec[0])
+    tensor = _view(buffer.data, buffer.dtype, spec[0])
     return tensor if tensor.dtype == spec[1] else tensor.to(spec[1])
 
 
 def _output(buffer: ffi.Buffer, spec: Spec) -> torch.Tensor:
-    tensor = _view(buffer, spec[0])
+    tensor = _view(buffer.data, buffer.dtype, spec[0])
     if tensor.dtype != spec[1]:
         raise DDPXError(f"XLA stores {spec[1]} as {tensor.dtype}. Unset XLA_USE_BF16 and XLA_DOWNCAST_BF16.")
     return tensor
@@ -112,7 +115,8 @@ def host_call(
     """Trace `function(inputs, outputs)`, which fills `outputs` on an XLA thread when the graph runs.
 
     `name` must determine what `function` does: the first function given for a name and shapes is kept.
-    The tensors that it gets are contiguous, and valid only until it returns. It must not write to `inputs`.
+    The tensors that it gets are contiguous, and valid only until it returns. It must not write to `inputs`,
+    nor change any tensor's shape or strides.
     """
     given = [(tuple(tensor.shape), tensor.dtype) for tensor in inputs]
     made = [(tuple(shape), dtype) for shape, dtype in outputs]

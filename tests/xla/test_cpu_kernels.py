@@ -30,7 +30,7 @@ DIRECT, UNFOLDED = "convolution._run_forward", "unfolded.run_forward"
 CONVOLUTIONS = [
     case(DIRECT, F.conv2d, (2, 3, 9, 8), (4, 3, 3, 2), (4,), stride=(2, 1), padding=(1, 2)),
     case(UNFOLDED, F.conv2d, (1, 32, 3, 4), (24, 32, 3, 3), (24,), padding=1),
-    case("unfolded.run_weight_gradient", F.conv2d, (3, 32, 31, 30), (4, 32, 3, 3), padding=1),  # In chunks.
+    case(DIRECT, F.conv2d, (3, 32, 31, 30), (4, 32, 3, 3), padding=1),  # In chunks.
     case(UNFOLDED, F.conv2d, (2, 3, 5, 4), (6, 3, 1, 1), (6,)),
     case(DIRECT, F.conv2d, (2, 8, 9, 10), (8, 1, 5, 7), groups=8, stride=(1, 2), padding=(2, 1)),
     case(DIRECT, F.conv2d, (2, 4, 9, 9), (6, 2, 3, 3), groups=2, dilation=2),

@@ -54,6 +54,11 @@ PROCESS = """
 import contextlib, json, os, resource, time, torch
 from ddpx.host.threads import shared_cores
 shared_cores.keep(len(os.sched_getaffinity(0)))
+import threading
+def hold_an_arena():
+    bytes(10_000), time.sleep(180)
+for _ in range(8):  # As the job's monitor and a progress bar would.
+    threading.Thread(target=hold_an_arena, daemon=True).start()
 import torch_xla
 from ddpx.xla.devices.cpu import client_settings
 client_settings.keep(1)
@@ -77,6 +82,12 @@ for _ in range(6):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     seen["threads"] = call(threads, call(threads, x, 20_000_000)).item()
     seen["faults"] = min(seen.get("faults", 1e9), resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+from ddpx.host import hardware, heap
+hole, pin = bytearray(b"x") * 2**28, bytearray(2**28)
+del hole
+resident, larger = hardware.process_memory()["bytes_used"], torch.empty(2**29, dtype=torch.uint8)
+heap.release_outgrown()
+seen["released"] = resident - hardware.process_memory()["bytes_used"]
 try:
     call(fail, x).item()
 except RuntimeError as error:
@@ -113,3 +124,7 @@ def test_the_function_runs_on_the_replicas_share_of_cores(process: subprocess.Co
 def test_scratch_memory_is_not_faulted_in_at_every_run(process: subprocess.CompletedProcess[str]) -> None:
     pages = 80_000_000 // 4096
     assert json.loads(process.stdout.splitlines()[0])["faults"] < pages / 10
+
+
+def test_a_hole_that_the_heap_has_outgrown_is_given_back(process: subprocess.CompletedProcess[str]) -> None:
+    assert json.loads(process.stdout.splitlines()[0])["released"] > 2**27

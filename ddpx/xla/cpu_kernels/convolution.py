@@ -66,11 +66,6 @@ def _run_forward(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, ge
     out.copy_(torch.convolution(x, weight, bias, *geometry))
 
 
-def _run_input_gradient(grad: Tensor, weight: Tensor, grad_x: Tensor, geometry: _Geometry) -> None:
-    # Of its second argument the kernel reads only the shape and the layout.
-    grad_x.copy_(_GRADIENTS(grad, grad_x, weight, None, *geometry, (True, False, False))[0])
-
-
 def _run_weight_gradient(grad: Tensor, x: Tensor, grad_weight: Tensor, geometry: _Geometry) -> None:
     pieces = [(x, grad_weight)]
     is_depthwise = geometry.groups == x.shape[1] == grad.shape[1] > 1 and not geometry.transposed
@@ -84,8 +79,19 @@ def _run_weight_gradient(grad: Tensor, x: Tensor, grad_weight: Tensor, geometry:
         piece.copy_(_GRADIENTS(grad, maps, piece, None, *geometry, (False, True, False))[1])
 
 
-def _run_bias_gradient(grad: Tensor, grad_bias: Tensor) -> None:
-    torch.sum(as_rows(grad), 0, out=grad_bias)
+def _run_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> None:
+    """All in one call, while `grad` is in the cache."""
+    grad_x, grad_weight, grad_bias, geometry, axes, unfolds_maps = rest
+    if grad_bias is not None:
+        torch.sum(as_rows(grad), 0, out=grad_bias)
+    if grad_weight is not None and axes:
+        unfolded.run_weight_gradient(grad, x, grad_weight, axes)
+    elif grad_weight is not None:
+        _run_weight_gradient(grad, x, grad_weight, geometry)
+    if grad_x is not None and unfolds_maps:
+        unfolded.run_input_gradient(grad, weight, grad_x, axes)
+    elif grad_x is not None:
+        grad_x.copy_(_GRADIENTS(grad, x, weight, None, *geometry, (True, False, False))[0])
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
@@ -103,20 +109,19 @@ def _backward(grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> tuple[T
     geometry, wanted = _Geometry(*options[:-1]), options[-1]
     if not supported(grad, x, weight) or not any(wanted):
         return NotImplemented
-    axes, product = geometry.axes(x, weight), partial(call, widens=not multiplies_in(x.dtype))
+    axes = geometry.axes(x, weight)
     used = unfolded.taps_in_use(weight, axes) if axes else weight
-    grad_x = grad_weight = grad_bias = None
-    if wanted[0] and axes and _unfolds_maps(axes, x, weight):
-        (grad_x,) = product(unfolded.run_input_gradient, [grad, used], [like(x)], axes, maps=(1, 1))
-    elif wanted[0]:
-        (grad_x,) = product(_run_input_gradient, [grad, weight], [like(x)], geometry, maps=(1, 1))
-    if wanted[1] and axes:
-        (grad_weight,) = product(unfolded.run_weight_gradient, [grad, x], [like(used)], axes, maps=(2, 0))
+    unfolds_maps = axes is not None and _unfolds_maps(axes, x, weight)
+    grad_x, grad_weight, grad_bias = call(
+        _run_backward,
+        [grad, x, used if unfolds_maps else weight],
+        [like(x, wanted[0]), like(used, wanted[1]), (grad.shape[1:2], x.dtype) if wanted[2] else None],
+        *(geometry, axes, unfolds_maps),
+        maps=(2, 1),
+        widens=not multiplies_in(x.dtype),
+    )
+    if axes and wanted[1]:
         grad_weight = unfolded.with_unused_taps(grad_weight, weight.shape, axes)
-    elif wanted[1]:
-        (grad_weight,) = product(_run_weight_gradient, [grad, x], [like(weight)], geometry, maps=(2, 0))
-    if wanted[2]:
-        (grad_bias,) = product(_run_bias_gradient, [grad], [(grad.shape[1:2], x.dtype)], maps=(1, 0))
     return grad_x, grad_weight, grad_bias
 
 

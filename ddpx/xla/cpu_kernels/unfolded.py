@@ -4,6 +4,7 @@ oneDNN repacks the weights at every call, cannot write into XLA's buffer, and is
 gradient. A window of one tap needs no unfolding, since channels-last maps are a matrix already.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -85,6 +86,8 @@ def _windows(canvas: Tensor, axes: Sequence[Axis]) -> Tensor:
 
 
 def _unfolded(x: Tensor, axes: Sequence[Axis]) -> Tensor:
+    if _is_pointwise(axes):
+        return as_rows(x)
     canvas = x.movedim(1, -1)
     if _is_padded(axes):
         canvas, inside = _canvas(x, axes)
@@ -96,6 +99,7 @@ def _as_matrix(weight: Tensor) -> Tensor:
     return weight.movedim(1, -1).reshape(len(weight), -1)
 
 
+@functools.cache
 def _is_pointwise(axes: Sequence[Axis]) -> bool:
     return not _is_padded(axes) and all(axis.taps == 1 and axis.outputs == axis.size for axis in axes)
 
