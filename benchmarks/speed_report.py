@@ -112,7 +112,9 @@ def judged(records: Sequence[Record]) -> str:
 
 def expectations(records: Sequence[Record]) -> str:
     """For the manual, which has no use for our targets."""
-    runs = {(record["workload"], record["replicas"], record["contender"]): record for record in records}
+    runs: dict[tuple, Record] = {
+        (each["workload"], each["replicas"], each["contender"]): each for each in records
+    }
     jobs = _distinct(records, "workload", "replicas")
 
     def cells(job: tuple, names: Sequence[str], show: Callable[[Record], str]) -> list[str]:

@@ -33,8 +33,9 @@ def _folded(maps: Tensor) -> Tensor:
 def _run_statistics(x: Tensor, mean: Tensor, variance: Tensor) -> None:
     rows = _folded(x)
     # The running statistics only give the type to compute in.
-    running = mean.new_zeros(2, rows.shape[1])
-    means, variances = (each.view(-1, len(mean)) for each in torch.batch_norm_update_stats(rows, *running, 0))
+    running = mean.new_zeros(rows.shape[1])
+    statistics = torch.batch_norm_update_stats(rows, running, running.clone(), 0)
+    means, variances = (each.view(-1, len(mean)) for each in statistics)
     torch.mean(means, 0, out=mean)
     torch.mean(variances.addcmul_(means.sub_(mean), means), 0, out=variance)
 
