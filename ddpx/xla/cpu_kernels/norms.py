@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpx.xla.cpu_kernels.call import call, differentiable_gradients, fill, is_worth_a_call, like, supported
+from ddpx.xla.cpu_kernels.call import call, differentiable_gradients, fill, like, supported
 from ddpx.xla.cpu_kernels.channels_last import from_last, to_last
 from ddpx.xla.overrides import Override, widen
 
@@ -77,12 +77,7 @@ def _layer_norm(
     cudnn_enable: bool = True,
 ) -> Tensor:
     shape = tuple(shape)
-    if (
-        not is_worth_a_call(x)
-        or not shape
-        or x.shape[-len(shape) :] != shape
-        or not _parameters_fit(x, shape, weight, bias)
-    ):
+    if not shape or x.shape[-len(shape) :] != shape or not _parameters_fit(x, shape, weight, bias):
         return NotImplemented
     return _LayerNorm.apply(x, weight, bias, shape, eps)
 
