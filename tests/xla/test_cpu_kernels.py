@@ -1,7 +1,9 @@
 """Each kernel against eager PyTorch. A family's cases share one graph, and so one compile."""
 
 import copy
+import random
 from collections.abc import Iterator
+from functools import partial
 
 import pytest
 import torch
@@ -335,3 +337,28 @@ def test_the_switch_can_be_thrown_repeatedly() -> None:
         with cpu_kernels.without_kernels.applied():
             assert not kernels_in([F.max_pool2d(x, 2)])
         assert kernels_in([F.max_pool2d(x, 2)]) == {"pooling._run_max"}
+
+
+def maps_of_random_geometry(pick) -> Case:
+    """A size of 1 makes a tensor's layout ambiguous, and ATen chooses its kernels by the layout."""
+    dims, groups, taps = pick([1, 2, 2, 3]), pick([1, 1, 2]), pick([1, 2, 3, 5])
+    inputs, outputs = groups * pick([1, 1, 3, 32]), groups * pick([1, 1, 4, 24])
+    x = (pick([1, 2]), inputs, *(pick([1, 2, 6]) for _ in range(dims)))
+    options = {"stride": pick([1, 2]), "padding": taps // 2, "groups": groups}
+    convolve = partial(getattr(F, f"conv{dims}d"), **options)
+    after = pick(
+        [
+            partial(getattr(F, f"max_pool{dims}d"), kernel_size=3, stride=2, padding=1),
+            partial(getattr(F, f"avg_pool{dims}d"), kernel_size=2, padding=1) if dims < 3 else F.silu,
+            partial(F.interpolate, scale_factor=2),
+            partial(F.pad, pad=(1, 0) * dims, mode="replicate"),
+            lambda maps: maps * maps.mean(-1, keepdim=True),
+        ]
+    )
+    weight = (outputs, inputs // groups, *[taps] * dims)
+    return case("convolution._run_backward", lambda *given: after(convolve(*given)), x, weight, (outputs,))
+
+
+def test_feature_maps_of_random_geometry() -> None:
+    pick = random.Random(0).choice
+    check([maps_of_random_geometry(pick) for _ in range(40)])
