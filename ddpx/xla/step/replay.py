@@ -106,10 +106,18 @@ class Recordings:
         if kind.rest or kind.has_failed_a_check:
             kind.rest = max(kind.rest - 1, 0)
             return False
-        kind.debt += 1
+        self._owe(kind, 1)
+        return True
+
+    def end_burst(self, kind: Kind) -> None:
+        """After an obstacle, the rest of a later burst would only meet it again."""
+        if kind.debt > _FREE_BURSTS * _BURST and kind.debt % _BURST:
+            self._owe(kind, -kind.debt % _BURST)
+
+    def _owe(self, kind: Kind, traces: int) -> None:
+        kind.debt += traces
         if kind.debt >= _FREE_BURSTS * _BURST and not kind.debt % _BURST:
             kind.rest = min(4 ** (kind.debt // _BURST), _LONGEST_REST)
-        return True
 
     def take(self, kind: Kind, variant: Variant | None, recording: Recording) -> str | None:
         """Return how it differs from the recording that was replayed in its place, which should never be."""

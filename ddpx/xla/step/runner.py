@@ -101,6 +101,8 @@ class StepRunner(Step):
                     return replay()
         should_observe = recordings.should_observe(kind) and not obstacle
         result, outcome = self._trace(call, seed, should_observe)
+        if isinstance(outcome, str):
+            recordings.end_burst(kind)
         self._take(kind, variant, obstacle or outcome)
         return result
 
