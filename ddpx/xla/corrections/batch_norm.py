@@ -14,7 +14,7 @@ from ddpx.xla.overrides import Override, widen
 aten = torch.ops.aten
 
 
-def along_channels(values: Tensor, x: Tensor) -> Tensor:
+def _along_channels(values: Tensor, x: Tensor) -> Tensor:
     return torch.view_copy(values.to(x.dtype), [x.shape[1], *[1] * (x.dim() - 2)])
 
 
@@ -33,11 +33,11 @@ def _forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) 
         return NotImplemented
     wide = x.to(widen(x.dtype))
     mean = wide.mean(_other_dims(x)) if training else running_mean
-    centered = wide - along_channels(mean, wide)
+    centered = wide - _along_channels(mean, wide)
     variance = (centered * centered).mean(_other_dims(x)) if training else running_var.to(wide.dtype)
     inverse_std = (variance + eps).rsqrt()
-    out = centered * along_channels(inverse_std if weight is None else inverse_std * weight, wide)
-    out = (out if bias is None else out + along_channels(bias, wide)).to(x.dtype)
+    out = centered * _along_channels(inverse_std if weight is None else inverse_std * weight, wide)
+    out = (out if bias is None else out + _along_channels(bias, wide)).to(x.dtype)
     if not training:
         return out, wide.new_empty(0), wide.new_empty(0)
     update_running(running_mean, mean, momentum)
@@ -54,13 +54,13 @@ def _backward(grad: Tensor, x: Tensor, weight: Tensor | None, *rest: Any) -> tup
     wide, grad = x.to(widen(x.dtype)), grad.to(widen(x.dtype))
     if not training:
         mean, inverse_std = running_mean, (running_var.to(wide.dtype) + eps).rsqrt()
-    normalized = (wide - along_channels(mean, wide)) * along_channels(inverse_std, wide)
+    normalized = (wide - _along_channels(mean, wide)) * _along_channels(inverse_std, wide)
     grad_bias, grad_weight = grad.sum(_other_dims(x)), (grad * normalized).sum(_other_dims(x))
     if training:
         count = x.numel() // x.shape[1]
-        grad = grad - along_channels(grad_bias / count, wide)
-        grad = grad - normalized * along_channels(grad_weight / count, wide)
-    grad_x = grad * along_channels(inverse_std if weight is None else inverse_std * weight, wide)
+        grad = grad - _along_channels(grad_bias / count, wide)
+        grad = grad - normalized * _along_channels(grad_weight / count, wide)
+    grad_x = grad * _along_channels(inverse_std if weight is None else inverse_std * weight, wide)
     dtype = (x if weight is None else weight).dtype
     results = grad_x.to(x.dtype), grad_weight.to(dtype), grad_bias.to(dtype)
     return tuple(result if keep else None for result, keep in zip(results, wanted, strict=True))
