@@ -112,7 +112,7 @@ def launch(
             )
         return [run()]
     count = devices or hardware.device_count(kind)
-    if kind != "cpu" and count > hardware.device_count(kind):
+    if not hardware.has_room(kind, count, were_launched=False):
         raise DDPXError(f"devices={count}, but this host has {hardware.device_count(kind)} of kind {kind}.")
     return spawn(run, [place.as_environment() for place in identity.on_this_host(count)])
 

@@ -2,19 +2,26 @@
 
 import argparse
 import json
+import os
 import platform
+import resource
 import sys
 import tempfile
+import uuid
 from importlib import metadata
 from pathlib import Path
 
 import ddpx
-from ddpx import backends
+from ddpx import backends, storage
 from ddpx.errors import DDPXError
+from ddpx.host import hardware
 from ddpx.membership import identity
+from ddpx.patches import Changes
 
 Row = tuple[str, str, str]
 _CPU_REPLICAS = 2
+# Of the variables that a bug report shows. None holds a secret.
+_SETTINGS = ("TPU_", "CLOUD_TPU_", "PJRT_", "XLA_", "LIBTPU_", "NCCL_", "GLOO_", "CUDA_VISIBLE", "DDPX_POD", "SLURM_STEP_")
 # These speak one version of the PJRT interface, and ddpx relies on their private parts.
 _PINNED = {
     "cpu": {"torch": "2.9.0", "torch_xla": "2.9.0", "lightning": "2.6"},
@@ -38,19 +45,67 @@ def _device_rows(backend: str, kind: str, devices: int | None, timeout: float) -
 
     if devices is None and kind == "cpu" and identity.from_environment().world_size == 1:
         devices = _CPU_REPLICAS
-    crash = None
-    with tempfile.TemporaryDirectory(prefix="ddpx-check-") as folder:
-        try:
-            ddpx.launch(suite.run, (Path(folder),), kind, devices, timeout, backend=backend)
-        except RuntimeError as error:
-            crash = _last_line(error)
-        written = Path(folder, "verdicts")
-        lines = written.read_text().splitlines() if written.exists() else []
-    rows = [(name, "pass" if passed else "FAIL", detail) for name, passed, detail in map(json.loads, lines)]
-    if crash is not None:
-        first, *others = list(suite.checks(backend))[len(rows) :] or ["exit"]
-        rows += [(first, "FAIL", crash), *((name, "not run", "") for name in others)]
+    rows: list[Row] = []
+    with tempfile.TemporaryDirectory(prefix="ddpx-check-") as folder, Changes() as changes:
+        if backend == "xla":
+            changes.environ(DDPX_CACHE_DIR=folder)
+
+        def launch(names: list[str]) -> bool:
+            crash, written = None, Path(folder, "verdicts")
+            written.write_text("")
+            try:
+                ddpx.launch(suite.run, (Path(folder), names), kind, devices, timeout, backend=backend)
+            except RuntimeError as error:
+                crash = _last_line(error)
+            verdicts = [json.loads(line) for line in written.read_text().splitlines()]
+            rows.extend((name, "pass" if passed else "FAIL", detail) for name, passed, detail in verdicts)
+            if crash is not None:
+                first, *others = names[len(verdicts) :] or ["exit"]
+                rows.extend([(first, "FAIL", crash), *((name, "not run", "") for name in others)])
+            return crash is None
+
+        is_whole = launch([name for name in suite.checks(backend) if name != suite.AFTER_A_RESTART])
+        if backend == "xla" and is_whole and identity.from_environment() == identity.Placement():
+            launch([suite.AFTER_A_RESTART])
+        elif backend == "xla":
+            rows.append((suite.AFTER_A_RESTART, "not run", "it needs new processes, and so no launcher"))
     return rows
+
+
+def _storage_row(url: str) -> Row:
+    try:
+        file, contents = storage.at(url) / f"ddpx-check-{uuid.uuid4().hex}", os.urandom(2**20)
+        storage.write(file, contents)
+        is_whole = file.read_bytes() == contents and file.name in storage.listing(file.parent)
+        file.unlink()
+    except (OSError, DDPXError) as error:
+        return "storage", "FAIL", _last_line(error)
+    return "storage", "pass" if is_whole else "FAIL", "wrote, listed, read and removed 1 MiB"
+
+
+def _for_a_bug_report(rows: list[Row]) -> str:
+    settings = [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith(_SETTINGS)]
+    lines = [
+        f"ddpx {ddpx.__version__}, Python {platform.python_version()}, {platform.platform()}",
+        f"{hardware.tpu_chips()} TPU chips, {hardware.gpus()} GPUs, {os.cpu_count()} cores, "
+        f"at most {resource.getrlimit(resource.RLIMIT_NOFILE)[1]} open files",
+        *settings,
+        "",
+        _table(rows),
+    ]
+    return "\n".join(["For a bug report, paste this block:", "", "```", *lines, "```"])
+
+
+def _export(folder: Path) -> int:
+    from ddpx.planning.planner import export_steps
+
+    try:
+        export_steps(folder.expanduser().absolute())
+    except (DDPXError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    print(f"Copy {folder} to a machine that has jax, and there run its run.py with Python.")
+    return 0
 
 
 def _last_line(error: Exception) -> str:
@@ -87,13 +142,18 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument(
         "--timeout", type=float, default=120, help="the longest wait for another rank, in seconds"
     )
+    parser.add_argument("--storage", metavar="URL", help="also try this place for checkpoints")
+    parser.add_argument("--export", type=Path, metavar="FOLDER", help="only write steps for jax to run")
     options = parser.parse_args(arguments)
+    if options.export:
+        if vars(options) | {"export": None} != vars(parser.parse_args([])):
+            parser.error("--export runs nothing on this host, and takes no other option")
+        return _export(options.export)
     rows = _rows(options.backend, options.device, options.devices, options.timeout)
+    rows += [_storage_row(options.storage)] if options.storage else []
     failed = [name for name, result, _ in rows if result == "FAIL"]
     if failed or identity.from_environment().local_rank == 0:
-        print(f"ddpx {ddpx.__version__}, Python {platform.python_version()}, {platform.platform()}\n")
-        print(_table(rows))
-        print(f"\nFailed: {', '.join(failed)}." if failed else "\nAll checks passed.")
+        print(f"Failed: {', '.join(failed)}." if failed else "All checks passed.", _for_a_bug_report(rows))
     return 1 if failed else 0
 
 

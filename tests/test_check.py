@@ -24,14 +24,14 @@ def test_everything_passes_on_the_cpu(capsys):
     assert status == 0 and "2 x CPU" in output
 
 
-def with_broken_collective(rank, folder, crashes):
+def with_broken_collective(rank, folder, names, crashes):
     def reduce_scatter(self, description, tensor, result, op):
         if crashes:
             raise RuntimeError("the link is down")
         result.copy_(tensor[rank])
 
     Channel.reduce_scatter = reduce_scatter
-    run_suite(rank, folder)
+    run_suite(rank, folder, names)
 
 
 @pytest.mark.parametrize("crashes", [False, True])

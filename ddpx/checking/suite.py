@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from ddpx.collectives import job
 _STEPS, _BATCH = 6, 8
 # Float32 in another order of summation. Products in bfloat16 or TF32 miss it.
 _TOLERANCE = 1e-5
+AFTER_A_RESTART = "compile cache"
+_SECONDS_ALONE = 1
 
 
 class Mismatch(Exception):
@@ -118,13 +121,56 @@ def _train(replay: bool = False, zero: bool = False) -> str:
     return detail
 
 
+def _exact_gradients() -> str:
+    """torch_xla's own leave convolutions' gradients and `einsum` in bfloat16 or TF32."""
+    device = job.current().backend.device
+    torch.manual_seed(0)
+    given = torch.randn(8, 64, 12, 12), torch.randn(64, 64, 3, 3), torch.randn(64, 64)
+
+    def gradients(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        x, kernel, matrix = leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        output = torch.einsum("bchw,oc->bohw", nn.functional.conv2d(x, kernel), matrix)
+        return torch.autograd.grad(output.square().sum(), leaves)
+
+    found = ddpx.compile(gradients)(*(tensor.to(device) for tensor in given))
+    pairs = zip(found, gradients(*(tensor.double() for tensor in given)), strict=True)
+    error = float(torch.stack([(ours.cpu() - exact).norm() / exact.norm() for ours, exact in pairs]).max())
+    if not error <= _TOLERANCE:
+        raise Mismatch(f"{error:.0e} from float64")
+    return f"{error:.0e} from float64"
+
+
+def _on_one_rank() -> str:
+    """As an uneven last batch does. The compile must not wait for the other ranks."""
+    world = job.current().world
+    if world.rank == 0:
+        matrix = torch.eye(257)
+        _expect(_in_graph(lambda tensor: tensor @ tensor, matrix), matrix)
+    return "exact"
+
+
+def _places() -> str:
+    here, world = job.current().placement, job.current().world
+    hosts = world.gather_objects((here.rank // here.local_world_size, here.local_rank))
+    if len(set(hosts)) != world.size:
+        raise Mismatch(f"the ranks' hosts and places are {hosts}")
+    return f"{world.size} x {job.current().backend.kind.upper()} on {hosts[-1][0] + 1} host(s)"
+
+
+def _loads_its_graph() -> str:
+    detail, counts = _train(), job.current().backend.statistics()
+    if counts.compiles or not counts.compile_cache_hits:
+        raise Mismatch(f"{counts.compiles} compiled again, {counts.compile_cache_hits} loaded")
+    return f"new processes compiled nothing; {detail.partition(';')[0]}"
+
+
 def _graphs_built() -> int:
     counts = job.current().backend.statistics()
     return counts.compiles + counts.compile_cache_hits
 
 
 _COLLECTIVES: dict[str, Callable[[], str]] = {
-    "start": lambda: f"{job.current().world.size} x {job.current().backend.kind.upper()}",
+    "start": _places,
     **{
         name: functools.partial(_collective, name)
         for name in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
@@ -137,19 +183,23 @@ _COLLECTIVES: dict[str, Callable[[], str]] = {
 
 def checks(backend: str) -> dict[str, Callable[[], str]]:
     compiled: dict[str, Any] = {"one compile": _train, "replay": functools.partial(_train, replay=True)}
+    compiled |= {"exact float32": _exact_gradients, "a graph on one rank": _on_one_rank}
     training = compiled if backend == "xla" else {"training": _train}
-    return {**_COLLECTIVES, **training, "ZeRO": functools.partial(_train, zero=True)}
+    restarted = {AFTER_A_RESTART: _loads_its_graph} if backend == "xla" else {}
+    return {**_COLLECTIVES, **training, "ZeRO": functools.partial(_train, zero=True), **restarted}
 
 
-def run(rank: int, folder: Path) -> None:
+def run(rank: int, folder: Path, names: list[str]) -> None:
     """Each verdict is written at once, so that it outlives a crash in a later check."""
     world = job.current().world
-    for name, check in checks(world.backend.name).items():
+    for name in names:
         try:
-            own = True, check()
+            own = True, checks(world.backend.name)[name]()
         except Mismatch as mismatch:
             own = False, f"rank {rank}: {mismatch}"
         verdicts = world.gather_objects(own, f"checking {name}")
         if job.current().placement.local_rank == 0:
             with (folder / "verdicts").open("a") as file:
                 print(json.dumps([name, *min(verdicts, key=lambda verdict: verdict[0])]), file=file)
+    if rank == 0:
+        time.sleep(_SECONDS_ALONE)  # The job must end well though its ranks end apart.

@@ -62,7 +62,7 @@ def place(config: Config) -> Config:
         layout[key] = found if asked == "auto" else asked
     if device == "tpu" and not external and layout["devices"] == present:
         layout["num_nodes"] = _join_pod(trainer.num_nodes)
-    if device != "cpu" and layout["devices"] > present:
+    if not hardware.has_room(device, int(layout["devices"]), bool(external) and identity.may_be_confined()):
         raise DDPXError(
             f"trainer.devices={layout['devices']}, but this host has {present} {device.upper()}s."
         )

@@ -103,6 +103,20 @@ class Job:
     def has_failed(self) -> bool:
         return self.monitor.rank in self.monitor.departures
 
+    def reason_to_give_up(self, since: float) -> str | None:
+        """For a wait on other ranks that began at `since`, and is no collective."""
+        now = time.monotonic()
+        if (failure := self.monitor.first_failure()) is not None:
+            return failure.reason
+        if self._is_compiling() or self.monitor.is_any_peer_compiling():
+            self._last_compiling = now
+        if now - max(since, self._last_compiling) <= self.timeout:
+            return None
+        silent = self.monitor.silent_ranks()
+        cause = f"no sign of life from {rendezvous.name_ranks(silent)}" if silent else "a rank skipped one"
+        rank = self.placement.rank
+        return f"The collectives in rank {rank}'s step did not finish in {self.timeout:g} s: {cause}."
+
     def _is_compiling(self) -> bool:
         """A back end says so, and the process is busy: a user may have reset some of its counters."""
         since, used, was_busy = self._cpu_clock
@@ -122,21 +136,8 @@ class Job:
         failure = self.monitor.first_failure()
         if failure is not None and now - max(since, failure.at) > _STUCK_SECONDS:
             processes.exit_now(f"Rank {self.placement.rank} gave up waiting for its device: {failure.reason}")
-        if not is_unseen:
-            return
-        self.monitor.is_waiting = now - since > 1
-        peers = list(self.monitor.peers.items())
-        if self._is_compiling() or any(peer.compiling and not peer.is_silent for _, peer in peers):
-            self._last_compiling = now
-        elif now - max(since, self._last_compiling) > self.timeout:
-            silent = [rank for rank, peer in peers if peer.is_silent]
-            cause = (
-                f"no sign of life from {rendezvous.name_ranks(silent)}" if silent else "a rank skipped one"
-            )
-            processes.exit_now(
-                f"The collectives in rank {self.placement.rank}'s step did not finish "
-                f"in {self.timeout:g} s: {cause}."
-            )
+        if is_unseen and failure is None and (reason := self.reason_to_give_up(since)):
+            processes.exit_now(reason)
 
     def leave(self) -> None:
         if os.getpid() != self._pid:

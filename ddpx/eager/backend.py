@@ -13,6 +13,7 @@ from ddpx.eager.gloo import BackgroundTransport
 from ddpx.eager.nccl import NcclTransport
 from ddpx.errors import DDPXError
 from ddpx.host import hardware, threads
+from ddpx.membership import identity
 from ddpx.membership.identity import Placement
 from ddpx.patches import Changes
 from ddpx.transport import Transport
@@ -34,7 +35,8 @@ class EagerBackend(Backend):
                 "Check the driver with nvidia-smi, or use device=cpu."
             )
         here = job.placement
-        self.device = torch.device("cuda", hardware.own_gpu(here.local_rank, here.local_world_size))
+        index = hardware.own_gpu(here.local_rank, here.local_world_size, identity.may_be_confined())
+        self.device = torch.device("cuda", index)
         torch.cuda.set_device(self.device)
         return NcclTransport(job, self.device)
 

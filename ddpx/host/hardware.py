@@ -64,13 +64,21 @@ def choose_device(requested: str) -> str:
     return kind
 
 
-def own_gpu(local_rank: int, local_world_size: int) -> int:
-    present = gpus()
-    if present == 1 and "CUDA_VISIBLE_DEVICES" in os.environ:  # A scheduler gave each process its own.
-        return 0
-    if local_world_size > present:
-        raise DDPXError(f"This host runs {local_world_size} ranks, but has {present} GPU(s).")
-    return local_rank
+def has_room(kind: str, ranks: int, were_launched: bool) -> bool:
+    """Whether a host's ranks each have a device. A scheduler may show each task only its own GPU."""
+    return kind == "cpu" or ranks <= device_count(kind) or (kind == "gpu" and were_launched and gpus() == 1)
+
+
+def own_gpu(local_rank: int, local_world_size: int, may_be_confined: bool) -> int:
+    if not has_room("gpu", local_world_size, may_be_confined):
+        raise DDPXError(f"This host runs {local_world_size} ranks, but has {gpus()} GPU(s).")
+    return 0 if gpus() == 1 else local_rank
+
+
+def processor() -> str:
+    """The model and the instructions that code compiled here may rely on."""
+    first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    return "\n".join(line for line in first.splitlines() if line.startswith(("model name", "flags")))
 
 
 def process_memory() -> dict[str, int]:

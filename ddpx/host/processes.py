@@ -7,7 +7,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from ddpx.patches import Changes, Span, patch
 
@@ -107,19 +108,21 @@ def without_stdout() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def interrupts_deferred() -> Iterator[None]:
-    """Ctrl-C takes effect after the block. Between a launch and its write-back, the model has no weights."""
-    handler, received = signal.getsignal(signal.SIGINT), []
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
+def interrupts_deferred(numbers: Iterable[int] = (signal.SIGINT,)) -> Iterator[None]:
+    """Their handlers run after the block. Between a launch and its write-back, the model has no weights."""
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers: dict[int, Any] = {each: signal.getsignal(each) for each in numbers if is_main}
+    handlers = {number: handler for number, handler in handlers.items() if callable(handler)}
+    received: dict[int, Any] = {}
+    for number in handlers:
+        signal.signal(number, received.__setitem__)
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
-        if received:
-            handler(*received[0])
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number, frame in received.items():
+            handlers[number](number, frame)
 
 
 def follow_parent(rank: int) -> None:

@@ -63,7 +63,8 @@ class DDPXAccelerator(Accelerator):
             raise DDPXError(
                 f"devices={devices!r}: ddpx takes a number of replicas on each host, their indexes or 'auto'."
             )
-        if cls.kind != "cpu" and count > (present := hardware.device_count(cls.kind)):
+        if not hardware.has_room(cls.kind, count, identity.may_be_confined()):
+            present = hardware.device_count(cls.kind)
             raise DDPXError(f"devices={count}, but this host has {present} of kind {cls.kind}.")
         return count
 

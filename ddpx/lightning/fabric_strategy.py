@@ -66,13 +66,9 @@ class FabricStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
         for names, home in ((_OF_A_STEP, "ddpx.compile"), (_OF_A_TRAINER, "a Trainer")):
             if given := [name for name in names if getattr(options, name) not in (None, False, "auto")]:
                 raise DDPXError(f"Under Fabric, {given[0]} has no effect. It is an option of {home}.")
-        self.options, self._num_nodes = options, 1
+        self.options = options
         self._backward_sync_control, self._files = _NoSync(), _Files()
         self._models: list[DistributedDataParallel] = []
-
-    @property
-    def num_nodes(self) -> int:  # type: ignore[override]
-        return self._num_nodes
 
     @property
     def checkpoint_io(self) -> Any:
@@ -97,7 +93,7 @@ class FabricStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
 
     def _configure_launcher(self) -> None:
         self.name_devices(self.options.backend)
-        self.options.check_world_size(self.world_size)
+        self.check_group_sizes(self.options)
         self._launcher = Launcher(self)
 
     def setup_environment(self) -> None:
@@ -112,6 +108,7 @@ class FabricStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
             raise DDPXError(
                 f"This process is one of {joined.world.size} ranks, so Fabric needs as many devices."
             )
+        self.check_group_sizes(self.options)
 
     def module_init_context(self, empty_init: bool | None = None) -> contextlib.AbstractContextManager[Any]:
         """Layers are made on the CPU, where they draw the same weights as under DDP and compile nothing."""

@@ -43,8 +43,9 @@ class Launcher(internals.Launcher):
     ) -> Any:
         strategy, environment = self._strategy, self._strategy.cluster_environment
         assert environment is not None
-        environment.validate_settings(num_devices=strategy.num_processes, num_nodes=strategy.num_nodes)
         joined = job.current_or_none()
+        if not strategy.has_joined:
+            environment.validate_settings(num_devices=strategy.num_processes, num_nodes=strategy.num_nodes)
         ranks_exist = environment.creates_processes_externally or (
             joined is not None and joined.world.size > 1
         )

@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from ddpx import backends
 from ddpx.collectives import autograd, job, process_group
 from ddpx.collectives.group import Group
+from ddpx.lightning.options import Options
 from ddpx.membership import identity
 from ddpx.membership.identity import Placement
 
@@ -22,10 +23,14 @@ _Parallel = ParallelStrategy if TYPE_CHECKING else object
 
 class Ranks(_Parallel):  # type: ignore[valid-type,misc]
     is_distributed = True
-    num_nodes = 1
+    _num_nodes = 1
     last_report: dict[str, Any]
     # None until this process has joined, which in a notebook it never does.
     _group: Group | None = None
+
+    @property
+    def has_joined(self) -> bool:
+        return self._group is not None
 
     @property
     def root_device(self) -> torch.device:
@@ -46,7 +51,18 @@ class Ranks(_Parallel):  # type: ignore[valid-type,misc]
         return super().local_rank if self.num_processes > 1 else 0
 
     @property
+    def num_nodes(self) -> int:
+        """Joining may reveal more hosts than the Trainer was told of, as on a TPU pod."""
+        return self._group.size // self.num_processes if self._group else self._num_nodes
+
+    @num_nodes.setter
+    def num_nodes(self, count: int) -> None:
+        self._num_nodes = count
+
+    @property
     def node_rank(self) -> int:
+        if self._group:
+            return self._group.index // self.num_processes
         # A compose file gives RANK, where Lightning looks for NODE_RANK.
         is_plain = isinstance(self.cluster_environment, LightningEnvironment)
         derived = identity.node_rank_from_rank(self.num_processes, self.num_nodes) if is_plain else None
@@ -86,6 +102,11 @@ class Ranks(_Parallel):  # type: ignore[valid-type,misc]
             address=environment.main_address,
             port=environment.main_port,
         )
+
+    def check_group_sizes(self, options: Options) -> None:
+        """Called before joining and after. A TPU pod's size is known only then."""
+        if self._group or self.accelerator.kind != "tpu":
+            options.check_world_size(self.world_size)
 
     def name_devices(self, backend: str) -> None:
         """Lightning asks the accelerator's class for them, which knows no back end."""

@@ -109,7 +109,7 @@ def show(report: dict[str, Any], is_compiled: bool) -> None:
         ]
     if len(graphs) > 12:
         lines.append(f"  and {len(graphs) - 12} more, listed in strategy.report()")
-    if others := report["compiles"] - sum(graph["compiles"] for graph in graphs):
+    if others := report["compiles"] + report["compile_cache_hits"] - sum(g["compiles"] for g in graphs):
         lines.append(f"  {others} outside the steps, from hooks, callbacks or metrics")
     if report["skipped_steps"] is not None:
         lines.append(f"Steps skipped for gradients that were not finite: {report['skipped_steps']}.")

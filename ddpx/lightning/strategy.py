@@ -50,7 +50,7 @@ class DDPXStrategy(RankedStrategy):
         async_save: Write checkpoints in the background.
         hlo_dir: Write each step graph's HLO here.
         profile_dir: Write a profile of five training batches here.
-        cache_dir: Keep compiled graphs here, on a device that can load them.
+        cache_dir: Keep compiled graphs in this folder or at this URL, for later runs to load.
         backend: "xla" compiles each step as one graph. "eager" runs it as plain PyTorch.
         pad_to_buckets: Pad batches of tokens to 128, 256, 512 and so on, or to the next of these lengths.
         fsdp: Shard parameters, gradients and optimizer state across ranks.
@@ -128,7 +128,7 @@ class DDPXStrategy(RankedStrategy):
 
     def _configure_launcher(self) -> None:
         self.name_devices(self.options.backend)
-        self.options.check_world_size(self.world_size)
+        self.check_group_sizes(self.options)
         if self.options.async_save and self._checkpoint_io is not None:
             raise DDPXError("async_save is set, but a CheckpointIO plugin does the saving.")
         if self._writes_folders and self._checkpoint_io is not None:
@@ -147,6 +147,7 @@ class DDPXStrategy(RankedStrategy):
             joined = api.start(run, backend, place, **vars(self.options))
             is_alone_in_larger_job = place.world_size == 1 and was_joined is joined
             self._group = joined.group([joined.placement.rank]) if is_alone_in_larger_job else joined.world
+            self.check_group_sizes(self.options)
             self._session = Session(self.lightning_module.trainer, joined, self._group, self.options, run)
             unless_started.pop_all()
         rank_zero_only.rank = joined.placement.rank  # type: ignore[attr-defined]

@@ -3,11 +3,15 @@
 gloo can only report that some connection closed or timed out. With this, a waiting rank can name the
 rank at fault, stop at once when a peer is gone, and keep waiting while a peer compiles. Every rank
 holds one connection to rank 0, which passes news on. Messages are lines of JSON.
+
+Only rank 0 knows where each rank is. It answers a report with a summary of fixed size, and sends the whole
+table only to a rank that has given up waiting, so its work grows no faster than the job.
 """
 
 import asyncio
 import contextlib
 import json
+import math
 import os
 import socket
 import threading
@@ -17,7 +21,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 TICK_SECONDS = 0.2
-_SILENT_AFTER_SECONDS = 1.0
+# A larger job reports less often, so that rank 0 hears no more than this.
+_REPORTS_A_SECOND = 320
+_REPORTS_MISSED_WHEN_SILENT = 3
+_LEAST_SILENCE_SECONDS = 1.0
+_MOST_NAMED = 16
+# News waits this long for other news, so that a rank gets one write when all ranks speak at once.
+_GATHER_SECONDS = 0.005
 Message = dict[str, Any]
 
 
@@ -28,10 +38,6 @@ class Peer:
     entered: dict[str, int] = field(default_factory=dict)
     compiling: bool = False
     heard_at: float = field(default_factory=time.monotonic)
-
-    @property
-    def is_silent(self) -> bool:
-        return time.monotonic() - self.heard_at > _SILENT_AFTER_SECONDS
 
 
 @dataclass
@@ -53,11 +59,16 @@ class Monitor:
         self.departures: dict[int, Departure] = {}
         # How many collectives this rank has entered in each group.
         self.entered: dict[str, int] = {}
-        self.is_waiting = False
         self.handlers: dict[str, Callable[[Message], None]] = {"left": self._on_left}
         self.on_tick: Callable[[], None] = lambda: None
         self._is_compiling = is_compiling
         self._links = links
+        self._interval = max(TICK_SECONDS, len(links) / _REPORTS_A_SECOND)
+        self._summary: Message = {"kind": "summary", "compiling": False, "silent": []}
+        self._table = b""
+        self._has_table = threading.Event()
+        self._news: list[bytes] = []
+        self._has_relayed_failure = False
         self._writers: dict[int, asyncio.StreamWriter] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
         if links:
@@ -71,10 +82,27 @@ class Monitor:
         """Hand `message` to the handler of its "kind" on every other rank."""
         if self._loop is not None:
             sent = threading.Event()
-            self._loop.call_soon_threadsafe(self._send_to_all, message | {"rank": self.rank})
+            self._loop.call_soon_threadsafe(self._news.append, encode(message | {"rank": self.rank}))
+            self._loop.call_soon_threadsafe(self._send_news)
             self._loop.call_soon_threadsafe(sent.set)
             if threading.current_thread().name != "ddpx-monitor":
                 sent.wait(1)
+
+    def silent_ranks(self) -> list[int]:
+        """The first few from which nothing has been heard for a while. News of the others comes through 0."""
+        if self.rank != 0 and self._is_silent(self.peers[0]):
+            return [0]
+        return [rank for rank in self._summary["silent"] if rank != self.rank]
+
+    def is_any_peer_compiling(self) -> bool:
+        return self._summary["compiling"] and (self.rank == 0 or not self._is_silent(self.peers[0]))
+
+    def locate_peers(self) -> None:
+        """Bring every rank's entry in `peers` up to date, if rank 0 still answers."""
+        if self.rank != 0 and self._loop is not None and 0 not in self.departures:
+            self._has_table.clear()
+            self._loop.call_soon_threadsafe(self._send, 0, encode({"kind": "where"}))
+            self._has_table.wait(self._silence_seconds)
 
     def leave(self, reason: str, is_failure: bool) -> None:
         if self.rank not in self.departures:
@@ -101,12 +129,35 @@ class Monitor:
             reader, self._writers[peer] = await asyncio.open_connection(sock=link, limit=2**26)
             listeners.append(asyncio.create_task(self._listen(peer, reader)))
         started.set()
+        reported_at, was_compiling = -math.inf, False
         while True:
-            if self.rank != 0:
-                status = {"entered": dict(self.entered), "compiling": self._is_compiling()}
-                self._send(0, {"kind": "status", "waiting": self.is_waiting, **status})
+            is_compiling = self._is_compiling()
+            if self.rank == 0:
+                self._sum_up(is_compiling)
+            elif is_compiling != was_compiling or time.monotonic() - reported_at >= self._interval:
+                reported_at, was_compiling = time.monotonic(), is_compiling
+                report = {"kind": "report", "entered": dict(self.entered), "compiling": is_compiling}
+                self._send(0, encode(report))
             self.on_tick()
             await asyncio.sleep(TICK_SECONDS)
+
+    @property
+    def _silence_seconds(self) -> float:
+        return max(_LEAST_SILENCE_SECONDS, _REPORTS_MISSED_WHEN_SILENT * self._interval)
+
+    def _is_silent(self, peer: Peer) -> bool:
+        return time.monotonic() - peer.heard_at > self._silence_seconds
+
+    def _sum_up(self, is_compiling: bool) -> None:
+        since = time.monotonic() - self._silence_seconds
+        present = [(rank, peer) for rank, peer in self.peers.items() if rank not in self.departures]
+        self._summary = {
+            "kind": "summary",
+            "compiling": is_compiling or any(peer.compiling and peer.heard_at > since for _, peer in present),
+            "silent": [rank for rank, peer in present if peer.heard_at <= since][:_MOST_NAMED],
+            "interval": self._interval,
+        }
+        self._table = b""
 
     async def _listen(self, peer: int, reader: asyncio.StreamReader) -> None:
         with contextlib.suppress(OSError):
@@ -118,35 +169,48 @@ class Monitor:
             self._receive(peer, {"kind": "left", "rank": peer, "reason": reason, "failure": True})
 
     def _receive(self, peer: int, message: Message) -> None:
-        if message["kind"] == "status":
+        kind = message["kind"]
+        if kind == "report":
             self.peers[peer] = Peer(message["entered"], message["compiling"])
-            self._send(peer, {"kind": "table", "rows": self._table(in_full=message["waiting"])})
-        elif message["kind"] == "table":
-            for rank, entered, compiling, age in message["rows"]:
-                self.peers[rank] = Peer(entered, compiling, time.monotonic() - age)
-        else:
+            self._send(peer, encode(self._summary))
+        elif kind == "summary":
+            self._summary, self._interval = message, message.get("interval", self._interval)
+            self.peers[0].heard_at = time.monotonic()
+        elif kind == "where":
+            if not self._table:
+                rows = [(0, dict(self.entered)), *((rank, each.entered) for rank, each in self.peers.items())]
+                self._table = encode({"kind": "table", "rows": rows})
+            self._send(peer, self._table)
+        elif kind == "table":
+            self.peers.update((rank, Peer(entered)) for rank, entered in message["rows"])
+            self._has_table.set()
+        elif message["rank"] != self.rank:
             if self.rank == 0:
-                self._send_to_all(message)
-            if handler := self.handlers.get(message["kind"]):
+                self._relay(message)
+            if handler := self.handlers.get(kind):
                 handler(message)
 
-    def _table(self, in_full: bool) -> list[Any]:
-        """Only a waiting rank gets every row, or traffic would grow with the square of the job."""
-        now = time.monotonic()
-        others = self.peers.items() if in_full else ()
-        rows = [(rank, peer.entered, peer.compiling, now - peer.heard_at) for rank, peer in others]
-        return [(0, dict(self.entered), self._is_compiling(), 0.0), *rows]
+    def _relay(self, message: Message) -> None:
+        assert self._loop is not None
+        if message.get("failure"):
+            if self._has_relayed_failure:  # Only the first is ever quoted, and each may hold a traceback.
+                message = message | {"reason": f"rank {message['rank']} failed"}
+            self._has_relayed_failure = True
+        if not self._news:
+            self._loop.call_later(_GATHER_SECONDS, self._send_news)
+        self._news.append(encode(message))
 
     def _on_left(self, message: Message) -> None:
         if "entered" in message:
             self.peers[message["rank"]] = Peer(message["entered"])
         self.departures.setdefault(message["rank"], Departure(message["reason"], message["failure"]))
 
-    def _send(self, peer: int, message: Message) -> None:
+    def _send(self, peer: int, lines: bytes) -> None:
         if peer in self._writers and not self._writers[peer].is_closing():
-            self._writers[peer].write(encode(message))
+            self._writers[peer].write(lines)
 
-    def _send_to_all(self, message: Message) -> None:
-        for peer in list(self._writers):
-            if peer != message["rank"]:
-                self._send(peer, message)
+    def _send_news(self) -> None:
+        lines = b"".join(self._news)
+        self._news.clear()
+        for peer in list(self._writers) if lines else ():
+            self._send(peer, lines)

@@ -6,6 +6,7 @@ import errno
 import ipaddress
 import itertools
 import json
+import resource
 import socket
 import threading
 import time
@@ -23,6 +24,9 @@ from ddpx.membership.monitor import Message, encode
 
 T = TypeVar("T")
 _meetings = itertools.count()
+_MOST_NAMED = 16
+# On rank 0: the monitor's link, the store's, and gloo's in the world and in one more group.
+_DESCRIPTORS_A_RANK, _DESCRIPTORS_FOR_THE_USER = 4, 1024
 
 
 @dataclass
@@ -49,7 +53,22 @@ def in_background(function: Callable[[], T]) -> "concurrent.futures.Future[T]":
 
 
 def name_ranks(ranks: list[int]) -> str:
-    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"
+    named, rest = ", ".join(map(str, ranks[:_MOST_NAMED])), len(ranks) - _MOST_NAMED
+    return f"rank {named}" if len(ranks) == 1 else f"ranks {named}" + (f" and {rest} more" if rest > 0 else "")
+
+
+def _allow_descriptors(world_size: int) -> None:
+    """Most systems start a process with room for 1,024, and let it ask for more."""
+    needed = _DESCRIPTORS_A_RANK * world_size
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= hard < needed:
+        raise DDPXError(
+            f"A job of {world_size} ranks needs {needed} open files, and this process may have {hard}. "
+            "Raise the hard limit: `ulimit -Hn`, or `--ulimit nofile=` for a container."
+        )
+    wanted = needed + _DESCRIPTORS_FOR_THE_USER
+    if soft >= 0 and soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
 
 
 def _is_loopback(address: str) -> bool:
@@ -148,8 +167,9 @@ class _Rendezvous:
         self, listener: socket.socket, links: dict[int, socket.socket], refused: list[socket.socket]
     ) -> str | None:
         size = self.placement.world_size
-        while missing := [rank for rank in range(1, size) if rank not in links]:
+        while len(links) < size - 1:
             if time.monotonic() > self.deadline:
+                missing = [rank for rank in range(1, size) if rank not in links]
                 return f"{name_ranks(missing)} did not join within {self.timeout:g} s"
             try:
                 listener.settimeout(self.remaining)
@@ -189,6 +209,7 @@ def meet(placement: Placement, timeout: float, store: dist.Store | None = None) 
     """Join the job, through `store` if the ranks already share one."""
     if placement.world_size == 1:
         return Meeting(dist.HashStore())
+    _allow_descriptors(placement.world_size)
     rendezvous = _Rendezvous(placement, timeout)
     # torchrun's store outlives the attempts that it restarts.
     prefix = f"ddpx/{identity.torchrun_attempt()}/{next(_meetings)}"

@@ -33,10 +33,9 @@ class Wait:
         deadline = time.monotonic() + self.timeout
         try:
             while not is_done():
-                self.monitor.is_waiting = True
                 if cause := self._departure(_LAST_WORDS_SECONDS):
                     raise self._fail(cause)
-                if any(peer.compiling and not peer.is_silent for peer in list(self.monitor.peers.values())):
+                if self.monitor.is_any_peer_compiling():
                     deadline = time.monotonic() + self.timeout
                 if has_deadline and time.monotonic() > deadline:
                     raise self._fail(f"after {self.timeout:g} s, {self._latecomers()}")
@@ -44,7 +43,6 @@ class Wait:
             raise
         except RuntimeError as error:
             # gloo learns of a closed connection a moment before the monitor learns why.
-            self.monitor.is_waiting = True
             patience = time.monotonic() + 5 * TICK_SECONDS
             while not (cause := self._departure(0)) and time.monotonic() < patience:
                 time.sleep(0.01)
@@ -52,8 +50,6 @@ class Wait:
         except KeyboardInterrupt:
             self.monitor.leave(f"rank {self.monitor.rank} was interrupted", is_failure=True)
             raise
-        finally:
-            self.monitor.is_waiting = False
 
     def error(self, cause: str) -> DDPXError:
         return DDPXError(f"{self.description} failed on rank {self.monitor.rank}: {cause}")
@@ -79,14 +75,12 @@ class Wait:
         return None
 
     def _latecomers(self) -> str:
-        peers, own = self.monitor.peers, self.monitor.rank
-        others = [rank for rank in self.ranks if rank != own]
-        # News of the others comes through rank 0.
-        heard_of = [0] if own != 0 and peers[0].is_silent else [rank for rank in others if rank in peers]
-        if silent := [rank for rank in heard_of if peers[rank].is_silent]:
+        others = [rank for rank in self.ranks if rank != self.monitor.rank]
+        if silent := [rank for rank in self.monitor.silent_ranks() if rank == 0 or rank in others]:
             return (
                 f"there is no sign of life from {name_ranks(silent)}: stopped, frozen, or the link is down."
             )
+        self.monitor.locate_peers()
         if absent := [rank for rank in others if not self._has_entered(rank)]:
             return (
                 f"{name_ranks(absent)} had not called it. Every rank must call the same collectives in order."

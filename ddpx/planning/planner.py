@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from ddpx import backends
@@ -36,6 +37,20 @@ def make_plan(job: Job, target: Target) -> Plan:
     _require_compiler(target)
     plan = _plan(job, target)
     return advice.with_advice(plan, job, functools.partial(_plan, target=target))
+
+
+def export_steps(folder: Path) -> None:
+    backends.check("xla")
+    if folder.is_file() or (any(folder.glob("*")) and not (folder / "steps.json").exists()):
+        raise DDPXError(f"{folder} holds something else. Name a new folder, or an earlier export.")
+    with _progress("Tracing the steps"):
+        _in_process(_TRACING_ENVIRONMENT, _export, folder)
+
+
+def _export(folder: Path) -> None:
+    from ddpx.planning import export
+
+    export.write(folder)
 
 
 def _plan(job: Job, target: Target) -> Plan:

@@ -29,8 +29,10 @@ from ddpx.xla import (
     host_call,
     lazy,
     live_tensors,
+    products,
     reads,
 )
+from ddpx.xla.caching import compile_cache
 from ddpx.xla.corrections.value_checks import unchecked_row
 from ddpx.xla.devices.base import Device
 from ddpx.xla.step.runner import StepRunner
@@ -85,11 +87,13 @@ class XlaBackend(Backend):
 
     def start(self, job: Job) -> GraphTransport:
         placement = job.placement
-        hardware = self._hardware = devices.start(self._hardware, placement, job.meeting.store)
+        hardware = self._hardware = devices.start(self._hardware, job)
         self.device = lazy.device()
         corrections.operators.keep()
         if hardware.has_host_kernels:
             cpu_kernels.kernels.keep()
+        else:
+            products.by_type.keep()
         lazy.keep_scalars_out_of_graphs()
         functional.kernels.keep()
 
@@ -109,7 +113,9 @@ class XlaBackend(Backend):
         return transport
 
     def prepare_run(self, run: Changes, placement: Placement, **options: Any) -> None:
-        self._hardware.use_compile_cache(options.get("cache_dir"), placement)
+        if cache := compile_cache.chosen(options.get("cache_dir"), self._hardware.caches_by_default):
+            self._hardware.route_compiles()
+            run.set(compile_cache, "current", cache)
         needed = [
             _compile.applied(),
             _updates_by_rule.applied(self),
@@ -219,7 +225,8 @@ class XlaBackend(Backend):
             lazy.set_seed(position)
 
     def statistics(self) -> Statistics:
-        return Statistics(lazy.compiles(), lazy.compile_seconds(), lazy.counter("PersistentCacheHit"))
+        hits = compile_cache.counts["hits"]
+        return Statistics(lazy.compiles() - hits, lazy.compile_seconds(), hits)
 
     def memory(self) -> dict[str, Any]:
         return self._hardware.memory_stats()

@@ -9,6 +9,12 @@ from ddpx.errors import DDPXError
 
 # XLA takes this share of a GPU's memory at the start, and leaves the rest to NCCL and the driver.
 GPU_MEMORY_SHARE = 0.9
+FLAGS = (
+    # Without this scheduler, no all-reduce overlaps the backward pass.
+    "--xla_gpu_enable_latency_hiding_scheduler=true",
+    # Ranks would share the tuning of each graph, and wait a day for a rank that does not compile it.
+    "--xla_gpu_shard_autotuning=false",
+)
 # In the order in which they depend on one another. torch's wheel brings them all.
 _LIBRARIES = (
     "cudart",
@@ -52,8 +58,7 @@ def load_nvidia_libraries() -> None:
 
 def xla_flags() -> str:
     """XLA_FLAGS for a GPU. The last of two flags wins, so the user's go last."""
-    # Without this scheduler, no all-reduce overlaps the backward pass.
-    flags = ["--xla_gpu_enable_latency_hiding_scheduler=true"]
+    flags = list(FLAGS)
     if nvcc := _in_package("nvidia", "cuda_nvcc"):
         flags.append(f"--xla_gpu_cuda_data_dir={nvcc}")
     return " ".join([*flags, os.environ.get("XLA_FLAGS", "")]).strip()

@@ -63,6 +63,12 @@ def matmul_precision() -> str:
     return _xla._xla_get_mat_mul_precision()
 
 
+def product_at_default_precision(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Of matrices, or batches of them, whatever `matmul_precision` says."""
+    batch = list(range(left.dim() - 2))
+    return bare(_xla._xla_dot_general(left, right, (([left.dim() - 1], [left.dim() - 2]), (batch, batch))))
+
+
 def upload(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Copy CPU tensors to the device now. Each gets a buffer of its own, and no graph runs."""
     if any(tensor.is_meta for tensor in tensors):

@@ -5,6 +5,7 @@ that run one program agree on layouts anyway, and a flat array has only one.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,11 +14,13 @@ import torch_xla
 import torch_xla.core.xla_builder as xb
 import torch_xla.core.xla_op_registry as registry
 
+from ddpx.xla import hlo_proto
+
 Groups = list[list[int]]
 
 _xla = torch_xla._XLAC
 # Taken now: `xm_routing` later replaces these bindings with calls that lead back here.
-_all_reduce, _all_gather = _xla._xla_all_reduce, _xla._xla_all_gather
+_all_gather = _xla._xla_all_gather
 _reduce_scatter, _all_to_all = _xla._xla_reduce_scatter, _xla._xla_all_to_all
 REDUCTIONS = {"sum": "sum", "product": "mul", "min": "min", "max": "max"}
 _TYPES = {
@@ -26,7 +29,10 @@ _TYPES = {
     torch.float16: "f16",
     torch.int32: "s32",
     torch.int16: "s16",
+    torch.int64: "s64",
 }
+# Some lowerings leave a wider type in the graph than torch believes.
+_cast = registry.register("ddpx_cast", lambda value, target: value.cast(target))
 
 
 @contextlib.contextmanager
@@ -40,9 +46,15 @@ def _fresh_token() -> Iterator[Any]:
         _xla._set_all_reduce_token(device, None)
 
 
-def all_reduce(tensor: torch.Tensor, op: str, groups: Groups) -> torch.Tensor:
-    with _fresh_token():
-        return _all_reduce(REDUCTIONS[op], tensor, 1.0, groups, False)
+@functools.cache
+def _all_reduce(dtype: str, length: int, op: str, groups: tuple[tuple[int, ...], ...]) -> Any:
+    return xb.computation_from_module_proto("all_reduce", hlo_proto.all_reduce(dtype, length, op, groups))
+
+
+def all_reduce(flat: torch.Tensor, op: str, groups: Groups) -> torch.Tensor:
+    dtype = _TYPES[flat.dtype]
+    computation = _all_reduce(dtype, len(flat), op, tuple(map(tuple, groups)))
+    return _xla._xla_user_computation("xla::ddpx_all_reduce", [_cast(flat, target=dtype)], computation)[0]
 
 
 def all_gather(tensor: torch.Tensor, groups: Groups) -> torch.Tensor:
@@ -63,7 +75,6 @@ def all_to_all(tensor: torch.Tensor, groups: Groups) -> torch.Tensor:
 
 
 def _build_bitcast(value: xb.Op, source: str, target: str) -> xb.Op:
-    # Some lowerings leave a wider type in the graph than torch believes.
     return value.cast(source).bitcast(target)
 
 

@@ -18,7 +18,7 @@ def prepare() -> None:
     if importlib.util.find_spec("torch_xla") is not None:
         load_libpython()
         if hardware.tpu_chips() == 0:
-            no_metadata_query.keep()
+            when_imported("torch_xla._internal.tpu", no_metadata_query.keep)
         if hardware.tpu_chips() == hardware.gpus() == 0:
             heap.one_arena.keep()
         when_imported("torch", bfloat16_regions_for_cuda.keep)
@@ -35,18 +35,17 @@ def load_libpython() -> None:
 
 
 @patch(
-    "TPU variables on a host with no TPU",
+    "torch_xla's TPU type, on a host with no TPU",
     Span.PROCESS,
     "With torch_xla installed, every `Trainer()` would ask a cloud metadata server, with no timeout",
 )
 def no_metadata_query(changes: Changes) -> None:
-    changes.environ(
-        TPU_SKIP_MDS_QUERY="1",
-        # Without a type to parse, torch_xla raises a TypeError instead.
-        TPU_ACCELERATOR_TYPE=os.environ.get("TPU_ACCELERATOR_TYPE") or "v4-8",
-        # torch_xla would choose the same on import, with a warning.
-        PJRT_DEVICE=os.environ.get("PJRT_DEVICE", "CPU"),
-    )
+    """Not by torch_xla's variables: a job that this host submits to real TPUs would inherit those."""
+    any_type = {"ACCELERATOR_TYPE": "v4-8", "WORKER_ID": "0"}
+    tpu = sys.modules["torch_xla._internal.tpu"]
+    changes.wrap(tpu, "get_tpu_env", lambda ask: lambda: ask() if hardware.tpu_chips() else any_type)
+    # torch_xla is about to choose the same, with a warning.
+    changes.environ(PJRT_DEVICE=os.environ.get("PJRT_DEVICE", "CPU"))
 
 
 @patch(

@@ -1,42 +1,74 @@
-"""Change an entry in the table of functions through which a PJRT plugin is called."""
+"""Call, and replace, entries in the table of functions through which a PJRT plugin is used."""
 
 import ctypes
+import enum
 from collections.abc import Callable
 from typing import Any
 
-# Positions in `PJRT_Api`, in pointers. The table only ever grows at its end.
-_PLATFORM_NAME = 17
 # Each takes a pointer to its arguments, and returns an error or null.
 Function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
+# Every entry's arguments start with their own size and a pointer to extensions.
+_HEADER_WORDS = 2
+_WORD = ctypes.sizeof(ctypes.c_size_t)
 _installed: list[Any] = []
 
 
-class _PlatformNameArguments(ctypes.Structure):
-    _fields_ = (
-        ("struct_size", ctypes.c_size_t),
-        ("extension_start", ctypes.c_void_p),
-        ("client", ctypes.c_void_p),
-        ("name", ctypes.c_char_p),
-        ("name_size", ctypes.c_size_t),
-    )
+class Entry(enum.IntEnum):
+    """Positions in `PJRT_Api`, in pointers. The table only ever grows at its end."""
+
+    DESTROY_ERROR = 5
+    ERROR_MESSAGE = 6
+    CREATE_CLIENT = 15
+    PLATFORM_NAME = 17
+    PLATFORM_VERSION = 19
+    DEVICES = 20
+    COMPILE = 25
+    DEVICE_KIND = 31
+    DEVICE_TEXT = 33
+    DEVICE_DESCRIPTION = 34
+    DESTROY_EXECUTABLE = 45
+    SERIALIZE = 54
+    GET_EXECUTABLE = 56
+    EXECUTE = 60
+    DESERIALIZE_AND_LOAD = 61
 
 
-def replace(library: str, position: int, function: Callable[[int], int | None]) -> Any:
-    """Put `function` at `position` for the life of the process, and return what was there."""
+def _table(library: str) -> Any:
     get_table = ctypes.CDLL(library).GetPjrtApi
     get_table.restype = ctypes.POINTER(ctypes.c_void_p)
-    table = get_table()
-    original = Function(table[position])
+    return get_table()
+
+
+def fields(address: int, count: int) -> Any:
+    """The first fields of the arguments at `address`, as words that can be read and written."""
+    return (ctypes.c_size_t * count).from_address(address + _HEADER_WORDS * _WORD)
+
+
+def call(library: str, entry: Entry, *given: int, results: int = 0) -> list[int]:
+    """Return the fields that follow those `given`, or raise the plugin's error."""
+    count = _HEADER_WORDS + len(given) + results
+    words = (ctypes.c_size_t * count)(count * _WORD, 0, *given)
+    error = Function(_table(library)[entry])(ctypes.addressof(words))
+    if error and entry not in (Entry.ERROR_MESSAGE, Entry.DESTROY_ERROR):  # Those two return nothing.
+        message = ctypes.string_at(*call(library, Entry.ERROR_MESSAGE, error, results=2))
+        call(library, Entry.DESTROY_ERROR, error)
+        raise RuntimeError(message.decode(errors="replace"))
+    return words[count - results :]
+
+
+def replace(library: str, entry: Entry, function: Callable[[int], int | None]) -> Any:
+    """Put `function` in the entry's place for the life of the process, and return what was there."""
+    table = _table(library)
+    original = Function(table[entry])
     _installed.append(Function(function))
-    table[position] = ctypes.cast(_installed[-1], ctypes.c_void_p).value
+    table[entry] = ctypes.cast(_installed[-1], ctypes.c_void_p).value
     return original
 
 
 def rename_platform(library: str, name: str) -> None:
-    encoded = name.encode()
+    text = ctypes.create_string_buffer(name.encode())
 
     def platform_name(address: int) -> None:
-        arguments = _PlatformNameArguments.from_address(address)
-        arguments.name, arguments.name_size = encoded, len(encoded)
+        fields(address, 3)[1:] = ctypes.addressof(text), len(text.value)
 
-    replace(library, _PLATFORM_NAME, platform_name)
+    replace(library, Entry.PLATFORM_NAME, platform_name)

@@ -7,6 +7,7 @@ reports a failed collective as its own error, and can crash on what the failed g
 
 import functools
 import numbers
+import signal
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -17,11 +18,15 @@ import torch_xla
 
 from ddpx import trace
 from ddpx.errors import DDPXError
+from ddpx.host import processes
 from ddpx.host.frames import users_line
 from ddpx.nested import map_tensors
 from ddpx.patches import Changes
 from ddpx.xla import bad_values, lazy
+from ddpx.xla.caching import compile_cache
 from ddpx.xla.overrides import Override, operator_named
+
+_RAISING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGHUP, signal.SIGUSR1)
 
 
 @dataclass
@@ -77,7 +82,7 @@ class DeviceAccess:
     checks: list[tuple[Callable[..., None], tuple[Any, ...]]] = field(default_factory=list)
     # `torch_xla.compile` launches in a `finally`, so even the half of a step that raised.
     skip_next_launch: bool = False
-    # True of the stand-in plugin. Even a read of a plain copy launches a graph, and holds the GIL meanwhile.
+    # Where a plugin calls back. Even a read of a plain copy launches a graph, and holds the GIL meanwhile.
     launches_need_python: bool = False
     # Called before each read with its tensors, and before each launch with none. A plan takes the graph here.
     intercept: Callable[[Sequence[torch.Tensor]], None] | None = None
@@ -108,6 +113,14 @@ def _guarded(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         access.blocked_since = outer
 
 
+def _may_compile(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The cache is Python that C calls, where a signal's handler must not raise."""
+    if compile_cache.current is None:
+        return _guarded(call, *args, **kwargs)
+    with processes.interrupts_deferred(_RAISING_SIGNALS):
+        return _guarded(call, *args, **kwargs)
+
+
 def _read(tensors: Sequence[torch.Tensor], call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     access.reads += 1
     is_pending = any(lazy.pending(tensors))
@@ -119,7 +132,7 @@ def _read(tensors: Sequence[torch.Tensor], call: Callable[..., Any], *args: Any,
         with trace.tracing(None):  # This cut is noted already.
             lazy.launch_pending()
     elif is_pending or access.launches_need_python:
-        _guarded(_launch_only, [*tensors, *bad_values.unlaunched()], [], False, False)
+        _may_compile(_launch_only, [*tensors, *bad_values.unlaunched()], [], False, False)
     # The read itself holds the GIL, which a graph in flight may need.
     lazy.wait_for_device()
     check_values()
@@ -224,7 +237,7 @@ def _watch_launch(original: Callable[..., Any]) -> Callable[..., Any]:
             step.note_read(cuts_graph=True)
         if access.intercept:
             access.intercept(())
-        return _guarded(original, *args, **kwargs)
+        return _may_compile(original, *args, **kwargs)
 
     return launch
 
@@ -244,6 +257,7 @@ def guard_bindings(changes: Changes) -> None:
         changes.wrap(bindings, name, _watch_read)
     for name in ("_xla_step_marker", "_xla_sync_live_tensors"):
         changes.wrap(bindings, name, _watch_launch)
-    for name in ("_xla_wait_device_ops", "_xla_warm_up_cache", "_run_cached_graph"):
+    for name in ("_xla_wait_device_ops", "_run_cached_graph"):
         changes.wrap(bindings, name, lambda original: functools.partial(_guarded, original))
+    changes.wrap(bindings, "_xla_warm_up_cache", lambda original: functools.partial(_may_compile, original))
     changes.wrap(bindings, "_clear_pending_irs", _watch_discard)

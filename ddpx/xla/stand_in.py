@@ -12,7 +12,7 @@ from pathlib import Path
 from ddpx.xla import pjrt_table
 
 _PACKAGE = "xla_plugins.xla_cpu_pjrt"
-_EXECUTE, _OPTIONS_OFFSET, _NEWER_OPTIONS_SIZE = 60, 24, 112
+_OPTIONS_OFFSET, _NEWER_OPTIONS_SIZE = 24, 112
 CLIENT_OPTIONS = {"cpu_device_count": 1}
 
 
@@ -41,7 +41,7 @@ def library() -> str:
         finally:
             options.value = short
 
-    original = pjrt_table.replace(path, _EXECUTE, execute)
+    original = pjrt_table.replace(path, pjrt_table.Entry.EXECUTE, execute)
     return path
 
 

@@ -176,8 +176,9 @@ assert not lazy.is_started()
 # The stub does catch the request that ddpx prevents.
 print("reached the control")
 import os
+assert not [name for name in os.environ if name.startswith("TPU_")], "a job on real TPUs would inherit these"
 from torch_xla._internal import tpu
-del os.environ["TPU_SKIP_MDS_QUERY"]
+ddpx.xla.on_import.no_metadata_query.undo()
 tpu.version()
 """
 

@@ -2,10 +2,8 @@
 
 import importlib
 
-import torch.distributed as dist
-
+from ddpx.collectives.job import Job
 from ddpx.errors import DDPXError
-from ddpx.membership.identity import Placement
 from ddpx.xla.devices.base import Device
 
 _started: Device | None = None
@@ -16,12 +14,11 @@ def describe(kind: str) -> Device:
     return getattr(importlib.import_module(f"{__name__}.{kind}"), kind.capitalize())()
 
 
-def start(device: Device, placement: Placement, store: dist.Store) -> Device:
+def start(device: Device, job: Job) -> Device:
     """Return the device that runs, which may have started earlier."""
     global _started
     if _started is None:
-        device.agree(placement, store)
-        device.start(placement)
+        device.start(job)
         _started = device
     elif _started.kind != device.kind:
         raise DDPXError(

@@ -3,33 +3,38 @@
 from abc import abstractmethod
 
 from ddpx.collectives.group import Group
+from ddpx.collectives.job import Job
 from ddpx.errors import DDPXError
-from ddpx.membership.identity import Placement
 from ddpx.xla import lazy, native_ops
+from ddpx.xla.caching import plugin_entry
 from ddpx.xla.devices.base import Device
 
 
 class Accelerator(Device):
     has_collectives = True
     queues_steps = True
-    loads_compile_cache = True
+    caches_by_default = True
 
     @abstractmethod
-    def start_client(self, placement: Placement) -> None: ...
+    def plugin(self) -> str:
+        """The path of its PJRT plugin."""
+
+    @abstractmethod
+    def start_client(self, job: Job) -> None: ...
 
     @abstractmethod
     def hint(self) -> str:
         """The likeliest reason why the client did not start."""
 
-    def start(self, placement: Placement) -> None:
-        name = self.kind.upper()
+    def start(self, job: Job) -> None:
+        name, placement = self.kind.upper(), job.placement
         if lazy.is_started():
             raise DDPXError(
                 f"XLA has already started in this process, so ddpx cannot give it a {name} of its own. "
                 "Make no XLA tensor before ddpx.init(), or before the Trainer runs."
             )
         try:
-            self.start_client(placement)
+            self.start_client(job)
             own, in_job = native_ops.device_counts()
         except DDPXError:
             raise
@@ -43,6 +48,9 @@ class Accelerator(Device):
                 f"one in each of {placement.world_size} processes."
             )
         lazy.follow_matmul_precision()
+
+    def route_compiles(self) -> None:
+        plugin_entry.route(self.plugin())
 
     def replica_ids(self, everyone: Group) -> list[int]:
         return everyone.gather_objects(native_ops.replica_id(), "joining the job")

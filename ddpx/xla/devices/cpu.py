@@ -4,10 +4,11 @@ import os
 
 import torch_xla.runtime as xr
 
+from ddpx.collectives.job import Job
 from ddpx.host import hardware, heap, threads
-from ddpx.membership.identity import Placement
 from ddpx.patches import Changes, Span, patch
 from ddpx.xla import lazy
+from ddpx.xla.caching import cpu_entry
 from ddpx.xla.cpu_kernels import team
 from ddpx.xla.devices.base import Device
 
@@ -40,12 +41,14 @@ class Cpu(Device):
     has_collectives = False
     has_host_kernels = True
     queues_steps = False
-    loads_compile_cache = False
 
-    def start(self, placement: Placement) -> None:
+    def start(self, job: Job) -> None:
         xr.set_device_type("CPU")
         if not lazy.is_started():
-            client_settings.keep(threads.share(placement.local_world_size))
+            client_settings.keep(threads.share(job.placement.local_world_size))
+
+    def route_compiles(self) -> None:
+        cpu_entry.route()
 
     def before_step(self) -> None:
         team.make_way()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch_xla.runtime as xr
 from torch_xla._internal import pjrt, tpu
 
+from ddpx.collectives.job import Job
 from ddpx.errors import DDPXError
 from ddpx.host import hardware
 from ddpx.membership.identity import Placement
@@ -15,6 +16,14 @@ from ddpx.xla.devices.accelerator import Accelerator
 
 # Each host's launcher picks a free port of its own, so a pod needs one that all know.
 _POD_PORT = "29570"
+# What describes one process, each with the variable that says the same of its host.
+_OF_A_PROCESS = {
+    "CLOUD_TPU_TASK_ID": "TPU_WORKER_ID",
+    "TPU_PROCESS_BOUNDS": "TPU_HOST_BOUNDS",
+    "TPU_CHIPS_PER_PROCESS_BOUNDS": "TPU_CHIPS_PER_HOST_BOUNDS",
+    "TPU_PROCESS_ADDRESSES": None,
+    "TPU_PROCESS_PORT": None,
+}
 
 
 @dataclass(frozen=True)
@@ -30,9 +39,27 @@ class Pod:
         return int(text)
 
 
+def _drop_presets() -> None:
+    """Kaggle and others describe one process that drives the host, and torch_xla keeps what it finds set."""
+    for name, of_the_host in _OF_A_PROCESS.items():
+        if (value := os.environ.pop(name, None)) and of_the_host:
+            os.environ.setdefault(of_the_host, value)
+
+
+def _choose_chip(placement: Placement) -> None:
+    listed = [chip.strip() for chip in os.environ.pop("TPU_VISIBLE_CHIPS", "").split(",") if chip.strip()]
+    if len(listed) >= placement.local_world_size:
+        os.environ["TPU_VISIBLE_CHIPS"] = listed[placement.local_rank]
+    elif len(listed) > 1:
+        raise DDPXError(
+            f"TPU_VISIBLE_CHIPS={','.join(listed)} has too few chips for {placement.local_world_size} ranks."
+        )
+
+
 @functools.cache
 def pod() -> Pod:
     """This slice's hosts. Cached: once the topology is set up, torch_xla mixes up process and host ids."""
+    _drop_presets()
     try:
         addresses = tuple(tpu.get_worker_ips())
         return Pod(addresses, tpu.worker_id() if len(addresses) > 1 else 0)
@@ -72,9 +99,15 @@ class Tpu(Accelerator):
             port=pod().port,
         )
 
-    def start_client(self, placement: Placement) -> None:
+    def plugin(self) -> str:
+        return tpu.TpuPlugin().library_path()
+
+    def start_client(self, job: Job) -> None:
+        placement = job.placement
         xr.set_device_type("TPU")
         is_alone, local = placement.world_size == 1, (placement.local_rank, placement.local_world_size)
+        _drop_presets()
+        _choose_chip(placement)
         # torch_xla's initializers take both these steps too, but may abort where these raise.
         try:
             tpu.configure_one_chip_topology() if is_alone else tpu.configure_topology(*local)

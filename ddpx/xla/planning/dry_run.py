@@ -37,6 +37,11 @@ class DryRun:
                     ones = torch.ones(tensor.shape, dtype=tensor.dtype, device="cpu")
                     _xla._replace_xla_tensor(tensor, lazy.upload([ones])[0])
 
+    def on_graph(
+        self, outputs: list[torch.Tensor], inputs: list[torch.Tensor], feeds: list[tuple[int, int]]
+    ) -> None:
+        """Called while the graph is still pending. `feeds` pairs each output with the input that it replaces."""
+
     def _take(self, read: Sequence[torch.Tensor]) -> None:
         live = live_tensors()
         live += [gradient for _, gradient in gradients_of(live)]
@@ -49,12 +54,14 @@ class DryRun:
             return
         # And an input is donated if an output has taken its place in the tensor that held it.
         holders, inputs = _xla._get_tensors_xla_device_data_node(outputs, [])
-        replaced = {_alias_id(tensor) for tensor in outputs}
+        replacing = {_alias_id(tensor): index for index, tensor in enumerate(outputs)}
+        feeds = [(replacing[holder], index) for index, holder in enumerate(holders) if holder in replacing]
+        self.on_graph(outputs, inputs, feeds)
         resting = [tensor for tensor, is_pending in zip(tensors, pending, strict=True) if not is_pending]
         sizes = dict(zip(lazy.buffer_handles(resting), (tensor.nbytes for tensor in resting), strict=True))
         graph = Graph(
             hlo=_xla._get_xla_tensors_hlo_proto(outputs),
-            donated=tuple(index for index, holder in enumerate(holders) if holder in replaced),
+            donated=tuple(index for _, index in feeds),
             idle_bytes=sum(sizes[handle] for handle in sizes.keys() - set(lazy.buffer_handles(inputs))),
             repeats=self.repeats,
         )

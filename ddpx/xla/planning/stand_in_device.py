@@ -1,6 +1,6 @@
 """The device of a plan."""
 
-from ddpx.membership.identity import Placement
+from ddpx.collectives.job import Job
 from ddpx.xla import lazy, stand_in
 from ddpx.xla.devices.cpu import Cpu
 
@@ -14,8 +14,11 @@ class StandInDevice(Cpu):
     def __init__(self, platform: str) -> None:
         self._platform = platform
 
-    def start(self, placement: Placement) -> None:
-        super().start(placement)
+    def start(self, job: Job) -> None:
+        super().start(job)
         if self._platform == "tpu":  # torch_xla lowers alike for every other platform.
             stand_in.choose("tpu")
         lazy.follow_matmul_precision()
+
+    def route_compiles(self) -> None:
+        """It compiles no step."""

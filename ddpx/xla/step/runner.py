@@ -34,6 +34,7 @@ from ddpx.xla.step.explain import Traced, compile_clock, describe_read, describe
 from ddpx.xla.step.inventory import Inventory, gradients_of
 from ddpx.xla.step.launch import Launch
 from ddpx.xla.step.moving_slices import MovingSlices
+from ddpx.xla.step.pace import Pace
 from ddpx.xla.step.public_values import public_values
 from ddpx.xla.step.recording import Recording
 from ddpx.xla.step.replay import Kind, Recordings, Variant
@@ -56,6 +57,7 @@ class StepRunner(Step):
     _dumped: set[bytes] = field(default_factory=set)
     _log: CallLog = field(default_factory=CallLog)
     _slices: MovingSlices = field(default_factory=MovingSlices)
+    _pace: Pace = field(default_factory=Pace)
     _traces_in_a_row: int = 0
     _calls: int = 0
 
@@ -218,9 +220,11 @@ class StepRunner(Step):
         return result, step.checks
 
     def _wait_for_room(self) -> None:
-        if not self.device.queues_steps:
+        if not self.device.queues_steps or self._pace.must_wait():
             with self._timed("device_wait"):
                 lazy.wait_for_device()
+            if self.device.queues_steps:
+                self._pace.caught_up()
             reads.access.raise_if_failed()
 
     def _explain(

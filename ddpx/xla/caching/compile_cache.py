@@ -1,0 +1,141 @@
+"""The folder of executables. Any fault in it costs a compile, and nothing else."""
+
+import collections
+import contextlib
+import functools
+import hashlib
+import os
+import re
+import stat
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from ddpx import storage
+from ddpx.errors import DDPXError
+from ddpx.log import log
+
+MOST_BYTES = 10 * 2**30
+_FORMAT = b"ddpx executable 1\n"
+_ENTRY = re.compile(r"[0-9a-f]{64}")
+_ABANDONED_SECONDS = 3600
+_FLAGS = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "TPU_MEGACORE", "NVIDIA_TF32_OVERRIDE")
+# A GPU's executable names algorithms of cuBLAS and cuDNN, and holds what ptxas made.
+_COMPILERS = ("torch_xla", "libtpu", "jax-cuda12-pjrt", "nvidia-cublas-cu12", "nvidia-cudnn-cu12", "nvidia-cuda-nvcc-cu12")
+
+counts: collections.Counter[str] = collections.Counter()
+
+
+@functools.cache
+def _software() -> bytes:
+    versions = [(name, each.version) for name in _COMPILERS for each in metadata.distributions(name=name)]
+    return repr(versions).encode()
+
+
+def _digest(parts: Sequence[bytes]) -> bytes:
+    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).digest()
+
+
+@dataclass
+class Cache:
+    folder: storage.Place
+    _has_warned: bool = False
+
+    def read(self, key: bytes) -> bytes | None:
+        entry = self.folder / key.hex()
+        try:
+            stored = entry.read_bytes()
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            return self.warn(f"Cannot read the compile cache {self.folder}: {error}")
+        executable = stored[len(_FORMAT) + len(key) :]
+        if not stored.startswith(_FORMAT + _digest([key, executable])):
+            return None
+        if isinstance(entry, Path):
+            with contextlib.suppress(OSError):
+                entry.touch()  # What was used last is dropped last.
+        return executable
+
+    def write(self, key: bytes, executable: bytes) -> None:
+        if len(executable) < MOST_BYTES and os.environ.get("XLA_PERSISTENT_CACHE_READ_ONLY", "0") == "0":
+            storage.write(self.folder / key.hex(), _FORMAT + _digest([key, executable]) + executable)
+            self._trim()
+
+    def warn(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(f"{message}. Training goes on, and compiles what it must.")
+
+    def _trim(self) -> None:
+        total = 0
+        for name, status in sorted(storage.listing(self.folder).items(), key=lambda item: -item[1].st_mtime):
+            is_abandoned = name.endswith(".partial") and time.time() - status.st_mtime > _ABANDONED_SECONDS
+            total += status.st_size if _ENTRY.fullmatch(name) else 0
+            if is_abandoned or (_ENTRY.fullmatch(name) and total > MOST_BYTES):
+                (self.folder / name).unlink(missing_ok=True)
+
+
+current: Cache | None = None
+
+
+def _private_folder(parent: Path) -> Path:
+    """An executable is code, so no other user may be able to put one there."""
+    parent.mkdir(0o700, parents=True, exist_ok=True)
+    (folder := parent / f"executables-{os.getuid()}").mkdir(0o700, exist_ok=True)
+    status = folder.lstat()
+    if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode):
+        raise PermissionError(f"{folder} is a link, or belongs to another user")
+    if status.st_mode & 0o077:
+        folder.chmod(0o700)
+    return folder
+
+
+def chosen(given: str | os.PathLike[str] | None, by_default: bool) -> Cache | None:
+    """A place that the user names must work. The default one is passed over if it does not."""
+    if of_torch_xla := os.environ.pop("XLA_PERSISTENT_CACHE_PATH", None):
+        os.environ.setdefault("DDPX_CACHE_DIR", of_torch_xla)
+    given = given or os.environ.get("DDPX_CACHE_DIR")
+    if not given and not by_default:
+        return None
+    place = storage.at(given or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ddpx"))
+    try:
+        if isinstance(place, Path):
+            return Cache(_private_folder(place.absolute()))
+        storage.children(place / "executables")
+        return Cache(place / "executables")
+    except OSError as error:
+        if given:
+            raise DDPXError(f"cache_dir={given} cannot hold the compile cache: {error}.") from error
+        log.warning(f"Compiled graphs are not kept for later runs: {error}. Set cache_dir to keep them.")
+        return None
+
+
+def load_or_compile(
+    describe: Callable[[], Sequence[bytes]],
+    load: Callable[[bytes], None],
+    compile: Callable[[], bool],
+    serialize: Callable[[], bytes],
+) -> None:
+    """`describe` gives the program, its options and the devices. `compile` says whether it succeeded.
+
+    This runs inside a call from C, which no exception may reach.
+    """
+    cache, key = current, None
+    if cache is not None:
+        try:
+            flags = [os.environ.get(name, "").encode() for name in _FLAGS]
+            key = _digest([*describe(), *flags, _software()])
+            if (executable := cache.read(key)) is not None:
+                load(executable)
+                counts["hits"] += 1
+                return
+        except Exception as error:
+            cache.warn(f"A compiled graph in {cache.folder} did not load: {error}")
+    if compile() and cache is not None and key is not None:
+        try:
+            cache.write(key, serialize())
+        except Exception as error:
+            cache.warn(f"Cannot keep a compiled graph in {cache.folder}: {error}")
