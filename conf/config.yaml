@@ -8,11 +8,18 @@ defaults:
   - device: auto
   - logger: csv
   - recipe: digits
+  - debug: null
   - override hydra/job_logging: none
 
 format_version: 1
 seed: 0
+run_dir: null
+storage_options: {}
 resume: null
+init_from: null
+freeze: []
+keep_best: true
+peak_flops: null
 checkpoint_every_n_steps: null
 lr_batch_size: null
 pure_steps: false
@@ -41,7 +48,7 @@ trainer:
 
 hydra:
   run:
-    dir: outputs/${run_name:}
+    dir: ${local_folder:${run_dir}}
   sweep:
     dir: multirun/${run_name:}
   callbacks:

@@ -21,7 +21,18 @@ from ddpx.patches import Changes
 Row = tuple[str, str, str]
 _CPU_REPLICAS = 2
 # Of the variables that a bug report shows. None holds a secret.
-_SETTINGS = ("TPU_", "CLOUD_TPU_", "PJRT_", "XLA_", "LIBTPU_", "NCCL_", "GLOO_", "CUDA_VISIBLE", "DDPX_POD", "SLURM_STEP_")
+_SETTINGS = (
+    "TPU_",
+    "CLOUD_TPU_",
+    "PJRT_",
+    "XLA_",
+    "LIBTPU_",
+    "NCCL_",
+    "GLOO_",
+    "CUDA_VISIBLE",
+    "DDPX_POD",
+    "SLURM_STEP_",
+)
 # These speak one version of the PJRT interface, and ddpx relies on their private parts.
 _PINNED = {
     "cpu": {"torch": "2.9.0", "torch_xla": "2.9.0", "lightning": "2.6"},

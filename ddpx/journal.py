@@ -19,6 +19,8 @@ class Journal:
     cuts: list[str] = field(default_factory=list)
     # For each step that has not been replayed yet, why.
     not_replayed: dict[str, str] = field(default_factory=dict)
+    # For each step and phase, the FLOPs of its first graph. None until someone wants them counted.
+    flops: dict[tuple[str, str], float] | None = None
     _said: set[str] = field(default_factory=set)
 
     def say_once(self, message: str, key: str | None = None) -> None:

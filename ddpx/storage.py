@@ -1,20 +1,20 @@
 """Places for files: a `pathlib.Path` on a disk, or a `Remote` at an fsspec URL, with the same methods.
 
 An object store shows a file only once it is whole, so a write goes straight to its target. Nothing here uses
-fsspec's `mv`, `cp`, `rm` or `exists`: the first three take `[...]` for a pattern, and the last takes any error
-for a missing file.
+fsspec's `mv`, `cp` or `rm`, which take `[...]` for a pattern, nor `exists`, which takes any error for "no".
 """
 
 import contextlib
 import io
 import itertools
+import json
 import os
 import posixpath
 import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
@@ -36,7 +36,9 @@ class Status(NamedTuple):
 
 def _status(found: Mapping[str, Any]) -> Status:
     """Each client has its own name and type for the time."""
-    moment = next((found[key] for key in ("LastModified", "mtime", "last_modified", "created") if key in found), 0)
+    moment = next(
+        (found[key] for key in ("LastModified", "mtime", "last_modified", "created") if key in found), 0
+    )
     return Status(found["size"], moment.timestamp() if hasattr(moment, "timestamp") else float(moment or 0))
 
 
@@ -194,10 +196,29 @@ def at(location: Any, storage_options: Mapping[str, Any] | None = None) -> Place
         filesystem, key = fsspec.core.url_to_fs(text, **(storage_options or {}))
     except ImportError as error:
         cure = f"In the ddpx checkout run `pip install '.[{_EXTRAS.get(protocol)}]'`."
-        raise DDPXError(f"{text} needs a client for {protocol}. {cure if protocol in _EXTRAS else error}") from error
+        raise DDPXError(
+            f"{text} needs a client for {protocol}. {cure if protocol in _EXTRAS else error}"
+        ) from error
     except (ValueError, TypeError) as error:
         raise DDPXError(f"Cannot open {text}: {error}.") from error
     return Remote(filesystem, key.rstrip("/"), text.rstrip("/"))
+
+
+def configure(locations: Iterable[Any], storage_options: Mapping[str, Any]) -> None:
+    """Make these fsspec's defaults for the URLs' store, so that libraries and child processes have them."""
+    if not storage_options:
+        return
+    protocols = {str(each).partition("://")[0] for each in locations if is_url(each)} - {"hf", "sqlite"}
+    if len(protocols := protocols - {"http", "https"} or protocols) != 1:
+        raise DDPXError(
+            f"storage_options needs URLs of one kind, and has {' and '.join(sorted(protocols)) or 'none'}. "
+            "For several kinds, set fsspec's FSSPEC_S3, FSSPEC_GS and so on, each to its options in JSON."
+        )
+    import fsspec.config
+
+    options = fsspec.config.conf.setdefault(protocol := protocols.pop(), {})
+    options.update(storage_options)
+    os.environ[f"FSSPEC_{protocol.upper()}"] = json.dumps(options)
 
 
 def children(folder: Place) -> list[Place]:

@@ -4,34 +4,20 @@ import signal
 import sys
 
 import hydra
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.utils import env_override
-from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
-from ddpx.cli import command, compose, placement, sources
+from ddpx.cli import arguments, command, compose, placement, sources
 from ddpx.cli.supervise import Stopped
 from ddpx.cli.sweep import SweepStart
 from ddpx.errors import DDPXError
 
 
-def _quoted(argument: str) -> str:
-    """Quote a value that Hydra's grammar would refuse, such as a path with accents or brackets."""
-    key, equals, value = argument.partition("=")
-    if argument.startswith("-") or not equals or ("/" not in value and value.isascii()):
-        return argument
-    try:
-        OverridesParser.create().parse_override(argument)
-    except HydraException:
-        return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
-    return argument
-
-
 def main() -> int:
-    sys.argv[1:] = map(_quoted, sys.argv[1:])
+    sys.argv[1:] = map(arguments.as_override, sys.argv[1:])
     sources.register()
     OmegaConf.register_new_resolver("run_name", placement.run_name, use_cache=True, replace=True)
+    OmegaConf.register_new_resolver("local_folder", placement.local_folder, use_cache=True, replace=True)
     run = hydra.main(config_path=f"pkg://{compose.MODULE}", config_name="config", version_base="1.3")(
         command.run
     )

@@ -23,13 +23,17 @@ def load_pretrained(auto_class: str, name: str, **options: Any) -> Any:
     transformers.logging.disable_progress_bar()
     try:
         return getattr(transformers, auto_class).from_pretrained(name, **options)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RuntimeError) as error:
         raise DDPXError(f"{auto_class} cannot load {name!r}: {str(error).splitlines()[0]}") from error
 
 
 def pretrained(*, name: str, spec: int) -> nn.Module:
     # Weights saved in half precision would otherwise train in it, whatever trainer.precision says.
-    model = load_pretrained("AutoModelForCausalLM", name, dtype=torch.float32)
+    model, found = load_pretrained(
+        "AutoModelForCausalLM", name, dtype=torch.float32, output_loading_info=True
+    )
+    if missing := sorted(found["missing_keys"]):  # transformers would give them random values.
+        raise DDPXError(f"The weights of {name} lack {', '.join(missing)}.")
     positions = getattr(model.config, "max_position_embeddings", None)
     if positions and spec > positions:
         raise DDPXError(f"data.sequence_length={spec} is more than the {positions} positions of {name}.")
@@ -65,6 +69,9 @@ class CausalLM(Task):
 
     def validation_step(self, batch: Tensor, batch_idx: int) -> None:
         self.log_mean("val/loss", self(batch), len(batch))
+
+    def predict_step(self, batch: Tensor, batch_idx: int) -> dict[str, Tensor]:
+        return {"loss": torch.stack([self(sequence[None]) for sequence in batch])}
 
     def on_validation_epoch_end(self) -> None:
         # The exponential of the mean over all replicas, which a mean of perplexities is not.

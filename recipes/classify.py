@@ -30,11 +30,13 @@ class Classify(Task):
     ) -> None:
         super().__init__(model, optimizer, scheduler)
         self.label_smoothing = label_smoothing
-        self.register_buffer("mean", 255 * torch.tensor(spec.mean).view(-1, 1, 1))
-        self.register_buffer("std", 255 * torch.tensor(spec.std).view(-1, 1, 1))
+        mean, std = getattr(model, "normalization", (spec.mean, spec.std))  # A pretrained model has its own.
+        self.register_buffer("mean", 255 * torch.tensor(mean).view(-1, 1, 1))
+        self.register_buffer("std", 255 * torch.tensor(std).view(-1, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.model((images.to(self.mean.dtype) - self.mean) / self.std).float()
+        output = self.model((images.to(self.mean.dtype) - self.mean) / self.std)
+        return (output if isinstance(output, Tensor) else output.logits).float()
 
     def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
         images, labels = batch
@@ -47,6 +49,10 @@ class Classify(Task):
 
     def test_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
         self._evaluate("test", *batch)
+
+    def predict_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> dict[str, Tensor]:
+        probability, prediction = self(batch[0]).softmax(1).max(1)
+        return {"prediction": prediction, "probability": probability, "label": batch[1]}
 
     def _evaluate(self, split: str, images: Tensor, labels: Tensor) -> None:
         logits, samples = self(images), len(labels)

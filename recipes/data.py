@@ -1,7 +1,7 @@
 """The base of the shipped data modules: loaders whose order and augmentation survive a resume."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from ddpx.errors import DDPXError
+
+IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +79,10 @@ class _Draws(Iterator[Draw]):
             self._position = state["dealt"] // self._sampler.num_replicas
 
 
+def run_seed() -> int:
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
+
+
 def cache_folder(name: str) -> Path:
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ddpx", name)
     folder.mkdir(parents=True, exist_ok=True)
@@ -90,6 +96,8 @@ class RecipeData(LightningDataModule):
         super().__init__()
         self.source, self.batch_size, self.num_workers = source, batch_size, num_workers
         self._splits: dict[str, Any] = {}
+        # If not, `read` may leave the training split out.
+        self.will_train = True
 
     def read(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -98,9 +106,17 @@ class RecipeData(LightningDataModule):
         """A training batch of the right shapes and types, made with no data on disk."""
         raise NotImplementedError
 
-    def load(self, replicas: int) -> None:
+    def batches_an_epoch(self) -> int | None:
+        """For each replica. None if that cannot be told in advance."""
+        return len(self.train_dataloader())
+
+    def load(self, replicas: int, will_train: bool = True) -> None:
         """Read the data, once, and refuse what cannot feed this many replicas."""
-        self._splits = self._splits or self.read()
+        if not self._splits or (will_train and "train" not in self._splits):
+            self.will_train = will_train
+            self._splits = self.read()
+        if not will_train or not isinstance(self._splits["train"], Sized):
+            return
         samples, needed = len(self._splits["train"]), self.batch_size * replicas
         if samples < needed:
             raise DDPXError(
@@ -109,7 +125,7 @@ class RecipeData(LightningDataModule):
             )
 
     def setup(self, stage: str) -> None:
-        self.load(self.trainer.world_size if self.trainer else 1)
+        self.load(self.trainer.world_size if self.trainer else 1, will_train=stage == "fit")
 
     def train_dataloader(self) -> DataLoader:
         assert self.trainer is not None
@@ -117,14 +133,19 @@ class RecipeData(LightningDataModule):
             self._splits["train"],
             num_replicas=self.trainer.world_size,
             rank=self.trainer.global_rank,
-            seed=int(os.environ.get("PL_GLOBAL_SEED", 0)),
+            seed=run_seed(),
             drop_last=True,
         )
-        # On a resume, Lightning starts the loader before it gives the sampler this number. It is
-        # `current_epoch` too, except after a checkpoint from an epoch's end.
-        epochs: Any = self.trainer.fit_loop.epoch_progress.current
-        sampler.set_epoch(epochs.processed)
+        sampler.set_epoch(self.epoch())
         return StatefulDataLoader(self._splits["train"], sampler=sampler, drop_last=True, **self._options())
+
+    def epoch(self) -> int:
+        """On a resume, Lightning starts the loader before it gives the sampler this number.
+
+        It is `current_epoch` too, except after a checkpoint from an epoch's end.
+        """
+        trainer: Any = self.trainer
+        return 0 if trainer.overfit_batches else trainer.fit_loop.epoch_progress.current.processed
 
     def val_dataloader(self) -> DataLoader:
         return self.evaluation_loader("val")

@@ -1,5 +1,6 @@
 """Find and decode the images of a class-per-folder tree, as people really have them on disk."""
 
+import io
 import os
 import unicodedata
 from collections.abc import Callable
@@ -109,10 +110,17 @@ def _from_deep_grey(image: Image.Image, path: str) -> Image.Image:
     return Image.fromarray((np.asarray(image) >> (bits - 8)).astype(np.uint8))
 
 
-def read_image(path: str, before_decoding: Callable[[Image.Image], None] = lambda image: None) -> Image.Image:
-    """Decode to 8-bit RGB as a viewer shows it: upright, and on white where it is transparent."""
+def read_image(
+    path: str,
+    before_decoding: Callable[[Image.Image], None] = lambda image: None,
+    content: bytes | None = None,
+) -> Image.Image:
+    """Decode to 8-bit RGB as a viewer shows it: upright, and on white where it is transparent.
+
+    With `content`, `path` only names the image in errors.
+    """
     try:
-        with open(path, "rb") as file:
+        with open(path, "rb") if content is None else io.BytesIO(content) as file:
             image: Image.Image = Image.open(file)
             before_decoding(image)
             image.load()
@@ -127,7 +135,7 @@ def read_image(path: str, before_decoding: Callable[[Image.Image], None] = lambd
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def read_region(path: str, choose: Callable[[int, int], Region]) -> np.ndarray:
+def read_region(path: str, choose: Callable[[int, int], Region], content: bytes | None = None) -> np.ndarray:
     """The pixels, channels first, of the region that `choose` picks from the upright width and height."""
     chosen: list[tuple[Region, int, int]] = []
 
@@ -141,7 +149,7 @@ def read_region(path: str, choose: Callable[[int, int], Region]) -> np.ndarray:
             scale = max(min((right - left) // columns, (bottom - top) // rows) // 2, 1)
             image.draft(None, (max(image.width // scale, 1), max(image.height // scale, 1)))
 
-    image = read_image(path, decode_no_more_than_is_needed)
+    image = read_image(path, decode_no_more_than_is_needed, content)
     (box, size), width, height = chosen[0] if chosen else (choose(*image.size), *image.size)
     shares = (image.width / width, image.height / height) * 2
     left, top, right, bottom = (round(edge * share) for edge, share in zip(box, shares, strict=True))

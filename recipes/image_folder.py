@@ -13,12 +13,36 @@ from torchvision.transforms import RandomResizedCrop
 
 from ddpx.errors import DDPXError
 
-from .data import Draw, ImageSpec, RecipeData
+from .data import IMAGENET, Draw, ImageSpec, RecipeData
 from .image_files import Region, class_folders, list_images, read_region
 
 log = logging.getLogger(__name__)
 
 _Samples = list[tuple[str, int]]
+
+
+def square_crop(path: str, size: int, seed: int | None, content: bytes | None = None) -> Tensor:
+    """A random one for training, flipped half of the time, or with no `seed` the centre."""
+
+    def random_part(width: int, height: int) -> Region:
+        shape = torch.empty(1, height, width, device="meta")
+        top, left, rows, columns = RandomResizedCrop.get_params(shape, [0.08, 1.0], [3 / 4, 4 / 3])
+        return (left, top, left + columns, top + rows), (size, size)
+
+    def whole(width: int, height: int) -> Region:
+        side, shorter = round(size * 256 / 224), min(width, height)
+        return (0, 0, width, height), (side * height // shorter, side * width // shorter)
+
+    if seed is not None:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            pixels = read_region(path, random_part, content)
+            pixels = pixels[..., ::-1] if torch.rand(1) < 0.5 else pixels
+    else:
+        pixels = read_region(path, whole, content)
+        top, left = (round((side - size) / 2) for side in pixels.shape[1:])
+        pixels = pixels[:, top : top + size, left : left + size]
+    return torch.from_numpy(pixels.copy())
 
 
 class _Files(Dataset):
@@ -32,27 +56,8 @@ class _Files(Dataset):
         return len(self.labels)
 
     def __getitem__(self, key: Draw | int) -> tuple[Tensor, int]:
-        row = key.row if isinstance(key, Draw) else key
-        path, size = os.fsdecode(self.paths[row]), self.size
-        if isinstance(key, Draw):
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(key.seed)
-                pixels = read_region(path, self._random_crop)
-                pixels = pixels[..., ::-1] if torch.rand(1) < 0.5 else pixels
-        else:
-            pixels = read_region(path, self._whole)
-            top, left = (round((side - size) / 2) for side in pixels.shape[1:])
-            pixels = pixels[:, top : top + size, left : left + size]
-        return torch.from_numpy(pixels.copy()), int(self.labels[row])
-
-    def _random_crop(self, width: int, height: int) -> Region:
-        shape = torch.empty(1, height, width, device="meta")
-        top, left, rows, columns = RandomResizedCrop.get_params(shape, [0.08, 1.0], [3 / 4, 4 / 3])
-        return (left, top, left + columns, top + rows), (self.size, self.size)
-
-    def _whole(self, width: int, height: int) -> Region:
-        side, shorter = round(self.size * 256 / 224), min(width, height)
-        return (0, 0, width, height), (side * height // shorter, side * width // shorter)
+        row, seed = key if isinstance(key, Draw) else (key, None)
+        return square_crop(os.fsdecode(self.paths[row]), self.size, seed), int(self.labels[row])
 
 
 class _Noise(Dataset):
@@ -72,12 +77,26 @@ class _Noise(Dataset):
 class ImageFolder(RecipeData):
     """Reads `root/train/CLASS/` and `root/val/CLASS/`. Labels follow the sorted names under `train/`."""
 
-    def __init__(self, *, root: str | None, batch_size: int, num_workers: int, image_size: int) -> None:
+    def __init__(
+        self,
+        *,
+        root: str | None,
+        batch_size: int,
+        num_workers: int,
+        image_size: int,
+        val: str | None = None,
+        classes: list[str] | None = None,
+    ) -> None:
         super().__init__(source=root or "The synthetic set", batch_size=batch_size, num_workers=num_workers)
         self.root, self.image_size = Path(root) if root else None, image_size
+        if urls := [each for each in (root, val) if each and "://" in each]:
+            raise DDPXError(f"{urls[0]} is a URL, and an image folder is on a disk. Use data=image_stream.")
+        self.val, self._given_classes = Path(val) if val else None, classes
 
     @cached_property
     def classes(self) -> list[str]:
+        if self._given_classes:
+            return self._given_classes
         if self.root is None:
             return [str(label) for label in range(1000)]
         if not (self.root / "train").is_dir():
@@ -89,19 +108,23 @@ class ImageFolder(RecipeData):
 
     @property
     def spec(self) -> ImageSpec:
-        size, mean, std = self.image_size, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-        return ImageSpec(classes=len(self.classes), height=size, width=size, mean=mean, std=std)
+        return ImageSpec(classes=len(self.classes), height=self.image_size, width=self.image_size, **IMAGENET)
 
     def example_batch(self) -> tuple[Tensor, Tensor]:
         return self.spec.blank_batch(self.batch_size)
 
     def read(self) -> dict[str, Dataset]:
+        held_out = self.val or (self.root / "val" if self.root and (self.root / "val").is_dir() else None)
+        if held_out and not self.will_train:
+            return {"val": _Files(self._scan(held_out), self.image_size)}
         if self.root is None:
+            if self.val:
+                raise DDPXError("data.val is set, but data.root is not.")
             log.warning("No data.root: using synthetic images, so the accuracy means nothing.")
             return {"train": _Noise(self.spec, 1_281_167), "val": _Noise(self.spec, 50_000)}
         train = self._scan(self.root / "train")
-        if (self.root / "val").is_dir():
-            val = self._scan(self.root / "val")
+        if held_out:
+            val = self._scan(held_out)
         else:
             val = train[::10]
             del train[::10]

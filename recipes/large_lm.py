@@ -30,7 +30,7 @@ SHAPES = {
 }
 _TOKENIZER_OF_SHAPES = "distilbert/distilgpt2"
 # Their logits are the head's product and nothing more. Others scale or cap them.
-_PLAIN_HEADS = ("llama", "mistral", "qwen2", "qwen3", "gpt2", "gpt_neox", "phi3", "olmo2")
+PLAIN_HEADS = ("llama", "mistral", "qwen2", "qwen3", "gpt2", "gpt_neox", "phi3", "olmo2")
 
 
 def language_model(*, name: str, spec: int, layers: int | None = None) -> nn.Module:
@@ -89,7 +89,7 @@ class LargeCausalLM(CausalLM):
             self.model = self._make_model()
 
     def forward(self, tokens: Tensor) -> Tensor:
-        if self.model.config.model_type not in _PLAIN_HEADS:
+        if self.model.config.model_type not in PLAIN_HEADS:
             return super().forward(tokens)
         hidden = self.model.base_model(input_ids=tokens[:, :-1], use_cache=False).last_hidden_state
         head = self.model.get_output_embeddings()

@@ -1,6 +1,7 @@
 """Image classifiers, sized to the data by its `ImageSpec`."""
 
 import logging
+from collections.abc import Sequence
 from functools import partial
 
 from torch import Tensor, nn
@@ -54,12 +55,21 @@ def torchvision_classifier(*, spec: ImageSpec, name: str) -> nn.Module:
 
     options = {"aux_logits": False, "init_weights": True} if name in ("googlenet", "inception_v3") else {}
     model = models.get_model(name, num_classes=spec.classes, **options)
-    size = (spec.height, spec.width)
+    return fed_by(spec, model, name, *torchvision_sizes(name))
+
+
+def torchvision_sizes(name: str) -> tuple[tuple[int, int], bool]:
+    """The smallest images that the model takes, and whether it takes no others."""
+    from torchvision import models
+
     if name.startswith(("vit_", "maxvit_")):
-        size = (224, 224)  # Their position tables fix the size.
-    else:
-        least = min(weights.meta["min_size"] for weights in models.get_model_weights(name))
-        size = (max(size[0], least[0]), max(size[1], least[1]))
+        return (224, 224), True  # Their position tables fix the size.
+    return min(weights.meta["min_size"] for weights in models.get_model_weights(name)), False
+
+
+def fed_by(spec: ImageSpec, model: nn.Module, name: str, least: Sequence[int], is_fixed: bool) -> nn.Module:
+    """The model, which now resizes images that it cannot take, and repeats a grey channel."""
+    size = (least[0], least[1]) if is_fixed else (max(spec.height, least[0]), max(spec.width, least[1]))
     if size != (spec.height, spec.width):
         log.info("%s cannot take %dx%d images: resizing them to %dx%d.", name, spec.height, spec.width, *size)
     model.register_forward_pre_hook(partial(_as_rgb, size=size))

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from ddpx.errors import DDPXError
+
 from .data import RecipeData
 
 
@@ -38,9 +40,15 @@ class Task(LightningModule):
         if not isinstance(data, RecipeData):
             return max(1, int(trainer.estimated_stepping_batches))
         # Lightning's estimate starts the loader before a checkpoint is restored, which loses its place.
-        if trainer.max_epochs in (None, -1):
+        batches = None if trainer.max_epochs in (None, -1) else data.batches_an_epoch()
+        if batches is None:
+            if trainer.max_steps == -1:
+                raise DDPXError(
+                    "The schedule needs the run's length, which is not known in advance. "
+                    "Set trainer.max_steps or scheduler.total_steps."
+                )
             return trainer.max_steps
-        batches, limit = len(data.train_dataloader()), trainer.limit_train_batches
+        limit = trainer.limit_train_batches
         batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
         steps = max(1, math.ceil(batches / trainer.accumulate_grad_batches) * (trainer.max_epochs or 1))
         return steps if trainer.max_steps == -1 else min(steps, trainer.max_steps)

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 _UP_TO_LAST_GAP = re.compile(r".*\S(?=\s\S)", re.DOTALL)
 
 
-def _whole_words(path: Path) -> Iterator[str]:
+def _whole_words(path: Path | str) -> Iterator[str]:
     """The text in pieces that end where a word does, so that cutting changes no token."""
     rest = ""
     for piece in read_pieces(path):
@@ -37,7 +37,7 @@ def _whole_words(path: Path) -> Iterator[str]:
     yield rest
 
 
-def token_file(path: Path, tokenizer: Any) -> Path:
+def token_file(path: Path | str, tokenizer: Any) -> Path:
     """The file's tokens as int32, cached by the text and by the tokenizer's whole definition."""
     digest = hashlib.sha256(tokenizer.backend_tokenizer.to_str().encode())
     blank = True
@@ -84,9 +84,11 @@ class PackedText(RecipeData):
         val_fraction: float,
         batch_size: int,
         num_workers: int = 0,
+        val: str | None = None,
     ) -> None:
         super().__init__(source=str(root), batch_size=batch_size, num_workers=num_workers)
-        self.root, self.tokenizer = root, tokenizer
+        self.root, self.val, self.tokenizer = root, val, tokenizer
+        self.processor: Any = None
         self.sequence_length, self.val_fraction = sequence_length, val_fraction
 
     @property
@@ -97,10 +99,20 @@ class PackedText(RecipeData):
     def example_batch(self) -> Tensor:
         return torch.zeros(self.batch_size, self.sequence_length, dtype=torch.int64)
 
+    def _whole(self, file: str) -> Dataset:
+        tokens = token_file(file, self.processor)
+        if not (sequences := tokens.stat().st_size // 4 // self.sequence_length):
+            raise DDPXError(f"{file} has fewer tokens than data.sequence_length={self.sequence_length}.")
+        return _Sequences(tokens, self.sequence_length, range(sequences))
+
     def read(self) -> dict[str, Dataset]:
         if self.root is None:
             raise DDPXError("Set data.root to the text file to train on.")
-        tokens = token_file(Path(self.root), load_pretrained("AutoTokenizer", self.tokenizer))
+        self.processor = load_pretrained("AutoTokenizer", self.tokenizer)
+        if self.val is not None:
+            files = {"train": self.root, "val": self.val} if self.will_train else {"val": self.val}
+            return {split: self._whole(file) for split, file in files.items()}
+        tokens = token_file(self.root, self.processor)
         count = tokens.stat().st_size // 4
         sequences, left_over = divmod(count, self.sequence_length)
         if sequences < 2:

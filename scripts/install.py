@@ -28,6 +28,12 @@ NEEDED_FOR = {
     "text": "the language-model recipe",
     "sweep": "sweeps with Optuna or on SLURM",
     "tensorboard": "logger=tensorboard",
+    "wandb": "logger=wandb",
+    "mlflow": "logger=mlflow",
+    "finetune": "pretrained models and recipe=llm_finetune",
+    "data": "streams from Parquet, WebDataset and Hugging Face",
+    "s3": "s3:// URLs",
+    "gcs": "gs:// URLs",
     "dev": "the tests",
 }
 

@@ -1,5 +1,6 @@
 _target_: ddpx.recipes.text.PackedText
 root: null
+val: null
 tokenizer: ${model.name}
 sequence_length: 128
 val_fraction: 0.05

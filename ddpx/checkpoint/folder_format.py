@@ -1,17 +1,22 @@
-"""A sharded checkpoint: `torch.distributed.checkpoint`'s folder, and a file with all but the tensors."""
+"""A sharded checkpoint: `torch.distributed.checkpoint`'s folder, and a file with all but the tensors.
 
-import contextlib
-import os
+An object store cannot rename a folder. There, each save has a folder of its own inside the checkpoint's, and
+the file `latest`, which is written last, names the one that counts.
+"""
+
 import pickle
+import re
 import zlib
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from ddpx.errors import DDPXError
+from ddpx.storage import Place
+
 FOLDER_VERSION = 1
-REST, METADATA, SUMS = "rest.pt", ".metadata", "files.json"
+REST, METADATA, SUMS, LATEST = "rest.pt", ".metadata", "files.json", "latest"
+SAVE_NAME = re.compile(r"[0-9a-f]{32}")
 _PLAIN_DATA = {
     "torch.distributed.checkpoint.metadata": """
         Metadata MetadataIndex StorageMeta TensorStorageMetadata ChunkStorageMetadata TensorProperties
@@ -34,26 +39,35 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def unpickle(path: Path) -> Any:
+def unpickle(path: Place) -> Any:
     """torch would run any code that the index of a checkpoint names."""
-    with open(path, "rb") as file:
+    with path.open("rb") as file:
         return _Unpickler(file).load()
 
 
-def checksum(path: Path) -> list[int]:
+def checksum(path: Place) -> list[int]:
     """The file's length and CRC-32."""
     total = 0
-    with open(path, "rb") as file:
+    with path.open("rb") as file:
         while piece := file.read(2**22):
             total = zlib.crc32(piece, total)
         return [file.tell(), total]
 
 
-@contextlib.contextmanager
-def synced(path: Path) -> Iterator[Any]:
-    """A file that appears under its name only once it is whole and on the disk."""
-    with open(unfinished := path.with_name(f"{path.name}.partial"), "wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    unfinished.replace(path)
+def files_of(checkpoint: Place) -> Place:
+    """The folder that holds its files."""
+    try:
+        name = (checkpoint / LATEST).read_bytes().decode(errors="replace").strip()
+    except FileNotFoundError:
+        return checkpoint
+    except OSError as error:
+        raise DDPXError(f"Cannot load the checkpoint {checkpoint}: {error}.") from error
+    if not SAVE_NAME.fullmatch(name):
+        raise DDPXError(f"{checkpoint} is a folder, and no sharded checkpoint.")
+    return checkpoint / name
+
+
+def is_part_of_one(name: str) -> bool:
+    return (
+        name in (REST, METADATA, SUMS, LATEST) or name.endswith(".distcp") or bool(SAVE_NAME.fullmatch(name))
+    )

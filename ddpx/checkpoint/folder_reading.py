@@ -1,29 +1,34 @@
 """Read a sharded checkpoint, as whole tensors or as the parts of any number of ranks."""
 
+import contextlib
 import json
 import pickle
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ddpx.checkpoint import reading
-from ddpx.checkpoint.folder_format import FOLDER_VERSION, METADATA, REST, SUMS, checksum, unpickle
+from ddpx import storage
+from ddpx.checkpoint import folder_format, reading
+from ddpx.checkpoint.folder_format import FOLDER_VERSION, METADATA, REST, SUMS, checksum, files_of, unpickle
 from ddpx.checkpoint.reading import KEY, TornError
 from ddpx.collectives.sharded import Sharded
 from ddpx.collectives.shards import Shards
 from ddpx.errors import DDPXError
 from ddpx.nested import map_tensors
+from ddpx.storage import Place
 
 
-def verify(folder: Path, share: slice = slice(None)) -> None:
+def verify(folder: Place, share: slice = slice(None)) -> None:
     """Check this share of its files."""
+    files, name = files_of(folder), SUMS
     try:
-        if not (folder / SUMS).exists() and not (folder / REST).exists() and not any(folder.glob("*.distcp")):
+        if not any(folder_format.is_part_of_one(each.name) for each in storage.children(folder)):
             raise DDPXError(f"{folder} is a folder, and no sharded checkpoint.")
-        for name, expected in sorted(json.loads((folder / SUMS).read_bytes()).items())[share]:
-            if (found := checksum(folder / Path(name).name)) != expected:
+        for name, expected in sorted(json.loads((files / SUMS).read_bytes()).items())[share]:
+            if (found := checksum(files / Path(name).name)) != expected:
                 fault = (
                     "has a bad checksum"
                     if found[0] == expected[0]
@@ -31,18 +36,20 @@ def verify(folder: Path, share: slice = slice(None)) -> None:
                 )
                 raise TornError(f"The checkpoint {folder} is damaged: {name} {fault}.")
     except FileNotFoundError as error:
-        raise TornError(f"The checkpoint {folder} lacks its file {Path(error.filename).name}.") from error
+        raise TornError(f"The checkpoint {folder} lacks its file {name}.") from error
     except OSError as error:
         raise DDPXError(f"Cannot load the checkpoint {folder}: {error}.") from error
     except ValueError as error:
         raise TornError(f"The checkpoint {folder} is damaged: {SUMS} is cut short.") from error
 
 
-def read_outline(folder: Path, weights_only: bool = True) -> dict[str, Any]:
+def read_outline(folder: Place, weights_only: bool = True) -> dict[str, Any]:
     """With the stored tensors on the meta device."""
-    if not (folder / REST).exists():
+    try:
+        outline = reading.read(files_of(folder) / REST, weights_only)
+    except reading.MissingError:
         verify(folder)
-    outline = reading.read(folder / REST, weights_only)
+        raise
     if (version := outline.get(KEY, {}).get("folder_version", 0)) != FOLDER_VERSION:
         raise DDPXError(
             f"{folder} has folder format {version}, and this release reads {FOLDER_VERSION}. Upgrade ddpx."
@@ -50,10 +57,8 @@ def read_outline(folder: Path, weights_only: bool = True) -> dict[str, Any]:
     return outline
 
 
-def read(folder: Path, weights_only: bool = True, shards: Shards | None = None) -> dict[str, Any]:
+def read(folder: Place, weights_only: bool = True, shards: Shards | None = None) -> dict[str, Any]:
     """`verify` it first. With `shards`, the model and the optimizers' state come as this rank's parts."""
-    from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader
-
     outline, tensors = read_outline(folder, weights_only), {}
     keys = iter(outline[KEY].pop("stored"))
 
@@ -67,12 +72,42 @@ def read(folder: Path, weights_only: bool = True, shards: Shards | None = None) 
         return tensors[key]
 
     checkpoint = map_tensors(outline, make)
+    filler(folder)(tensors)
+    return checkpoint
+
+
+class _Files:
+    """In the place of torch's file system, which knows only a disk."""
+
+    def __init__(self, folder: Place) -> None:
+        self._folder = folder
+
+    def concat_path(self, _: Any, name: str) -> Place:
+        return self._folder / Path(name).name
+
+    def create_stream(self, file: Place, mode: str) -> contextlib.AbstractContextManager[Any]:
+        return file.open("rb")
+
+
+def filler(folder: Place) -> Callable[[dict[str, Tensor]], None]:
+    """What fills tensors, given by their stored keys."""
+    from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader
+
+    files, reader = files_of(folder), FileSystemReader(".")
+    reader.fs = _Files(files)  # type: ignore[assignment]
     try:
-        metadata = unpickle(folder / METADATA)
+        metadata = unpickle(files / METADATA)
     except pickle.UnpicklingError as error:
         raise DDPXError(f"The index of the checkpoint {folder} is not plain data: {error}.") from error
-    reader, planner = FileSystemReader(folder), DefaultLoadPlanner(False, False)
+    except OSError as error:
+        raise DDPXError(f"Cannot load the checkpoint {folder}: {error}.") from error
     reader.set_up_storage_reader(metadata, False)
-    planner.set_up_planner(tensors, metadata)
-    reader.read_data(planner.create_local_plan(), planner).wait()
-    return checkpoint
+
+    def fill(tensors: dict[str, Tensor]) -> None:
+        (planner := DefaultLoadPlanner(False, False)).set_up_planner(tensors, metadata)
+        try:
+            reader.read_data(planner.create_local_plan(), planner).wait()
+        except OSError as error:
+            raise DDPXError(f"Cannot load the checkpoint {folder}: {error}.") from error
+
+    return fill

@@ -2,23 +2,23 @@
 
 import collections
 import contextlib
-import io
 import os
 import pickle
+import shutil
 import sys
+import tempfile
 import zipfile
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-import fsspec
 import torch
-from fsspec.implementations.local import LocalFileSystem
 
+from ddpx import storage
 from ddpx.errors import DDPXError
 
 KEY = "ddpx"
 FORMAT_VERSION = 1
-Path = str | os.PathLike[str]
+Path = str | os.PathLike[str] | storage.Remote
 
 _ZIP, _PICKLE = b"PK\x03\x04", "/data.pkl"
 _NAME_LENGTH, _NAME_START = slice(26, 28), 30
@@ -79,7 +79,7 @@ def _load_safely(file: BinaryIO, path: Path, is_mapped: bool) -> Any:
     stand_ins: list[Any] = [(type("Unloaded", (_Unloaded,), {"name": name}), name) for name in names]
     file.seek(0)
     with torch.serialization.safe_globals(stand_ins):
-        checkpoint = torch.load(path if is_mapped else file, "cpu", weights_only=True, mmap=is_mapped)
+        checkpoint = torch.load(file.name if is_mapped else file, "cpu", weights_only=True, mmap=is_mapped)
     if not names or not isinstance(checkpoint, dict):
         return checkpoint
     for key in _RECORDS & checkpoint.keys():
@@ -105,7 +105,7 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
     """Whatever goes wrong with the file is named."""
     foreign = DDPXError(f"{path} is no checkpoint at all: torch.save did not write it.")
     try:
-        with fsspec.open(os.fspath(path), "rb", expand=False) as file:
+        with storage.at(path).open("rb") as file:
             if not _ZIP.startswith((head := file.read(1024))[:4]):
                 raise foreign
             yield file
@@ -165,14 +165,26 @@ def _load(file: BinaryIO, path: Path, weights_only: bool, is_mapped: bool = Fals
 
 
 def read(path: Path, weights_only: bool = True, may_map: bool = False) -> dict[str, Any]:
-    """With `may_map`, a local file's tensors stay on the disk until they are used."""
-    with _opened(path) as file:
+    """With `may_map`, the tensors stay on the disk until they are used."""
+    with _opened(path) as file, contextlib.ExitStack() as stack:
         _pickled_part(file, path)
-        if not isinstance(fsspec.core.url_to_fs(os.fspath(path))[0], LocalFileSystem):
+        if storage.is_url(path):  # Fetched once, for two passes.
             file.seek(0)
-            file = io.BytesIO(file.read())  # Fetched once, for two passes.
+            shutil.copyfileobj(
+                file, fetched := stack.enter_context(tempfile.NamedTemporaryFile(prefix="ddpx-"))
+            )
+            fetched.flush()
+            file = stack.enter_context(open(fetched.name, "rb"))
         _check_sums(file)
-        return _load(file, path, weights_only, may_map and os.path.isfile(path))
+        return _load(file, path, weights_only, may_map)
+
+
+def is_folder(path: Path) -> bool:
+    """And so, if it is a checkpoint, a sharded one."""
+    try:
+        return storage.at(path).is_dir()
+    except OSError as error:
+        raise DDPXError(f"Cannot load the checkpoint {path}: {error}.") from error
 
 
 def read_outline(path: Path) -> dict[str, Any]:

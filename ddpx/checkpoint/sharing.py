@@ -1,7 +1,6 @@
 """Give each rank of a sharded run its parts of a checkpoint, and put a whole one together from them."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +12,7 @@ from ddpx.collectives.sharded import Sharded
 from ddpx.collectives.shards import Shards
 from ddpx.errors import DDPXError
 from ddpx.nested import map_tensors
+from ddpx.storage import Place
 
 T = TypeVar("T")
 _SECTIONS = ("state_dict", "optimizer_states")
@@ -29,7 +29,7 @@ def _on_all_or_none(group: Group, action: Callable[[], T]) -> T:
     return result
 
 
-def parts_of_folder(folder: Path, weights_only: bool, shards: Shards) -> dict[str, Any]:
+def parts_of_folder(folder: Place, weights_only: bool, shards: Shards) -> dict[str, Any]:
     group = shards.everyone
     _on_all_or_none(group, lambda: folder_reading.verify(folder, slice(group.index, None, group.size)))
     return _on_all_or_none(group, lambda: folder_reading.read(folder, weights_only, shards))

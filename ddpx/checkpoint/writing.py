@@ -2,16 +2,15 @@
 
 import contextlib
 import os
-import posixpath
+import pathlib
 import shutil
 from collections.abc import Callable
 from typing import Any
 
-import fsspec
 import torch
-from fsspec.implementations.local import LocalFileSystem
 
-from ddpx.checkpoint.folder_format import REST
+from ddpx import storage
+from ddpx.checkpoint.folder_format import LATEST, REST, is_part_of_one
 from ddpx.checkpoint.reading import FORMAT_VERSION, KEY, Path
 from ddpx.errors import DDPXError
 from ddpx.nested import TiedCopies, map_tensors
@@ -32,9 +31,13 @@ def snapshot(
     return map_tensors(checkpoint | {KEY: section}, copy)
 
 
-def remove(path: Path) -> None:
+def remove(path: storage.Place) -> None:
     """A folder loses its name first, so that no half of it is ever found."""
-    if os.path.isdir(path) and not os.path.islink(path):
+    if isinstance(path, storage.Remote):
+        if path.is_dir():
+            (path / LATEST).unlink(missing_ok=True)
+        storage.remove_tree(path)
+    elif os.path.isdir(path) and not os.path.islink(path):
         folder, name = os.path.split(os.path.abspath(path))
         shutil.rmtree(doomed := os.path.join(folder, f".{name}.removed"), ignore_errors=True)
         os.rename(path, doomed)
@@ -43,13 +46,12 @@ def remove(path: Path) -> None:
         os.unlink(path)
 
 
-def replace(new: Path, target: Path) -> None:
+def replace(new: pathlib.Path, target: pathlib.Path) -> None:
     """Only a file can take a file's place in one step. Otherwise the old one waits under another name."""
     is_folder = os.path.isdir(target) and not os.path.islink(target)
-    if is_folder and os.listdir(target) and not os.path.exists(os.path.join(target, REST)):
+    if is_folder and os.listdir(target) and not any((target / name).exists() for name in (REST, LATEST)):
         raise OSError("a folder of that name holds something else")
-    stem, suffix = os.path.splitext(target)
-    previous = f"{stem}.replaced{suffix}"
+    previous = target.with_name(f"{target.stem}.replaced{target.suffix}")
     if is_folder or (os.path.isdir(new) and os.path.lexists(target)):
         remove(previous)
         os.rename(target, previous)
@@ -57,22 +59,41 @@ def replace(new: Path, target: Path) -> None:
     remove(previous)
 
 
-def write(checkpoint: dict[str, Any], path: Path, storage_options: dict[str, Any] | None = None) -> None:
-    filesystem, target = fsspec.core.url_to_fs(os.fspath(path), **(storage_options or {}))
-    folder, name = posixpath.split(target)
-    partial = posixpath.join(folder, f".{name}.partial")
-    is_local = isinstance(filesystem, LocalFileSystem)
+def earlier_parts(target: storage.Remote) -> list[storage.Place]:
+    """What a sharded checkpoint of this name holds, which must be all that is there."""
+    found = storage.children(target) if target.is_dir() else []
+    if not all(is_part_of_one(each.name) for each in found):
+        raise OSError("a folder of that name holds something else")
+    return found
+
+
+def _write_to_disk(checkpoint: dict[str, Any], target: pathlib.Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name}.partial")
     try:
-        filesystem.makedirs(folder, exist_ok=True)
-        with filesystem.open(partial, "wb") as file:
+        with open(partial, "wb") as file:
             torch.save(checkpoint, file)
-            if is_local:
-                file.flush()
-                os.fsync(file.fileno())
-        (replace if is_local else filesystem.mv)(partial, target)
+            file.flush()
+            os.fsync(file.fileno())
+        replace(partial, target)
+    except Exception:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise
+
+
+def write(checkpoint: dict[str, Any], path: Path) -> None:
+    target = storage.at(path)
+    try:
+        if isinstance(target, pathlib.Path):
+            return _write_to_disk(checkpoint, target)
+        replaced = earlier_parts(target)
+        with storage.writing(target) as file:
+            torch.save(checkpoint, file)
+        for part in replaced:
+            storage.remove_tree(part)
+        return None
     except Exception as error:
-        with contextlib.suppress(Exception):
-            filesystem.rm(partial)
         # torch reports a failed write as its own error, raised while closing.
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         raise DDPXError(

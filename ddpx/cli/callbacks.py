@@ -2,35 +2,46 @@
 
 import math
 import sys
-from pathlib import Path
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from tqdm import tqdm
 
+from ddpx import storage
 from ddpx.cli.resuming import set_aside_unless_resumed
+from ddpx.cli.run_folder import RunFolder
+from ddpx.errors import DDPXError
+from ddpx.log import log
 
 
 class LastCheckpoint(ModelCheckpoint):
     """Keeps `last.ckpt`, written only at the points from which Lightning resumes exactly.
 
-    Those are the end of an epoch, and the end of any batch but the epoch's last. When `max_steps` ends a run
+    Those are the end of an epoch, and the end of any batch but the epoch's last. When a limit ends a run
     mid-epoch, Lightning counts the epoch as over, so that save is made at the batch's end instead.
     """
 
-    def __init__(self, folder: Path, every_n_steps: int | None) -> None:
-        super().__init__(dirpath=folder)
+    def __init__(self, folder: storage.Place, every_n_steps: int | None) -> None:
+        super().__init__(dirpath=str(folder))
         self._path, self._interval, self._saved_step = folder / "last.ckpt", every_n_steps, 0
+        self.saves = 0
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Lightning's would ask the store from every rank, with no retry, and make a missing bucket."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_step = trainer.global_step
-        if trainer.is_global_zero:
+        if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             set_aside_unless_resumed(self._path, trainer.ckpt_path)
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         step = trainer.global_step
-        due = step == trainer.max_steps or (self._interval and step % self._interval == 0)
+        due = (
+            step == trainer.max_steps
+            or trainer.should_stop
+            or (self._interval and step % self._interval == 0)
+        )
         if due and not trainer.is_last_batch:
             self._save(trainer)
 
@@ -41,9 +52,25 @@ class LastCheckpoint(ModelCheckpoint):
         self._save(trainer)
 
     def _save(self, trainer: Trainer) -> None:
-        if trainer.global_step != self._saved_step:
-            self._saved_step = trainer.global_step
-            trainer.save_checkpoint(self._path, weights_only=False)
+        if trainer.global_step != self._saved_step and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            self._saved_step, self.saves = trainer.global_step, self.saves + 1
+            trainer.save_checkpoint(str(self._path), weights_only=False)
+
+
+class SendHome(Callback):
+    """Copies the run's files to `run_dir` after each save, once the saved step's metrics are logged."""
+
+    def __init__(self, folder: RunFolder, saver: LastCheckpoint) -> None:
+        self._folder, self._saver = folder, saver
+        self._sent: int | None = None
+
+    def on_train_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        if trainer.is_global_zero and self._sent != self._saver.saves:
+            self._sent = self._saver.saves
+            try:
+                self._folder.send_home(has_saved=self._sent > 0)
+            except DDPXError as error:
+                log.warning(f"{error} Training goes on, and tries again after the next checkpoint.")
 
 
 class LastValidation(Callback):

@@ -13,17 +13,17 @@ from ddpx.cli.schema import Config
 from ddpx.errors import DDPXError
 
 # What these sections set up is partly state, which is the point of resuming.
-_WITH_STATE = ("seed", "model", "task", "data", "callbacks")
+_WITH_STATE = ("seed", "model", "task", "data", "callbacks", "freeze", "init_from")
 _WITH_SETTINGS = ("optimizer", "scheduler", "lr_batch_size")
 _SHAPING_A_SCHEDULE = (*_WITH_SETTINGS, "task", "trainer", "data")
 # Each needs state of its own from the first step.
 _FIXED_FOR_A_RUN = ("class", "amsgrad", "centered")
 
 
-def _flattened(node: Any, prefix: str = "") -> dict[str, Any]:
+def flattened(node: Any, prefix: str = "") -> dict[str, Any]:
     if not isinstance(node, dict):
         return {prefix: node}
-    parts = (_flattened(value, f"{prefix}.{key}".lstrip(".")) for key, value in node.items())
+    parts = (flattened(value, f"{prefix}.{key}".lstrip(".")) for key, value in node.items())
     return {key: value for part in parts for key, value in part.items()}
 
 
@@ -56,7 +56,7 @@ class ChangedSettings(Callback):
 
     def __init__(self, config: Config, callbacks: dict[str, Callback]) -> None:
         self._callbacks = callbacks
-        self._now: dict[str, Any] = {"config": _plain(_flattened(config.model_dump()))}
+        self._now: dict[str, Any] = {"config": _plain(flattened(config.model_dump()))}
         self._checkpoint: dict[str, Any] | None = None
         self._before: dict[str, Any] = {}
         self._changed: list[str] = []
@@ -64,7 +64,10 @@ class ChangedSettings(Callback):
     def on_save_checkpoint(
         self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        checkpoint[KEY] = {"format_version": FORMAT_VERSION, "settings": json.dumps(self._now)}
+        checkpoint[KEY] = self.record()
+
+    def record(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, "settings": json.dumps(self._now)}
 
     def on_load_checkpoint(
         self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]

@@ -1,11 +1,12 @@
-"""Refuse a bad config, by the key's name, without importing torch."""
+"""Refuse a bad config, by the key's name, without importing torch if the keys are the usual ones."""
 
 import difflib
 import importlib.util
+import inspect
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from ddpx import backends
 from ddpx.cli import schema
@@ -17,6 +18,23 @@ _EXTRAS = {
     "ddpx.recipes.causal_lm.CausalLM": ("transformers", "text"),
     "ddpx.recipes.large_lm.LargeCausalLM": ("transformers", "text"),
     "lightning.pytorch.loggers.TensorBoardLogger": ("tensorboard", "tensorboard"),
+    "ddpx.recipes.finetune.FineTune": ("transformers", "finetune"),
+    "lightning.pytorch.loggers.WandbLogger": ("wandb", "wandb"),
+    "lightning.pytorch.loggers.MLFlowLogger": ("mlflow", "mlflow"),
+}
+# The Trainer's keys that other keys decide.
+_SET_ELSEWHERE = {
+    "accelerator": "device",
+    "strategy": "strategy",
+    "logger": "logger",
+    "callbacks": "callbacks",
+    "default_root_dir": "run_dir",
+}
+# The tasks that take each kind of batch of tokens.
+_TASKS_OF_TEXT = {
+    "ddpx.recipes.documents.Documents": ("FineTune",),
+    "ddpx.recipes.text.PackedText": ("CausalLM", "LargeCausalLM"),
+    "ddpx.recipes.large_lm.TextOrNoise": ("CausalLM", "LargeCausalLM"),
 }
 
 
@@ -46,6 +64,7 @@ def check(values: dict[str, Any]) -> schema.Config:
             _check_section(section, key, schema.TARGETS[target], tag="_target_")
         if target in _EXTRAS:
             require(*_EXTRAS[target], needed_by=key)
+    _check_trainer(config.trainer.model_extra or {})
     _check_combinations(config)
     return config
 
@@ -101,9 +120,34 @@ def _locate(kind: type[schema.Section], location: tuple[Any, ...]) -> tuple[type
     return kind, [name]
 
 
+def _check_trainer(keys: dict[str, Any]) -> None:
+    for key, value in keys.items():
+        if key in _SET_ELSEWHERE:
+            raise DDPXError(f"trainer.{key} is set by the key {_SET_ELSEWHERE[key]}.")
+        from lightning import Trainer
+
+        parameters = inspect.signature(Trainer).parameters
+        if key not in parameters:
+            raise DDPXError(f"trainer.{key} is not a key.{suggestion(key, parameters)}")
+        try:
+            if "_target_" not in str(value):
+                settings = ConfigDict(arbitrary_types_allowed=True, strict=True)
+                TypeAdapter(parameters[key].annotation, config=settings).validate_python(value)
+        except ValidationError as error:
+            expected = [each["msg"].removeprefix("Input should be ") for each in error.errors()]
+            raise DDPXError(f"trainer.{key}={value!r}: should be {', or '.join(expected)}.") from None
+
+
 def _check_combinations(config: schema.Config) -> None:
     trainer, optimizer = config.trainer, config.optimizer or {}
-    if trainer.max_epochs == trainer.max_steps == -1:
+    task, data = config.task["_target_"], (config.data or {}).get("_target_")
+    if (
+        task.startswith("ddpx.")
+        and data in _TASKS_OF_TEXT
+        and task.rpartition(".")[2] not in _TASKS_OF_TEXT[data]
+    ):
+        raise DDPXError(f"{task} does not fit the data {data}. data=documents goes with recipe=llm_finetune.")
+    if trainer.max_epochs == trainer.max_steps == -1 and not getattr(trainer, "max_time", None):
         raise DDPXError("trainer.max_epochs and trainer.max_steps are both -1, so the run would never end.")
     if config.strategy.get("backend") == "eager":
         backends.check("eager", config.strategy)

@@ -1,5 +1,7 @@
 """What Hydra calls for each job: settle the config, run the job, and return its metric."""
 
+import contextlib
+import dataclasses
 import math
 import os
 import shutil
@@ -10,7 +12,8 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from ddpx.cli import compose, placement, sources, supervise
+from ddpx import storage
+from ddpx.cli import compose, device_leases, placement, sources, supervise
 from ddpx.cli.checks import suggestion
 from ddpx.cli.run_folder import RunFolder
 from ddpx.cli.schema import Config
@@ -41,8 +44,15 @@ def _run(composed: DictConfig, folder: RunFolder) -> float:
     hydra = HydraConfig.get()
     with compose.plain_errors():
         rehearsal = placement.rehearse(composed, hydra.overrides.task)
-    config = placement.place(compose.resolve(composed))
-    if identity.was_requeued() and any(folder.checkpoints.glob("*.ckpt")):
+    config = placement.place(compose.resolve(composed, hydra.overrides.task))
+    storage.configure(locations(config), config.storage_options)
+    is_sweep = hydra.mode == RunMode.MULTIRUN
+    if config.run_dir and is_sweep:
+        config.run_dir = str(storage.at(config.run_dir) / str(hydra.sweep.subdir))
+    folder = dataclasses.replace(folder, run_dir=config.run_dir)
+    if recipe := sources.recipe_file(hydra.runtime.choices.get("recipe") or ""):
+        config.recipe_folder = str(Path(hydra.runtime.cwd, recipe).parent)
+    if identity.was_requeued() and folder.has_checkpoint():
         config.resume = "auto"  # SLURM runs a requeued job's command again, and it is to go on.
     _check_resume(config, folder)
     if rehearsal:
@@ -56,16 +66,30 @@ def _run(composed: DictConfig, folder: RunFolder) -> float:
     folder.write_config(config)
     folder.summary.unlink(missing_ok=True)
     folder.error.unlink(missing_ok=True)
-    recipe = sources.recipe_file(hydra.runtime.choices.get("recipe") or "")
-    code = Path(hydra.runtime.cwd, recipe).parent if recipe else None
+    folder.send_home(has_saved=not folder.has_checkpoint())  # A place that cannot be written shows now.
+    code = Path(config.recipe_folder) if config.recipe_folder else None
     if identity.external_layout():
         supervise.become_job(folder, code)
-    status = supervise.run_job(folder, code)
+    # SLURM gives each job its devices.
+    shares_host = is_sweep and "Slurm" not in hydra.launcher._target_
+    sweep = Path(hydra.runtime.cwd, hydra.sweep.dir) if shares_host else folder.path
+    with device_leases.leased(
+        sweep, config.device if shares_host else "cpu", int(config.trainer.devices)
+    ) as own:
+        status = supervise.run_job(folder, code, own)
     if status != 0:
         put_back_records()
-        ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-        raise DDPXError(folder.read_error() or f"The job {ending}.")
+        folder.write_error(str(error := supervise.failure(folder, status)))
+        with contextlib.suppress(DDPXError):
+            folder.send_home(has_saved=False)
+        raise error
     return _metric(config, folder)
+
+
+def locations(config: Config) -> list[object]:
+    """The values that may be URLs."""
+    others = config.run_dir, config.resume, config.init_from, config.strategy.get("cache_dir")
+    return [*others, *(config.data or {}).values()]
 
 
 def _discard_if_unused(folder: RunFolder) -> None:
@@ -77,10 +101,10 @@ def _discard_if_unused(folder: RunFolder) -> None:
 
 
 def _check_resume(config: Config, folder: RunFolder) -> None:
-    if config.resume is None and any(folder.checkpoints.glob("*.ckpt")):
+    if config.resume is None and folder.has_checkpoint():
         raise DDPXError(
-            f"{folder.path} already holds a checkpoint. Add resume=auto to continue from it, "
-            "or choose another hydra.run.dir."
+            f"{folder.home} already holds a checkpoint. Add resume=auto to continue from it, "
+            "or choose another run_dir."
         )
     # Of several hosts, only the first needs to have the file.
     path = config.resume if config.trainer.num_nodes == 1 else None
@@ -89,7 +113,7 @@ def _check_resume(config: Config, folder: RunFolder) -> None:
         and path != "auto"
         and "://" not in path
         and not Path(path).is_file()
-        and not Path(path, "rest.pt").exists()
+        and not any(Path(path, name).exists() for name in ("rest.pt", "latest"))
     ):
         raise DDPXError(f"resume={path} is not a file. Name a .ckpt file, or use resume=auto.")
 

@@ -7,28 +7,59 @@ from typing import Any, cast
 
 import hydra
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from ddpx.cli import sources
+from ddpx.cli import arguments, sources
 from ddpx.cli.checks import check, require, suggestion
 from ddpx.cli.schema import Config
 from ddpx.errors import DDPXError
 
 MODULE = "ddpx.conf"
+_PRETRAINED_IMAGES = "ddpx.recipes.pretrained.image_classifier"
 
 
 def load(overrides: Sequence[str]) -> Config:
     """Compose and check a config as `ddpx.train` does, but with no run folder and no look at the hardware."""
     sources.register()
     with plain_errors(), hydra.initialize_config_module(MODULE, version_base="1.3"):
-        composed = hydra.compose("config", list(overrides))
+        composed = hydra.compose("config", list(map(arguments.as_override, overrides)))
         composed.logger = {}  # Loggers refer to the run folder.
-        return resolve(composed)
+        return resolve(composed, overrides)
 
 
-def resolve(composed: DictConfig) -> Config:
+def _start_pretrained(composed: DictConfig, overrides: Sequence[str]) -> None:
+    """`model.pretrained` names the model, in the place of the one that a shipped option describes."""
+    model = composed.get("model") or {}
+    target, name = str(model.get("_target_")), model.get("pretrained")
+    if "pretrained" not in model or not target.startswith("ddpx.recipes.") or target == _PRETRAINED_IMAGES:
+        return
+    with open_dict(composed), open_dict(model):  # type: ignore[arg-type]
+        del model["pretrained"]
+        if name is None or name is False:
+            return
+        keys = {each.lstrip("+").partition("=")[0] for each in overrides}
+        if not target.startswith("ddpx.recipes.models."):
+            replaced = ["name"] if name is not True else []
+            model.update(dict.fromkeys(replaced, name))
+        else:
+            if name is True or re.fullmatch(r"DEFAULT|IMAGENET1K_\w+", str(name)):
+                if "name" not in model:
+                    raise DDPXError(
+                        f"model.pretrained={name} needs a torchvision model, as in model=resnet18."
+                    )
+                name = f"{model['name']}:{'DEFAULT' if name is True else name}"
+            elif "model" in keys and model.get("name") != name:
+                raise DDPXError(f"model.pretrained={name} names the model. Leave model= out.")
+            replaced = list(model)
+            composed.model = {"_target_": _PRETRAINED_IMAGES, "pretrained": name}
+    if ignored := [key for key in replaced if f"model.{key}" in keys]:
+        raise DDPXError(f"model.{ignored[0]} has no effect on model.pretrained={name}. Leave it out.")
+
+
+def resolve(composed: DictConfig, overrides: Sequence[str] = ()) -> Config:
     with plain_errors():
+        _start_pretrained(composed, overrides)
         values = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     values.pop("rehearsal", None)
     strategy = values.get("strategy")

@@ -1,40 +1,35 @@
 """What one rank of a job does: build it from the config, train, and say how it ended."""
 
+import contextlib
+import dataclasses
 import functools
 import shlex
 import signal
 import sys
 import time
 import traceback
-from datetime import timedelta
-from typing import Any
 
 import lightning
-from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
 import ddpx
-from ddpx.cli import build, quiet, resuming
-from ddpx.cli.callbacks import LastCheckpoint, LastValidation, RunProgress
+from ddpx.cli import build, evaluation, quiet, resuming, starting, trainers
+from ddpx.cli.best import BestCheckpoint
+from ddpx.cli.callbacks import LastCheckpoint, LastValidation, RunProgress, SendHome
 from ddpx.cli.changed_settings import ChangedSettings
 from ddpx.cli.checks import suggestion
 from ddpx.cli.metrics_file import MetricsFile
+from ddpx.cli.model_record import ModelRecord
 from ddpx.cli.run_folder import RunFolder
 from ddpx.cli.schema import Config
+from ddpx.cli.tracking import Tracking
 from ddpx.errors import DDPXError
-from ddpx.host.processes import without_stdout
-from ddpx.lightning.checkpoints import AtomicCheckpointIO
+from ddpx.host import hardware
 from ddpx.lightning.internals import Loops
+from ddpx.lightning.vitals import vitals_for
 from ddpx.membership import identity
 from ddpx.recipes.data import RecipeData
-
-
-class _EagerDDP(DDPStrategy):
-    def setup_distributed(self) -> None:
-        with without_stdout():
-            super().setup_distributed()
 
 
 @rank_zero_only
@@ -42,57 +37,49 @@ def _say(message: str) -> None:
     print(message, file=sys.stderr)
 
 
-def _strategy(config: Config) -> Strategy:
-    options = build.strategy_options(config)
-    if config.strategy["name"] == "ddp":
-        options["timeout"] = timedelta(seconds=options["timeout"])
-        return _EagerDDP(**options, checkpoint_io=AtomicCheckpointIO())
-    return ddpx.DDPXStrategy(**options)
+class _Watchers:
+    """The callbacks of a run. The job asks some of them what they saw."""
 
-
-def _trainer(config: Config, folder: RunFolder, *callbacks: lightning.Callback) -> lightning.Trainer:
-    bar = [RunProgress()] if config.trainer.enable_progress_bar else []
-    users = build.instantiate(config.callbacks, "callbacks")
-    return lightning.Trainer(
-        **config.trainer.model_dump(),
-        accelerator=config.device,
-        strategy=_strategy(config),
-        default_root_dir=folder.path,
-        logger=[MetricsFile(folder.path), *build.instantiate(config.logger, "logger").values()],
-        callbacks=[
-            ChangedSettings(config, users),  # First, since others may add to the optimizers.
-            LastCheckpoint(folder.checkpoints, config.checkpoint_every_n_steps),
-            *bar,
-            *callbacks,
-            *users.values(),
-        ],
-        enable_model_summary=False,
-        num_sanity_val_steps=0,
-    )
-
-
-def _has_split(task: lightning.LightningModule, data: Any, step: str, loader: str) -> bool:
-    return is_overridden(step, task) and (is_overridden(loader, task) or is_overridden(loader, data))
-
-
-def _scalars(trainer: lightning.Trainer) -> dict[str, float]:
-    return {name: float(value) for name, value in trainer.callback_metrics.items() if value.numel() == 1}
+    def __init__(self, config: Config, folder: RunFolder, vitals: lightning.Callback) -> None:
+        users = build.instantiate(config.callbacks, "callbacks")
+        settings = ChangedSettings(config, users)
+        self.validation, self.tracking = LastValidation(), Tracking(config, folder)
+        self.best = BestCheckpoint(folder.checkpoints, config.metric, settings.record)
+        last = LastCheckpoint(folder.checkpoints, config.checkpoint_every_n_steps)
+        saves = getattr(config.trainer, "enable_checkpointing", None) is not False
+        keeps_best = saves and config.keep_best and config.metric.name
+        wanted = {
+            settings: True,  # First, since others may add to the optimizers.
+            last: saves,
+            self.best: keeps_best and not getattr(config.trainer, "fast_dev_run", False),
+            RunProgress(): config.trainer.enable_progress_bar,
+            **dict.fromkeys((self.validation, self.tracking, ModelRecord(folder.path), vitals), True),
+            SendHome(folder, last): folder.home != folder.path,
+        }
+        self.all = [*(each for each, is_wanted in wanted.items() if is_wanted), *users.values()]
 
 
 def train(config: Config, folder: RunFolder) -> None:
     """Fit, evaluate the final weights, and write the summary."""
     start = time.monotonic()
     replicas = int(config.trainer.devices) * int(config.trainer.num_nodes)
-    _say(f"{config.strategy['name']} on {replicas} x {config.device.upper()}, in {folder.path}")
+    _say(f"{config.strategy['name']} on {replicas} x {config.device.upper()}, in {folder.home}")
+    rank_zero_only(folder.fetch_records)()
     lightning.seed_everything(config.seed, workers=True, verbose=False)
     data = build.build_data(config)
     if isinstance(data, RecipeData):
         data.load(replicas)  # Bad data is refused before the other ranks start.
     task = build.build_task(config, data, replicas)
-    validation = LastValidation()
-    trainer = _trainer(config, folder, validation)
-
     resuming.allow_plain_data()
+    starting.prepare(task, config.init_from, config.freeze)
+    strategy, peak_flops = (
+        trainers.strategy_of(config),
+        config.peak_flops or hardware.peak_flops(config.device),
+    )
+    watchers = _Watchers(config, folder, vitals_for(task, strategy, peak_flops))
+    loggers = [MetricsFile(folder.path), *watchers.tracking.loggers.values()]
+    trainer = trainers.trainer_of(config, folder, strategy=strategy, logger=loggers, callbacks=watchers.all)
+
     loops = Loops(trainer)
     loops.around_checkpoint_choice(functools.partial(resuming.choose, config.resume, folder, trainer))
     trainer.fit(task, datamodule=data, weights_only=True)
@@ -100,16 +87,18 @@ def train(config: Config, folder: RunFolder) -> None:
     # Under SLURM, Lightning would evaluate the weights that it saved when the job was requeued.
     loops.around_checkpoint_choice(lambda _: None)
     report = trainer.strategy.report() if hasattr(trainer.strategy, "report") else None
-    metrics = _scalars(trainer)
+    metrics = trainers.scalars(trainer)
     # Lightning does not validate when max_steps ends a run mid-epoch.
-    if validation.step != trainer.global_step and _has_split(task, data, "validation_step", "val_dataloader"):
+    is_validated = watchers.validation.step == trainer.global_step
+    if not is_validated and trainers.has_split(task, data, "validation_step", "val_dataloader"):
         trainer.validate(task, datamodule=data, verbose=False)
-        metrics |= _scalars(trainer)
-    if _has_split(task, data, "test_step", "test_dataloader"):
+        metrics |= trainers.scalars(trainer)
+    if trainers.has_split(task, data, "test_step", "test_dataloader"):
         trainer.test(task, datamodule=data, verbose=False)
-        metrics |= _scalars(trainer)
+        metrics |= trainers.scalars(trainer)
 
     if trainer.is_global_zero:
+        watchers.tracking.finish()
         folder.write_summary(
             ddpx_version=ddpx.__version__,
             device=config.device,
@@ -118,28 +107,35 @@ def train(config: Config, folder: RunFolder) -> None:
             steps=trainer.global_step,
             seconds=round(time.monotonic() - start, 1),
             metrics=metrics,
+            best=watchers.best.best,
             report=report,
         )
-        print(
-            f"Finished at step {trainer.global_step}:", *(f"{k}={v:.4f}" for k, v in sorted(metrics.items()))
-        )
+        folder.send_home()
+        print(f"Finished at step {trainer.global_step}: {trainers.described(metrics)}".rstrip())
         if (name := config.metric.name) and name not in metrics:
             _say(f"metric.name={name} was never logged.{suggestion(name, metrics)}")
 
 
-def _stop_notice(folder: RunFolder) -> str:
-    if not (folder.checkpoints / "last.ckpt").exists():
-        return "Stopped by SIGTERM, before any checkpoint."
-    return f"Stopped by SIGTERM. To continue, add resume=auto hydra.run.dir={shlex.quote(str(folder.path))}"
+@rank_zero_only
+def _wind_up(folder: RunFolder) -> None:
+    """After SIGTERM."""
+    with contextlib.suppress(DDPXError):
+        folder.send_home()
+    if (folder.checkpoints / "last.ckpt").exists():
+        _say(f"Stopped by SIGTERM. To continue, add resume=auto run_dir={shlex.quote(str(folder.home))}")
+    else:
+        _say("Stopped by SIGTERM, before any checkpoint.")
 
 
 def main(folder: RunFolder) -> int:
     quiet.divert_libraries(folder.path / "libraries.log", first_rank=getattr(rank_zero_only, "rank", 0) == 0)
     try:
-        train(folder.read_config(), folder)
+        config = folder.read_config()
+        folder = dataclasses.replace(folder, run_dir=config.run_dir)
+        (evaluation.evaluate if folder.evaluation_request.exists() else train)(config, folder)
     except SIGTERMException:  # A SystemExit whose status is 0.
-        _say(_stop_notice(folder))
         folder.write_error("Stopped by SIGTERM.")
+        _wind_up(folder)
         return 128 + signal.SIGTERM
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

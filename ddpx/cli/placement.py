@@ -7,7 +7,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from ddpx import backends
+from ddpx import backends, storage
 from ddpx.cli.schema import Config
 from ddpx.errors import DDPXError
 from ddpx.host import hardware
@@ -18,6 +18,15 @@ _CPU_REPLICAS = 2
 
 def run_name() -> str:
     return identity.launch_name() or f"{datetime.now():%Y-%m-%d/%H-%M-%S}-{os.getpid()}"
+
+
+def local_folder(run_dir: Any) -> str:
+    """A run whose `run_dir` is a URL works in a folder on this host too."""
+    return (
+        f"outputs/{run_name()}"
+        if run_dir is None or storage.is_url(run_dir)
+        else str(storage.at(str(run_dir)))
+    )
 
 
 def rehearse(composed: DictConfig, overrides: Sequence[str]) -> bool:

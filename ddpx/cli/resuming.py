@@ -4,7 +4,6 @@ import argparse
 import collections
 import datetime
 import itertools
-import os
 import pathlib
 import sys
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 from lightning import Trainer
 
+from ddpx import storage
 from ddpx.checkpoint.finding import newest_whole
 from ddpx.cli.run_folder import RunFolder
 from ddpx.errors import DDPXError
@@ -45,10 +45,18 @@ def choose(resume: str | None, folder: RunFolder, trainer: Trainer, lightnings_c
     return path
 
 
-def set_aside_unless_resumed(last: pathlib.Path, resumed: Any) -> None:
+def set_aside(checkpoint: storage.Place, why: str) -> None:
+    names: Any = (checkpoint.parent / f"{checkpoint.name}.kept-{number}" for number in itertools.count(1))
+    kept = checkpoint.rename(next(name for name in names if not name.exists()))
+    print(f"{why} {checkpoint}, which is kept as {kept.name}.", file=sys.stderr)
+
+
+def set_aside_unless_resumed(last: storage.Place, resumed: Any) -> None:
     """A run replaces only the checkpoint that it goes on from."""
-    if not last.exists() or (resumed and os.path.exists(resumed) and last.samefile(resumed)):
-        return
-    names = (last.with_name(f"{last.name}.kept-{number}") for number in itertools.count(1))
-    kept = last.rename(next(name for name in names if not name.exists()))
-    print(f"This run did not resume from {last}, which is kept as {kept.name}.", file=sys.stderr)
+    source = storage.at(resumed) if resumed else None
+    if isinstance(last, pathlib.Path) and isinstance(source, pathlib.Path):
+        is_same = last.exists() and source.exists() and last.samefile(source)
+    else:
+        is_same = str(last) == str(source)
+    if not is_same and last.exists():
+        set_aside(last, "This run did not resume from")

@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_serializer
 
 FORMAT_VERSION = 1
 
@@ -34,6 +34,10 @@ class Metric(Section):
 
 
 class Trainer(Section):
+    """Any other key is checked against the signature of Lightning's."""
+
+    model_config = ConfigDict(extra="allow")
+
     devices: Count | Literal["auto"]
     num_nodes: Count | Literal["auto"]
     precision: Literal["32-true", "bf16-mixed", "bf16-true", "16-mixed"]
@@ -69,6 +73,20 @@ class Config(Section):
     scheduler: Target | None = None
     logger: dict[str, Target] = {}
     callbacks: dict[str, Target]
+    run_dir: Location | None = None
+    # They may be secrets, so they are in nothing that is saved or logged.
+    storage_options: dict[str, Any] = Field({}, exclude=True)
+    init_from: Location | None = None
+    freeze: Annotated[list[Text], BeforeValidator(lambda v: v if isinstance(v, list) else [v])] = []
+    keep_best: bool = True
+    peak_flops: Positive | None = None
+    # Where the user's recipe file lay, and so its code.
+    recipe_folder: Location | None = None
+
+    @model_serializer(mode="wrap")
+    def _as_given(self, serialize: Any) -> dict[str, Any]:
+        """A config that an earlier release saved gains no keys."""
+        return {key: value for key, value in serialize(self).items() if key in self.model_fields_set}
 
 
 class _Ddp(Section):
@@ -136,6 +154,17 @@ class _LargeModel(_NamedModel):
     layers: Count | None = None
 
 
+class _PretrainedImages(Section):
+    pretrained: Text
+
+
+class _PretrainedLM(_NamedModel):
+    lora_rank: Count | None = None
+    lora_alpha: Positive | None = None
+    lora_dropout: Fraction = 0.0
+    lora_targets: list[Text] | None = None
+
+
 class _Data(Section):
     batch_size: Count
     num_workers: Natural = 0
@@ -145,14 +174,37 @@ class _RootedData(_Data):
     root: Location | None
 
 
-class _ImageFolder(_RootedData):
+class _SplitData(_RootedData):
+    val: Location | None = None
+
+
+class _ImageFolder(_SplitData):
     image_size: Annotated[int, Field(ge=4)]
+    classes: list[str] | None = None
 
 
-class _PackedText(_RootedData):
+class _PackedText(_SplitData):
     tokenizer: Text
     sequence_length: Annotated[int, Field(ge=2)]
     val_fraction: Annotated[float, Field(gt=0, lt=1)]
+
+
+class _Stream(_SplitData):
+    dataset: Text | None
+    subset: Text | None
+    val_fraction: Annotated[float, Field(gt=0, le=0.5)]
+
+
+class _Documents(_Stream):
+    tokenizer: Text
+    chat_template: Location | None
+    text_column: Text
+    sequence_length: Annotated[int, Field(ge=2)]
+
+
+class _ImageStream(_Stream):
+    classes: Count
+    image_size: Annotated[int, Field(ge=4)]
 
 
 class _Classify(Section):
@@ -179,6 +231,10 @@ TARGETS: dict[str, type[Section]] = {
     "ddpx.recipes.causal_lm.pretrained": _NamedModel,
     "ddpx.recipes.large_lm.language_model": _LargeModel,
     "ddpx.recipes.large_lm.TextOrNoise": _PackedText,
+    "ddpx.recipes.pretrained.image_classifier": _PretrainedImages,
+    "ddpx.recipes.finetune.pretrained_lm": _PretrainedLM,
+    "ddpx.recipes.documents.Documents": _Documents,
+    "ddpx.recipes.image_stream.ImageStream": _ImageStream,
     "ddpx.recipes.arrays.Digits": _Data,
     "ddpx.recipes.arrays.FashionMNIST": _RootedData,
     "ddpx.recipes.image_folder.ImageFolder": _ImageFolder,

@@ -16,7 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 from ddpx.errors import DDPXError
 from ddpx.recipes.text_files import read_pieces
 
-_GROUPS = ("model", "data", "optimizer", "scheduler", "strategy", "logger")
+_GROUPS = ("model", "data", "optimizer", "scheduler", "strategy", "logger", "debug")
 
 
 def recipe_file(choice: str) -> Path | None:

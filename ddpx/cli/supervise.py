@@ -6,10 +6,12 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
 from ddpx.cli.run_folder import RunFolder
+from ddpx.errors import DDPXError
 from ddpx.membership import identity
 
 _PR_SET_PDEATHSIG = 1
@@ -30,6 +32,11 @@ def _job(folder: RunFolder, code: Path | None) -> tuple[list[str], dict[str, str
     return [sys.executable, "-m", "ddpx.cli.rank", str(folder.path)], environment
 
 
+def failure(folder: RunFolder, status: int) -> DDPXError:
+    ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+    return DDPXError(folder.read_error() or f"The job {ending}.")
+
+
 def become_job(folder: RunFolder, code: Path | None) -> NoReturn:
     """Turn this process, which torchrun or srun already watches, into one rank of the job."""
     command, environment = _job(folder, code)
@@ -37,9 +44,10 @@ def become_job(folder: RunFolder, code: Path | None) -> NoReturn:
     os.execve(command[0], command, environment)
 
 
-def run_job(folder: RunFolder, code: Path | None) -> int:
+def run_job(folder: RunFolder, code: Path | None, variables: Mapping[str, str] = {}) -> int:
     """Run the job and return its exit status. `code` is a folder to import the user's code from."""
     command, environment = _job(folder, code)
+    environment.update(variables)
     identity.hide_slurm_tasks(environment)
     prctl = getattr(ctypes.CDLL(None), "prctl", lambda *_: None)  # Only Linux has it.
     slurm_job = identity.slurm_job()

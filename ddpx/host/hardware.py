@@ -14,6 +14,11 @@ _DEVICE_FILES = Path("/dev")
 # One process a chip would drive two XLA devices on these.
 _TWO_DEVICE_TPUS = {"0x0027": "TPU v2 or v3", "0x0076": "TPU7x"}
 _TPU_MODELS = {"0x0056", "0x005e", "0x0062", "0x0063", "0x006f", *_TWO_DEVICE_TPUS}
+_GPU_DESCRIPTIONS = Path("/proc/driver/nvidia/gpus")
+_PEAK_TERAFLOPS = {
+    **{"0x005e": 275, "0x0063": 197, "0x0062": 459, "0x006f": 918},  # TPU v4, v5e, v5p and v6e.
+    **{"NVIDIA A100": 312, "NVIDIA H100 80GB HBM3": 989, "NVIDIA H100 PCIe": 756, "NVIDIA H200\n": 989},
+}
 
 
 def _tpu_models() -> list[str]:
@@ -73,6 +78,18 @@ def own_gpu(local_rank: int, local_world_size: int, may_be_confined: bool) -> in
     if not has_room("gpu", local_world_size, may_be_confined):
         raise DDPXError(f"This host runs {local_world_size} ranks, but has {gpus()} GPU(s).")
     return 0 if gpus() == 1 else local_rank
+
+
+def peak_flops(kind: str) -> float | None:
+    """Of one device in dense bfloat16, by its maker's figure. None for one that is not listed."""
+    if kind == "tpu":
+        names = _tpu_models()
+    else:
+        names = (
+            [path.read_text() for path in _GPU_DESCRIPTIONS.glob("*/information")] if kind == "gpu" else []
+        )
+    found = {next((rate for key, rate in _PEAK_TERAFLOPS.items() if key in name), None) for name in names}
+    return rate * 1e12 if len(found) == 1 and (rate := found.pop()) else None
 
 
 def processor() -> str:

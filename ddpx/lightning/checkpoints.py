@@ -1,16 +1,14 @@
 """Lightning's plugin for checkpoint files."""
 
 import concurrent.futures
-import os
-import pathlib
 from collections.abc import Callable
 from typing import Any
 
-import fsspec
 from lightning.pytorch.plugins.io import CheckpointIO
 
+from ddpx import storage
 from ddpx.checkpoint import folder_reading, writing
-from ddpx.checkpoint.reading import Path, read
+from ddpx.checkpoint.reading import Path, is_folder, read
 from ddpx.checkpoint.writing import write
 
 
@@ -21,10 +19,19 @@ class AtomicCheckpointIO(CheckpointIO):
         self._in_background = in_background
         self._worker: concurrent.futures.ThreadPoolExecutor | None = None
         self._last: concurrent.futures.Future[None] | None = None
+        self._storage_options: dict[str, Any] = {}
+
+    def place(self, path: Path, storage_options: Any = None) -> storage.Place:
+        """Lightning passes options to a save alone. They serve the same store's loads and removals too."""
+        store = "/".join(str(path).split("/")[:3])
+        if storage_options:
+            self._storage_options[store] = storage_options
+        return storage.at(path, self._storage_options.get(store))
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Path, storage_options: Any = None) -> None:
         self.wait()
-        self._submit(lambda: write(checkpoint, path, storage_options))
+        target = self.place(path, storage_options)
+        self._submit(lambda: write(checkpoint, target))
 
     def save_parts(self, begin: Callable[[], Callable[[], None]]) -> None:
         """Every rank calls this. `begin` takes what is to be saved, and returns what writes it."""
@@ -32,23 +39,16 @@ class AtomicCheckpointIO(CheckpointIO):
         self._submit(begin())
 
     def remove_checkpoint(self, path: Path) -> None:
-        def remove() -> None:
-            filesystem, target = fsspec.core.url_to_fs(os.fspath(path))
-            if os.path.isdir(path):
-                writing.remove(path)
-            elif filesystem.exists(target):
-                filesystem.rm_file(target)
-
-        self._submit(remove)
+        self._submit(lambda: writing.remove(self.place(path)))
 
     def load_checkpoint(
         self, path: Path, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
         self.wait()
-        if os.path.isdir(path):
-            folder_reading.verify(pathlib.Path(path))
-            return folder_reading.read(pathlib.Path(path), weights_only is not False)
-        return read(path, weights_only is not False)
+        if is_folder(place := self.place(path)):
+            folder_reading.verify(place)
+            return folder_reading.read(place, weights_only is not False)
+        return read(place, weights_only is not False)
 
     def raise_if_failed(self) -> None:
         if self._last is not None and self._last.done():

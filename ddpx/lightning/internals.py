@@ -194,6 +194,10 @@ class Loops:
     def active_results(self) -> Any:
         return self.trainer._results
 
+    @property
+    def will_write_step_metrics(self) -> bool:
+        return self._logging.should_update_logs and not self.is_accumulating
+
     def heed_monitors_without_cpu_stats(self) -> None:
         """On a CPU those log nothing, but they go by the device's type, which is "xla"."""
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]

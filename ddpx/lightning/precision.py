@@ -1,5 +1,6 @@
 """Lightning's own precision plugins, with clipping that knows of layouts and skipped steps."""
 
+from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch.plugins import precision as stock
@@ -7,10 +8,14 @@ from lightning.pytorch.plugins.precision import HalfPrecision, Precision
 from lightning.pytorch.utilities import GradClipAlgorithmType
 from torch.optim import Optimizer
 
+from ddpx import trace
 from ddpx.errors import DDPXError
 
 
 class FullPrecision(Precision):
+    # Given the gradients' norm before each clipping. A hook could see it only with whole gradients.
+    on_gradient_norm: Callable[[Any], None] | None = None
+
     def clip_gradients(
         self,
         optimizer: Optimizer,
@@ -19,9 +24,12 @@ class FullPrecision(Precision):
     ) -> None:
         from ddpx.optim import updates
 
+        optimizer = getattr(optimizer, "optimizer", optimizer)
+        if self.on_gradient_norm is not None and (norm := updates.gradient_norm(optimizer)) is not None:
+            trace.call(self.on_gradient_norm, norm)
         if clip_val > 0:
             by_norm = gradient_clip_algorithm == GradClipAlgorithmType.NORM
-            updates.clip(getattr(optimizer, "optimizer", optimizer), clip_val, by_norm)
+            updates.clip(optimizer, clip_val, by_norm)
 
 
 class MixedBfloat16(FullPrecision, stock.MixedPrecision):

@@ -5,7 +5,6 @@ import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, Literal
 
 import lightning.pytorch as pl
@@ -18,7 +17,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from ddpx import api, backends
 from ddpx.checkpoint import folder_writing, sharing
-from ddpx.checkpoint.reading import KEY, read, require_state_dict
+from ddpx.checkpoint.reading import KEY, is_folder, read, require_state_dict
 from ddpx.checkpoint.writing import snapshot
 from ddpx.collectives import job
 from ddpx.errors import DDPXError
@@ -261,10 +260,9 @@ class DDPXStrategy(RankedStrategy):
         else:
             self.barrier("saving a checkpoint")  # Where a rank that met a bad value says so.
         if self._writes_folders:
-            if storage_options:
-                raise DDPXError("A sharded checkpoint takes no storage_options. Set single_file=True.")
+            target = self._own_io.place(filepath, storage_options)
             return self._own_io.save_parts(
-                lambda: folder_writing.begin(checkpoint, own, self._optimized_names(), filepath, self._group)
+                lambda: folder_writing.begin(checkpoint, own, self._optimized_names(), target, self._group)
             )
         checkpoint = sharing.whole_on_first_rank(checkpoint, self.is_global_zero)
         if self.is_global_zero:
@@ -284,11 +282,11 @@ class DDPXStrategy(RankedStrategy):
 
     def _read_whole(self, path: Any, weights_only: bool | None) -> dict[str, Any] | DDPXError:
         try:
-            if self.checkpoint_io is not self._own_io or os.path.isdir(path):
+            if self.checkpoint_io is not self._own_io or is_folder(place := self._own_io.place(path)):
                 loaded = super().load_checkpoint(path, weights_only)
             else:
-                require_state_dict(path)
-                loaded = read(path, weights_only is not False, may_map=self.options.fsdp)
+                require_state_dict(place)
+                loaded = read(place, weights_only is not False, may_map=self.options.fsdp)
             if "state_dict" not in loaded:
                 raise DDPXError(f"{path} is not a Lightning checkpoint: it has no state_dict.")
         except DDPXError as error:
@@ -300,8 +298,9 @@ class DDPXStrategy(RankedStrategy):
         self._own_io.wait()
         self._loaded_path, shards = os.fspath(checkpoint_path), self._session and self._session.shards
         loaded: Any
-        if shards and self.broadcast(os.path.isdir(checkpoint_path)):
-            loaded = sharing.parts_of_folder(Path(checkpoint_path), weights_only is not False, shards)
+        place = self._own_io.place(checkpoint_path) if shards and self.checkpoint_io is self._own_io else None
+        if shards and place and self.broadcast(self.is_global_zero and is_folder(place)):
+            loaded = sharing.parts_of_folder(place, weights_only is not False, shards)
         else:
             loaded = self._read_whole(checkpoint_path, weights_only) if self.is_global_zero else None
             loaded = sharing.parts_of_whole(loaded, shards) if shards else self.broadcast(loaded)

@@ -178,7 +178,7 @@ def may_be_confined() -> bool:
     """Whether this is one of several tasks, of which each may see other GPUs. torchrun confines none."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         return "CUDA_VISIBLE_DEVICES" in os.environ  # A wrapper may have set it for each.
-    return has_local_rank() or _integer(os.environ, "SLURM_NTASKS", 1) > 1 and "SLURM_LOCALID" in os.environ
+    return has_local_rank() or (_integer(os.environ, "SLURM_NTASKS", 1) > 1 and "SLURM_LOCALID" in os.environ)
 
 
 def node_rank_from_rank(processes: int, hosts: int) -> int | None:

@@ -54,7 +54,9 @@ def in_background(function: Callable[[], T]) -> "concurrent.futures.Future[T]":
 
 def name_ranks(ranks: list[int]) -> str:
     named, rest = ", ".join(map(str, ranks[:_MOST_NAMED])), len(ranks) - _MOST_NAMED
-    return f"rank {named}" if len(ranks) == 1 else f"ranks {named}" + (f" and {rest} more" if rest > 0 else "")
+    return (
+        f"rank {named}" if len(ranks) == 1 else f"ranks {named}" + (f" and {rest} more" if rest > 0 else "")
+    )
 
 
 def _allow_descriptors(world_size: int) -> None:

@@ -6,6 +6,12 @@ import torch
 from torch import Tensor, nn
 
 
+def _sum_of_squares(parts: Sequence[Tensor]) -> Tensor:
+    return torch.stack(
+        [(part.abs() if part.is_complex() else part).float().square().sum() for part in parts]
+    ).sum()
+
+
 class Share:
     """All of it. A layout that shards overrides these, so an update never asks which one it has."""
 
@@ -32,6 +38,10 @@ class Share:
         faults = torch.stack([(~self.gradient_of(each).isfinite()).any() for each in parameters]).any().int()
         return self.sum_over_parts(faults) == 0
 
+    def gradient_norm(self, parameters: Sequence[nn.Parameter]) -> Tensor:
+        parts = [self.gradient_of(each).detach() for each in parameters]
+        return self.sum_over_parts(_sum_of_squares(parts)).sqrt()
+
     def multiply_gradients(self, parameters: Sequence[nn.Parameter], factor: Tensor) -> None:
         for parameter in parameters:
             parameter.grad.detach().mul_(factor)  # type: ignore[union-attr]
@@ -42,8 +52,7 @@ class Share:
 
     def clip_parts(self, parts: list[Tensor], limit: float, by_norm: bool) -> None:
         if by_norm:
-            squares = torch.stack([part.float().square().sum() for part in parts]).sum()
-            scale = (limit / (self.sum_over_parts(squares).sqrt() + 1e-6)).clamp(max=1.0)
+            scale = (limit / (self.sum_over_parts(_sum_of_squares(parts)).sqrt() + 1e-6)).clamp(max=1.0)
         for part in parts:
             part.mul_(scale.to(part.dtype)) if by_norm else part.clamp_(-limit, limit)
 

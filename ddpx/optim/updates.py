@@ -232,3 +232,9 @@ def clip(optimizer: Optimizer, limit: float, by_norm: bool) -> None:
     parameters = [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
     if parameters:
         share_of(optimizer).clip(parameters, limit, by_norm)
+
+
+def gradient_norm(optimizer: Optimizer) -> torch.Tensor | None:
+    """Over all ranks' parts. None if there is no gradient."""
+    parameters = [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
+    return share_of(optimizer).gradient_norm(parameters) if parameters else None

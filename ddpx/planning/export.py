@@ -45,7 +45,12 @@ def _write_step(folder: Path, model: str, precision: str, values: dict[str, Any]
         result = run.eager_result(models, model, values, "cpu", exactness)
         export.stored |= {f"{label}_{key}": value for key, value in result.items()}
     np.savez_compressed(folder / f"{name}.npz", **export.stored)
-    return {"name": name, "model": model, "precision": precision, "is_large": case.is_large} | export.description
+    return {
+        "name": name,
+        "model": model,
+        "precision": precision,
+        "is_large": case.is_large,
+    } | export.description
 
 
 def write(folder: Path, chosen: Sequence[str] = tuple(models.CASES)) -> None:
@@ -59,5 +64,9 @@ def write(folder: Path, chosen: Sequence[str] = tuple(models.CASES)) -> None:
         cases += [_write_step(folder, model, each, values) | {"seeded": seeded} for each in _SUFFIXES]
     for module in (run, models):
         shutil.copy(str(module.__file__), folder)
-    manifest = {"format_version": run.FORMAT_VERSION, "ddpx": ddpx.__version__, "flags": " ".join(cuda_plugin.FLAGS)}
+    manifest = {
+        "format_version": run.FORMAT_VERSION,
+        "ddpx": ddpx.__version__,
+        "flags": " ".join(cuda_plugin.FLAGS),
+    }
     (folder / "steps.json").write_text(json.dumps(manifest | {"cases": cases}))

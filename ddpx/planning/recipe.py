@@ -12,7 +12,13 @@ from ddpx.planning.planner import make_plan
 from ddpx.planning.report import Plan
 from ddpx.planning.targets import Target
 
-_SHAPING_THE_STEP = {"precision", "accumulate_grad_batches", "gradient_clip_val", "sync_batchnorm"}
+_SHAPING_THE_STEP = {
+    "precision",
+    "accumulate_grad_batches",
+    "gradient_clip_val",
+    "gradient_clip_algorithm",
+    "sync_batchnorm",
+}
 
 
 def plan_recipe(overrides: Sequence[str], target: Target) -> Plan:
@@ -48,7 +54,7 @@ def _check(config: Config, target: Target) -> None:
 
 
 def _build(config: Config, replicas: int, batch_size: int | None) -> tuple[Any, Any]:
-    from ddpx.cli import build
+    from ddpx.cli import build, starting
 
     if config.data and batch_size:
         config.data["batch_size"] = batch_size
@@ -60,6 +66,7 @@ def _build(config: Config, replicas: int, batch_size: int | None) -> tuple[Any, 
             f"A plan needs a data module whose example_batch() gives one replica's batch: {error!r}."
         ) from error
     task = build.build_task(config, data, replicas)
+    starting.prepare(task, None, config.freeze)
     if callbacks := list(build.instantiate(config.callbacks, "callbacks").values()):
         own = task.configure_callbacks()
         callbacks += own if isinstance(own, Sequence) else [own]

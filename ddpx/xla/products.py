@@ -66,7 +66,10 @@ def _convolve(left: xb.Op, right: xb.Op, batch: int, kernel_input: int, **option
 def _to_smaller(larger: xb.Op, weight: xb.Op, of: _Geometry, precision: str) -> xb.Op:
     # Even padding is cuDNN's own. It fits unless a transposed convolution's output_padding adds a window.
     needed = of.padding_for_every_window()
-    padding = [(low, low if low - high < stride else high) for (low, high), stride in zip(needed, of.stride, strict=True)]
+    padding = [
+        (low, low if low - high < stride else high)
+        for (low, high), stride in zip(needed, of.stride, strict=True)
+    ]
     options = {"window_strides": of.stride, "rhs_dilation": of.dilation, "feature_group_count": of.groups}
     return _convolve(larger, weight, 0, 1, padding=padding, precision_config=precision, **options)
 
@@ -132,7 +135,9 @@ def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *options: Any
     if not _are_alike(grad, x, weight):
         return NotImplemented
     larger, smaller = (grad, x) if is_transposed else (x, grad)
-    of = _Geometry(stride, padding, dilation, groups, *(tuple(t.shape[2:]) for t in (larger, smaller, weight)))
+    of = _Geometry(
+        stride, padding, dilation, groups, *(tuple(t.shape[2:]) for t in (larger, smaller, weight))
+    )
     return (
         _traced(_to_smaller if is_transposed else _to_larger, grad, weight, of) if wanted[0] else None,
         _traced(_to_weight, larger, smaller, of) if wanted[1] else None,
@@ -147,7 +152,9 @@ def _product(dimensions: int, left: Tensor, right: Tensor) -> Tensor:
     return lazy.product_at_default_precision(left, right)
 
 
-def _with_bias(dimensions: int, bias: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def _with_bias(
+    dimensions: int, bias: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1
+) -> Tensor:
     if bias.dtype != left.dtype or (product := _product(dimensions, left, right)) is NotImplemented:
         return NotImplemented
     product = product if alpha == 1 else product * alpha

@@ -1,6 +1,7 @@
-# All of a sweep's jobs at once on this host, through submitit.
+# A sweep's jobs side by side on this host, through submitit. On accelerators, each waits for free ones.
 defaults:
   - submitit_local
 
 tasks_per_node: 1
-timeout_min: 720
+# 30 days, since a job's wait counts.
+timeout_min: 43200

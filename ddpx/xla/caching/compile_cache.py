@@ -23,7 +23,14 @@ _ENTRY = re.compile(r"[0-9a-f]{64}")
 _ABANDONED_SECONDS = 3600
 _FLAGS = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "TPU_MEGACORE", "NVIDIA_TF32_OVERRIDE")
 # A GPU's executable names algorithms of cuBLAS and cuDNN, and holds what ptxas made.
-_COMPILERS = ("torch_xla", "libtpu", "jax-cuda12-pjrt", "nvidia-cublas-cu12", "nvidia-cudnn-cu12", "nvidia-cuda-nvcc-cu12")
+_COMPILERS = (
+    "torch_xla",
+    "libtpu",
+    "jax-cuda12-pjrt",
+    "nvidia-cublas-cu12",
+    "nvidia-cudnn-cu12",
+    "nvidia-cuda-nvcc-cu12",
+)
 
 counts: collections.Counter[str] = collections.Counter()
 

@@ -20,7 +20,9 @@ def _target(library: str, client: int) -> bytes:
     address, count = call(Entry.DEVICES, client)
     for device in (ctypes.c_size_t * count).from_address(address):
         (description,) = call(Entry.DEVICE_DESCRIPTION, device, results=1)
-        texts += [ctypes.string_at(*call(each, description)) for each in (Entry.DEVICE_KIND, Entry.DEVICE_TEXT)]
+        texts += [
+            ctypes.string_at(*call(each, description)) for each in (Entry.DEVICE_KIND, Entry.DEVICE_TEXT)
+        ]
     return b"\0".join([*texts, hardware.processor().encode() if b"cpu" in texts else b""])
 
 

@@ -66,7 +66,11 @@ def _is_short(key: Tensor) -> bool:
 
 
 def _call(run: Any, inputs: list[Any], *rest: Any) -> list[Any]:
-    return call(run, inputs, *rest, widens=not multiplies_in(inputs[0].dtype))
+    """`inputs` start with the query and the key. A backward pass has a gradient first, and twice the work."""
+    is_backward = run in (_run_short_backward, _run_flash_backward)
+    query, key = inputs[is_backward:][:2]
+    flops = 4 * query.numel() * key.shape[2] * (1 + is_backward)
+    return call(run, inputs, *rest, widens=not multiplies_in(query.dtype), flops=flops)
 
 
 class _Attention(torch.autograd.Function):

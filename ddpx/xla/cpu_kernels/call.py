@@ -38,6 +38,7 @@ def call(
     *options: Any,
     maps: tuple[int, int] = (0, 0),
     widens: bool = True,
+    flops: int = 0,
 ) -> list[Any]:
     """Trace `function(*inputs, *outputs, *options)`, which fills the outputs that are not `None`.
 
@@ -45,7 +46,7 @@ def call(
     With `widens`, half-precision tensors reach it as float32, and the results are rounded once.
 
     `maps` counts the first inputs and outputs that are feature maps. The kernel sees their usual shape, laid
-    out with the channels innermost.
+    out with the channels innermost. `flops` are those of its products, which XLA cannot see.
     """
     are_maps = [i < maps[0] for i in range(len(inputs))] + [i < maps[1] for i in range(len(outputs))]
     pattern = "".join(
@@ -80,7 +81,7 @@ def call(
     team.start()
     made = iter(
         host_call(
-            f"{function.__module__.rpartition('.')[2]}.{function.__name__}{options} {pattern}",
+            f"{function.__module__.rpartition('.')[2]}.{function.__name__}{options} {pattern} flops={flops}",
             run,
             [operand(tensor, i < maps[0]) for i, tensor in enumerate(inputs) if tensor is not None],
             [buffer(*spec, i < maps[1]) for i, spec in enumerate(outputs) if spec is not None],

@@ -94,12 +94,18 @@ def _run_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> None:
         grad_x.copy_(_GRADIENTS(grad, x, weight, None, *geometry, (True, False, False))[0])
 
 
+def _flops(smaller_map: Any, weight: Tensor) -> int:
+    """That map is the result, or for a transposed convolution the input."""
+    return 2 * torch.Size(smaller_map).numel() * weight.shape[1:].numel()
+
+
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     if not supported(x, weight, bias):
         return NotImplemented
     geometry = _Geometry(*options)
     output = [(geometry.output_shape(x, weight), x.dtype)]
-    on_maps = partial(call, maps=(1, 1), widens=not multiplies_in(x.dtype))
+    flops = _flops(x.shape if options[3] else output[0][0], weight)
+    on_maps = partial(call, maps=(1, 1), widens=not multiplies_in(x.dtype), flops=flops)
     if (axes := geometry.axes(x, weight)) and _unfolds_maps(axes, x, weight):
         return on_maps(unfolded.run_forward, [x, unfolded.taps_in_use(weight, axes), bias], output, axes)[0]
     return on_maps(_run_forward, [x, weight, bias], output, geometry)[0]
@@ -118,6 +124,7 @@ def _backward(grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> tuple[T
         [like(x, wanted[0]), like(used, wanted[1]), (grad.shape[1:2], x.dtype) if wanted[2] else None],
         *(geometry, axes, unfolds_maps),
         maps=(2, 1),
+        flops=sum(wanted[:2]) * _flops(x.shape if options[3] else grad.shape, weight),
         widens=not multiplies_in(x.dtype),
     )
     if axes and wanted[1]:

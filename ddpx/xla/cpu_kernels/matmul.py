@@ -53,10 +53,11 @@ def _run_product(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor, 
 
 def _with_bias(kernel: Any, operands: list[Tensor], bias: Tensor | None, shape: Any, *options: Any) -> Tensor:
     """The sum is rounded once. In float32, XLA fuses the bias into whatever reads the result."""
-    dtype = operands[0].dtype
+    dtype, columns = operands[0].dtype, shape[-1]
+    counted = partial(call, kernel, flops=2 * operands[0].numel() * columns)
     if dtype != widen(dtype) and multiplies_in(dtype):
-        return call(kernel, [*operands, bias], [(shape, dtype)], *options, widens=False)[0]
-    (out,) = call(kernel, [*operands, None], [(shape, dtype if bias is None else widen(dtype))], *options)
+        return counted([*operands, bias], [(shape, dtype)], *options, widens=False)[0]
+    (out,) = counted([*operands, None], [(shape, dtype if bias is None else widen(dtype))], *options)
     return out if bias is None else (out + bias).to(dtype)
 
 
@@ -76,7 +77,10 @@ class _Linear(torch.autograd.Function):
         x, weight = context.saved_tensors
         if not torch.is_grad_enabled():
             widens = not multiplies_in(grad.dtype)
-            return tuple(call(_run_linear_backward, [grad, x, weight], context.specs, widens=widens))
+            flops = sum(2 * grad.numel() * each.shape[-1] for each in (x, weight) if each is not None)
+            return tuple(
+                call(_run_linear_backward, [grad, x, weight], context.specs, widens=widens, flops=flops)
+            )
         rows = grad.reshape(-1, grad.shape[-1])
         return (
             None if weight is None else grad @ weight,

@@ -76,7 +76,9 @@ CASES = {
 }
 
 
-def build(case: Case, values: Mapping[str, Any], device: Any, precision: str) -> tuple[nn.Module, list[Tensor]]:
+def build(
+    case: Case, values: Mapping[str, Any], device: Any, precision: str
+) -> tuple[nn.Module, list[Tensor]]:
     """The model and its batch. `values` has an array for each parameter, for "inputs" and for "targets"."""
     with torch.device("meta"):
         model = case.build()

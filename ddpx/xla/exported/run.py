@@ -56,7 +56,9 @@ def error_of(result: Result, exact: Result) -> float:
     return float(np.max(errors))
 
 
-def _torch_step(models: Any, model: str, values: Any, device: str, precision: str, mode: str = "plain") -> Any:
+def _torch_step(
+    models: Any, model: str, values: Any, device: str, precision: str, mode: str = "plain"
+) -> Any:
     """Timed runs get what a careful user gives PyTorch: channels last and a fused optimizer."""
     import torch
 
@@ -74,7 +76,9 @@ def _torch_step(models: Any, model: str, values: Any, device: str, precision: st
 def eager_result(models: Any, model: str, values: Any, device: str, precision: str) -> Result:
     network, step = _torch_step(models, model, values, device, precision)
     losses = [step().item() for _ in range(STEPS)]
-    return result_of(losses, values, {name: p.detach().cpu().numpy() for name, p in network.named_parameters()})
+    return result_of(
+        losses, values, {name: p.detach().cpu().numpy() for name, p in network.named_parameters()}
+    )
 
 
 def _as_function(text: str, donated: list[int]) -> Any:
@@ -124,7 +128,9 @@ def _run_graph(folder: Path, case: dict[str, Any], values: Any, stored: Any, sec
     import jax
 
     def first_value(index: int, source: str, shape: list[int], dtype: str) -> Any:
-        value = np.zeros(shape) if source == "zeros" else stored[f"input{index}"] if source == "stored" else None
+        value = (
+            np.zeros(shape) if source == "zeros" else stored[f"input{index}"] if source == "stored" else None
+        )
         return jax.device_put(np.asarray(values[source] if value is None else value, jax.numpy.dtype(dtype)))
 
     state = [first_value(index, **each) for index, each in enumerate(case["inputs"])]
@@ -152,13 +158,18 @@ def _judge(folder: Path, case: dict[str, Any], device: str | None, options: Any)
     if "eager_moves" in stored:
         eager, exact = ({key: stored[f"{each}_{key}"] for key in ours} for each in ("eager", "exact"))
     elif device:
-        eager, exact = (eager_result(models, case["model"], values, device, p) for p in (precision, "float64"))
+        eager, exact = (
+            eager_result(models, case["model"], values, device, p) for p in (precision, "float64")
+        )
     else:
         eager = exact = {}
     verdict = ["not compared", "", ""]
     if exact:
         errors, (factor, floor) = [error_of(each, exact) for each in (ours, eager)], _MOST_ERROR[precision]
-        verdict = ["pass" if errors[0] <= max(factor * errors[1], floor) else "FAIL", *(f"{e:.1e}" for e in errors)]
+        verdict = [
+            "pass" if errors[0] <= max(factor * errors[1], floor) else "FAIL",
+            *(f"{e:.1e}" for e in errors),
+        ]
     times = [f"{compiling:.1f}", f"{milliseconds:.2f}"]
     for mode in ("eager", "compiled"):
         if device and mode in options.beside:
@@ -175,7 +186,13 @@ def _judge(folder: Path, case: dict[str, Any], device: str | None, options: Any)
 def _device_for_torch(platform: str) -> str | None:
     if platform == "tpu" or importlib.util.find_spec("torch") is None:
         return None
-    return "cpu" if platform == "cpu" else "cuda" if importlib.import_module("torch").cuda.is_available() else None
+    return (
+        "cpu"
+        if platform == "cpu"
+        else "cuda"
+        if importlib.import_module("torch").cuda.is_available()
+        else None
+    )
 
 
 def main() -> int:
@@ -201,11 +218,16 @@ def main() -> int:
     print("| Step | Result | Off by | Eager is off by | Compile, s | Graph, ms | Eager, ms | Compiled, ms |")
     print("|---" * 8 + "|")
     passed = True
-    for name in options.cases or [n for n, c in cases.items() if first.platform != "cpu" or not c["is_large"]]:
+    for name in options.cases or [
+        n for n, c in cases.items() if first.platform != "cpu" or not c["is_large"]
+    ]:
         try:
             is_right, row = _judge(folder, cases[name], device, options)
         except Exception as error:  # The other steps still have something to say.
-            is_right, row = False, [name, f"FAIL: {type(error).__name__}: {' '.join(str(error).split())[:600]}"]
+            is_right, row = (
+                False,
+                [name, f"FAIL: {type(error).__name__}: {' '.join(str(error).split())[:600]}"],
+            )
         print(f"| {' | '.join(row)} |", flush=True)
         passed &= is_right
     print('\n"Off by" is the relative error of the losses or the updates, against PyTorch in float64.')

@@ -40,7 +40,7 @@ class DryRun:
     def on_graph(
         self, outputs: list[torch.Tensor], inputs: list[torch.Tensor], feeds: list[tuple[int, int]]
     ) -> None:
-        """Called while the graph is still pending. `feeds` pairs each output with the input that it replaces."""
+        """The graph is still pending. `feeds` pairs each output with the input that it replaces."""
 
     def _take(self, read: Sequence[torch.Tensor]) -> None:
         live = live_tensors()

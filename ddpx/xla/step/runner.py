@@ -27,7 +27,7 @@ from ddpx.xla.observer.arguments import Arguments
 from ddpx.xla.observer.memory import is_device_tensor
 from ddpx.xla.observer.observation import Observation
 from ddpx.xla.observer.places import Obstacle
-from ddpx.xla.step import cached_graph
+from ddpx.xla.step import cached_graph, flops
 from ddpx.xla.step.arguments import Signature, signature_of
 from ddpx.xla.step.call_log import CallLog
 from ddpx.xla.step.explain import Traced, compile_clock, describe_read, describe_recompile
@@ -217,6 +217,12 @@ class StepRunner(Step):
                 self.journal.note_cut(f"In the {self.name}, {describe_read(read)}")
         if self.hlo_dir is not None:
             self._dump_graph(self.hlo_dir)
+        if self.journal.flops is not None and (self.name, call.phase) not in self.journal.flops:
+            # What ran before a cut is no longer in the graph.
+            outputs = [] if step.was_cut else _pending_outputs()
+            self.journal.flops[self.name, call.phase] = (
+                flops.count(lazy.graph_text(outputs)) if outputs else 0
+            )
         return result, step.checks
 
     def _wait_for_room(self) -> None:
@@ -243,13 +249,7 @@ class StepRunner(Step):
         self.journal.note_graph(self.name, call.number, reason, is_expected, count, seconds)
 
     def _dump_graph(self, folder: Path) -> None:
-        lazy.wait_for_device()
-        tensors = live_tensors()
-        tensors += [gradient for _, gradient in gradients_of(tensors)]
-        outputs = [
-            tensor for tensor, is_pending in zip(tensors, lazy.pending(tensors), strict=True) if is_pending
-        ]
-        outputs.sort(key=lazy.creation_order)
+        outputs = _pending_outputs()
         if outputs and (graph := lazy.graph_hash(outputs)) not in self._dumped:
             self._dumped.add(graph)
             folder.mkdir(parents=True, exist_ok=True)
@@ -262,6 +262,14 @@ class StepRunner(Step):
             yield
         finally:
             self.journal.seconds[activity] += time.perf_counter() - start
+
+
+def _pending_outputs() -> list[torch.Tensor]:
+    lazy.wait_for_device()
+    tensors = live_tensors()
+    tensors += [gradient for _, gradient in gradients_of(tensors)]
+    pairs = zip(tensors, lazy.pending(tensors), strict=True)
+    return sorted((tensor for tensor, is_pending in pairs if is_pending), key=lazy.creation_order)
 
 
 @contextlib.contextmanager

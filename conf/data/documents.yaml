@@ -1,0 +1,12 @@
+_target_: ddpx.recipes.documents.Documents
+root: null
+val: null
+dataset: null
+subset: null
+val_fraction: 0.05
+tokenizer: ${model.name}
+chat_template: null
+text_column: text
+sequence_length: 512
+batch_size: 4
+num_workers: 0

@@ -1,0 +1,10 @@
+_target_: ddpx.recipes.image_stream.ImageStream
+root: null
+val: null
+dataset: null
+subset: null
+val_fraction: 0.05
+classes: ???
+batch_size: 128
+num_workers: 8
+image_size: 224

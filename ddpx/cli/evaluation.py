@@ -1,0 +1,78 @@
+"""What one rank of `ddpx.evaluate` does."""
+
+import json
+from pathlib import Path
+
+import lightning
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+import ddpx
+from ddpx import storage
+from ddpx.checkpoint.finding import outline_of
+from ddpx.cli import build, resuming, trainers
+from ddpx.cli.predictions import Predictions
+from ddpx.cli.run_folder import RunFolder, write_json
+from ddpx.cli.schema import Config
+from ddpx.errors import DDPXError
+from ddpx.lightning.internals import Loops
+from ddpx.recipes.data import RecipeData
+
+EVALUATION_VERSION = 1
+
+
+def _to_write(location: str) -> storage.Place:
+    if isinstance(place := storage.at(location), Path):
+        place.parent.mkdir(parents=True, exist_ok=True)
+    return place
+
+
+def evaluate(config: Config, folder: RunFolder) -> None:
+    request = json.loads(folder.evaluation_request.read_text())
+    replicas = int(config.trainer.devices) * int(config.trainer.num_nodes)
+    lightning.seed_everything(config.seed, workers=True, verbose=False)
+    data = build.build_data(config)
+    if isinstance(data, RecipeData):
+        data.load(replicas, will_train=False)
+    task = build.build_task(config, data, replicas)
+    writers = [Predictions(_to_write(request["predictions"]))] if request["predictions"] else []
+    strategy, callbacks = (
+        trainers.strategy_of(config),
+        [*writers, *build.instantiate(config.callbacks, "callbacks").values()],
+    )
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+    trainer = trainers.trainer_of(config, folder, strategy=strategy, callbacks=callbacks, **quiet)
+    resuming.allow_plain_data()
+    unloaded = [request["checkpoint"]]
+    Loops(trainer).around_checkpoint_choice(lambda _: unloaded.pop() if unloaded else None)
+    metrics: dict[str, float] = {}
+    has_validation = trainers.has_split(task, data, "validation_step", "val_dataloader")
+    if has_validation:
+        trainer.validate(task, datamodule=data, verbose=False, weights_only=True)
+        metrics |= trainers.scalars(trainer)
+    if trainers.has_split(task, data, "test_step", "test_dataloader"):
+        trainer.test(task, datamodule=data, verbose=False, weights_only=True)
+        metrics |= trainers.scalars(trainer)
+    if writers:
+        owners = [each for each in (data, task) if each is not None]
+        if not any(is_overridden("predict_dataloader", each) for each in owners):
+            names = ("val_dataloader", "test_dataloader")
+            loaders = [getattr(each, name) for name in names for each in owners if is_overridden(name, each)]
+            if not loaders:
+                raise DDPXError("There is nothing to predict: no predict, validation or test loader.")
+            task.predict_dataloader = loaders[0]  # type: ignore[method-assign]
+        trainer.predict(task, datamodule=data, return_predictions=False, weights_only=True)
+    if unloaded:
+        raise DDPXError(f"{type(task).__name__} has no validation_step or test_step with a loader for it.")
+    if trainer.is_global_zero:
+        result = {
+            "format_version": EVALUATION_VERSION,
+            "ddpx_version": ddpx.__version__,
+            "checkpoint": request["checkpoint"],
+            "steps": outline_of(storage.at(request["checkpoint"])).get("global_step"),
+            "device": config.device,
+            "world_size": trainer.world_size,
+            "data": config.data,
+            "metrics": metrics,
+        }
+        write_json(_to_write(request["to"]), result)
+        print(f"{trainers.described(metrics)}\nSaved as {request['to']}")

@@ -1,0 +1,66 @@
+"""Collect what `predict_step` returns on every rank, and write a row for each sample in the data's order."""
+
+import csv
+import io
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import BasePredictionWriter
+
+from ddpx import storage
+from ddpx.cli.csv_text import as_text
+from ddpx.cli.run_folder import plain_json
+from ddpx.collectives import job
+from ddpx.errors import DDPXError
+
+
+def _rows(output: Any) -> list[dict[str, Any]]:
+    if isinstance(output, tuple):
+        output = {f"prediction_{index}": each for index, each in enumerate(output)}
+    named = output if isinstance(output, Mapping) else {"prediction": output}
+    listed = lambda each: each.tolist() if hasattr(each, "tolist") else each  # noqa: E731
+    columns = {str(name): listed(each) for name, each in named.items()}
+    if len(
+        {len(each) if isinstance(each, list) else None for each in columns.values()} - {None}
+    ) != 1 or not all(isinstance(each, list) for each in columns.values()):
+        raise DDPXError(
+            "predict_step must return a tensor or list with a row for each sample, or a dict of such."
+        )
+    return [dict(zip(columns, map(listed, row), strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+class Predictions(BasePredictionWriter):
+    def __init__(self, target: storage.Place) -> None:
+        super().__init__("batch")
+        self._target = target
+        self._rows: list[tuple[int, int, dict[str, Any]]] = []
+
+    def write_on_batch_end(
+        self, trainer: Trainer, module: LightningModule, output: Any, indexes: Any, batch: Any, *numbers: int
+    ) -> None:  # type: ignore[override]
+        rows = _rows(output)
+        if not indexes and trainer.world_size > 1:
+            raise DDPXError("This loader does not say which samples a batch holds. Set trainer.devices=1.")
+        indexes = indexes or range(len(self._rows), len(self._rows) + len(rows))
+        if len(indexes) != len(rows):
+            raise DDPXError(f"predict_step returned {len(rows)} rows for a batch of {len(indexes)} samples.")
+        self._rows += [(numbers[1], int(index), row) for index, row in zip(indexes, rows, strict=True)]
+
+    def on_predict_end(self, trainer: Trainer, module: LightningModule) -> None:
+        parts = job.current().world.gather_objects(self._rows, "collecting the predictions")
+        if not trainer.is_global_zero:
+            return
+        ordered = sorted((each for part in parts for each in part), key=lambda each: each[:2])
+        rows = [{"index": index, **row} for _, index, row in ordered]
+        with storage.writing(self._target) as file:
+            text = io.TextIOWrapper(file, "utf-8", newline="")
+            if self._target.name.lower().endswith(".csv"):
+                columns = list(dict.fromkeys(name for row in rows for name in row))
+                cell = lambda value: json.dumps(value) if isinstance(value, list | dict) else as_text(value)  # noqa: E731
+                csv.writer(text).writerow(map(as_text, columns))
+                csv.writer(text).writerows([cell(row.get(name)) for name in columns] for row in rows)
+            else:
+                text.writelines(json.dumps(plain_json(row), ensure_ascii=False) + "\n" for row in rows)
+            text.detach()

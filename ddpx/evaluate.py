@@ -1,0 +1,104 @@
+"""Evaluate a run's weights, counting each sample once.
+
+    python -m ddpx.evaluate run=FOLDER [checkpoint=last|best|PATH] [predictions=FILE.jsonl|.csv] [to=FILE]
+
+The metrics go to FOLDER/evaluation.json, or to `to`. Any key of the run's config can be set, as in
+trainer.devices=4, device=cpu or data.val=OTHER_DATA, and data=OPTION chooses another kind of data.
+"""
+
+import json
+import sys
+import tempfile
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+
+from ddpx import storage
+from ddpx.cli import compose, placement, saved_run, supervise
+from ddpx.cli.checks import check
+from ddpx.cli.run_folder import RunFolder
+from ddpx.cli.schema import Config
+from ddpx.errors import DDPXError
+from ddpx.host import hardware
+from ddpx.membership import identity
+
+_KEYS = ("run", "checkpoint", "predictions", "to")
+# What concerns training alone, or the machine that trained.
+_RESET = {
+    **{"resume": None, "init_from": None, "freeze": [], "run_dir": None, "logger": {}, "callbacks": {}},
+    **{"trainer.devices": "auto", "trainer.num_nodes": "auto"},
+    **{"trainer.limit_val_batches": None, "trainer.limit_test_batches": None},
+}
+_RESET_IN_STRATEGY = ("zero_group_size", "fsdp_group_size", "hlo_dir", "profile_dir", "cache_dir")
+
+
+def _option(group: str, name: Any, values: dict[str, Any]) -> dict[str, Any]:
+    if group == "strategy":
+        return (
+            compose.load([f"strategy={name}"]).strategy | {"replay": "auto"}
+            if name != "ddp"
+            else {"name": name}
+        )
+    file = resources.files(compose.MODULE) / group / f"{name}.yaml"
+    if not file.is_file():
+        raise DDPXError(f"{group}={name} does not exist.")
+    with compose.plain_errors():
+        known = OmegaConf.create(
+            {
+                "model": {"name": (values.get("model") or {}).get("name")},
+                group: yaml.safe_load(file.read_text()),
+            }
+        )
+        return OmegaConf.to_container(known[group], resolve=True)  # type: ignore[return-value]
+
+
+def _config(run: saved_run.SavedRun, overrides: dict[str, Any]) -> Config:
+    if not isinstance(values := run.config(), dict):
+        raise DDPXError(
+            f"{run.checkpoint} does not record its config. Add run=FOLDER, a run of the same model."
+        )
+    for group in {"data", "strategy"} & overrides.keys():
+        values[group] = _option(group, overrides.pop(group), values)
+    if values["strategy"]["name"] == "ddp":  # It repeats samples to even out the ranks.
+        values["strategy"] = compose.load(["strategy.backend=eager"]).strategy
+    values["strategy"] |= dict.fromkeys(values["strategy"].keys() & _RESET_IN_STRATEGY)
+    if overrides.get("strategy.backend") == "eager":
+        values["strategy"] |= {"replay": False, "strict": False, "cpu_kernels": True}
+    for key in ("fast_dev_run", "overfit_batches", "enable_checkpointing"):
+        values["trainer"].pop(key, None)
+    values["device"] = values["device"] if hardware.device_count(values["device"]) else "auto"
+    values = saved_run.nested(_RESET | overrides, into=values)
+    # Other images must get the labels that the model learned, whichever folders they are in.
+    if (values.get("data") or {}).get("_target_", "").endswith("image_folder.ImageFolder"):
+        values["data"].setdefault("classes", run.model_record().get("classes"))
+    return placement.place(check(values))
+
+
+def _evaluate(given: Sequence[str]) -> None:
+    own, overrides = saved_run.split_arguments(given, _KEYS)
+    if not own.get("predictions", ".csv").lower().endswith((".jsonl", ".csv")):
+        raise DDPXError(f"predictions={own['predictions']} ends in neither .jsonl nor .csv.")
+    run = saved_run.SavedRun.find(own.get("run"), own.get("checkpoint"))
+    config = _config(run, overrides)
+    result = storage.at(own["to"]) if "to" in own else (run.home or Path()) / "evaluation.json"
+    request = {"checkpoint": str(run.checkpoint), "to": str(result), "predictions": own.get("predictions")}
+    code = Path(config.recipe_folder) if config.recipe_folder else None
+    with tempfile.TemporaryDirectory(prefix="ddpx-evaluate-") as name:
+        (folder := RunFolder(Path(name))).write_config(config)
+        folder.evaluation_request.write_text(json.dumps(request))
+        if identity.external_layout():
+            supervise.become_job(folder, code)
+        if status := supervise.run_job(folder, code):
+            raise supervise.failure(folder, status)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return saved_run.run_command(_evaluate, arguments, __doc__)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,126 @@
+"""Pretrained image classifiers from torchvision, timm and Hugging Face, each with its own normalization."""
+
+import importlib
+import json
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ddpx.errors import DDPXError
+
+from .causal_lm import load_pretrained
+from .data import ImageSpec
+from .models import fed_by, torchvision_sizes
+
+log = logging.getLogger(__name__)
+# Five halvings, as in most convolutional networks.
+_LEAST_SIZE = (32, 32)
+
+
+def require(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise DDPXError(
+            f"This needs {module}. In the ddpx checkout run `pip install '.[{extra}]'`."
+        ) from error
+
+
+def _say_head_is_new(name: str, had: int, spec: ImageSpec) -> None:
+    log.info("The head of %s has %d outputs, and is replaced by one for %d classes.", name, had, spec.classes)
+
+
+def _of_torchvision(name: str, weights_name: str, spec: ImageSpec) -> nn.Module:
+    from torchvision import models
+
+    offered = models.get_model_weights(name).__members__
+    if (weights := offered.get(weights_name)) is None:
+        raise DDPXError(f"torchvision has no weights {weights_name} for {name}, but {', '.join(offered)}.")
+    model = models.get_model(name, weights=weights)
+    if getattr(model, "aux_logits", False):
+        model.aux_logits, model.AuxLogits = False, None
+    if (had := len(weights.meta["categories"])) != spec.classes:
+        place, old = [each for each in model.named_modules() if isinstance(each[1], nn.Linear | nn.Conv2d)][
+            -1
+        ]
+        sizes = (old.weight.shape[1], spec.classes)
+        model.set_submodule(place, nn.Linear(*sizes) if isinstance(old, nn.Linear) else nn.Conv2d(*sizes, 1))
+        _say_head_is_new(name, had, spec)
+    transform, (least, is_fixed) = weights.transforms(), torchvision_sizes(name)
+    model.normalization = transform.mean, transform.std
+    return fed_by(spec, model, name, transform.crop_size * 2 if is_fixed else least, is_fixed)
+
+
+def _of_timm(name: str, spec: ImageSpec) -> nn.Module:
+    model = require("timm", "finetune").create_model(name, pretrained=True)
+    if model.num_classes != spec.classes:
+        _say_head_is_new(name, model.num_classes, spec)
+        model.reset_classifier(spec.classes)
+    settings = model.pretrained_cfg
+    model.normalization = settings["mean"], settings["std"]
+    is_fixed = settings.get("fixed_input_size", False)
+    least = settings["input_size"] if is_fixed else settings.get("min_input_size") or _LEAST_SIZE
+    return fed_by(spec, model, name, least[-2:], is_fixed)
+
+
+def _of_transformers(name: str, spec: ImageSpec) -> nn.Module:
+    require("transformers", "finetune")
+    config = load_pretrained("AutoConfig", name)
+    had, config.num_labels = config.num_labels, spec.classes
+    options = {"config": config, "dtype": torch.float32, "ignore_mismatched_sizes": True}
+    model, found = load_pretrained(
+        "AutoModelForImageClassification", name, output_loading_info=True, **options
+    )
+    new = sorted([*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])])
+    if others := [key for key in new if key.startswith(f"{model.base_model_prefix}.")]:
+        raise DDPXError(
+            f"The weights of {name} lack these keys, or have them in another shape: {', '.join(others)}."
+        )
+    if new:
+        _say_head_is_new(name, had if found["mismatched_keys"] else 0, spec)
+    model.processor = processor = load_pretrained("AutoImageProcessor", name)
+    scale = 255 * processor.rescale_factor if getattr(processor, "do_rescale", False) else 255
+    normalizes = getattr(processor, "do_normalize", False)
+    mean, std = (processor.image_mean, processor.image_std) if normalizes else ([0.0] * 3, [1.0] * 3)
+    model.normalization = [each / scale for each in mean], [each / scale for each in std]
+    # The others interpolate their positions, or have none.
+    is_fixed = (
+        hasattr(config, "patch_size")
+        and hasattr(config, "num_attention_heads")
+        and "dino" not in config.model_type
+    )
+    size = config.image_size if is_fixed else _LEAST_SIZE
+    return fed_by(spec, model, name, (size, size) if isinstance(size, int) else size, is_fixed)
+
+
+def _timms_name(name: str) -> str | None:
+    if Path(name).is_dir():
+        config = Path(name, "config.json")
+        return (
+            f"local-dir:{name}"
+            if config.exists() and "pretrained_cfg" in json.loads(config.read_bytes())
+            else None
+        )
+    if name.startswith("timm/"):
+        return f"hf-hub:{name}"
+    return name if "/" not in name or re.match(r"(hf[-_]hub|local-dir):", name) else None
+
+
+def image_classifier(*, spec: ImageSpec, pretrained: str) -> nn.Module:
+    """`pretrained` is torchvision's `NAME` or `NAME:WEIGHTS`, a name of timm's or the hub's, or a folder."""
+    from torchvision import models
+
+    name, _, weights = pretrained.replace("_Weights.", ":").partition(":")
+    try:
+        if name.lower() in models.list_models(module=models) and not Path(pretrained).is_dir():
+            return _of_torchvision(name.lower(), weights or "DEFAULT", spec).train()
+        of_timm = _timms_name(pretrained)
+        return (_of_timm(of_timm, spec) if of_timm else _of_transformers(pretrained, spec)).train()
+    except DDPXError:
+        raise
+    except (OSError, RuntimeError, ValueError) as error:
+        raise DDPXError(f"Cannot load model.pretrained={pretrained}: {str(error).strip()}") from error
