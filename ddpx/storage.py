@@ -63,6 +63,9 @@ def _retried(action: Callable[[], T]) -> T:
 class _Ranges(io.RawIOBase):
     """Each read is a request of its own, so one that fails is all that is repeated."""
 
+    # torch's reader reports something else in its place.
+    failure: OSError | None = None
+
     def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
         self._fetch, self._size, self._position = fetch, size, 0
 
@@ -80,7 +83,11 @@ class _Ranges(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         end = min(self._position + len(buffer), self._size)
-        data = self._fetch(self._position, end) if end > self._position else b""
+        try:
+            data = self._fetch(self._position, end) if end > self._position else b""
+        except OSError as error:
+            self.failure = error
+            raise
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)

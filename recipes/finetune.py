@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torchmetrics import MeanMetric
+from torchmetrics import Metric
 
 import ddpx
 from ddpx.errors import DDPXError
@@ -72,6 +72,24 @@ def pretrained_lm(
     return model.train()
 
 
+class _MeanOverTokens(Metric):
+    """torchmetrics' own mean either reads each value to look for NaN, or drops the weights."""
+
+    total: Tensor
+    tokens: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("total", torch.zeros(()), dist_reduce_fx="sum")
+        self.add_state("tokens", torch.zeros((), dtype=torch.int64), dist_reduce_fx="sum")
+
+    def update(self, total: Tensor, tokens: Tensor) -> None:
+        self.total, self.tokens = self.total + total, self.tokens + tokens
+
+    def compute(self) -> Tensor:
+        return self.total / self.tokens
+
+
 class FineTune(LargeCausalLM):
     """The loss is the mean over all labelled tokens of an update, on all replicas."""
 
@@ -83,7 +101,7 @@ class FineTune(LargeCausalLM):
         scheduler: partial[LRScheduler] | None = None,
     ) -> None:
         super().__init__(model=model, optimizer=optimizer, scheduler=scheduler)
-        self.held_out_loss = MeanMetric(nan_strategy="disable")
+        self.held_out_loss = _MeanOverTokens()
 
     def _inputs(self, model: Any, batch: Batch) -> dict[str, Any]:
         positions = batch["position_ids"]
@@ -125,8 +143,7 @@ class FineTune(LargeCausalLM):
         return total * batch["update_factor"]
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:  # type: ignore[override]
-        tokens = (batch["labels"] != IGNORED).sum()
-        self.held_out_loss.update(self(batch) / tokens, tokens)
+        self.held_out_loss.update(self(batch), (batch["labels"] != IGNORED).sum())
         self.log("val/loss", self.held_out_loss, prog_bar=True)
 
     def predict_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:  # type: ignore[override]

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import torch
+from fsspec.implementations.local import LocalFileSystem
 
 from ddpx import storage
 from ddpx.errors import DDPXError
@@ -104,8 +105,10 @@ def _unsafe(path: Path, what: str) -> DDPXError:
 def _opened(path: Path) -> Iterator[BinaryIO]:
     """Whatever goes wrong with the file is named."""
     foreign = DDPXError(f"{path} is no checkpoint at all: torch.save did not write it.")
+    file = None
     try:
-        with storage.at(path).open("rb") as file:
+        place = storage.at(path)
+        with place.open() if isinstance(place, storage.Remote) else LocalFileSystem().open(place) as file:
             if not _ZIP.startswith((head := file.read(1024))[:4]):
                 raise foreign
             yield file
@@ -115,7 +118,8 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
         raise _unsafe(path, "in a form that it cannot pass over") from error
     except Exception as error:
         # zipfile reports a failure to read as a bad file.
-        failure = next((each for each in (error, error.__context__) if isinstance(each, OSError)), None)
+        causes = error, error.__context__, getattr(getattr(file, "raw", None), "failure", None)
+        failure = next((each for each in causes if isinstance(each, OSError)), None)
         if failure is None and isinstance(error, zipfile.BadZipFile):
             name_end = _NAME_START + int.from_bytes(head[_NAME_LENGTH], "little")
             if len(head) >= name_end and not head[:name_end].endswith(_PICKLE.encode()):

@@ -6,12 +6,13 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ddpx import storage
 from ddpx.checkpoint import weights
 from ddpx.checkpoint.weights import Stored, Weights, plain_name
-from ddpx.cli.resuming import allow_plain_data
+from ddpx.cli.resuming import plain_data
 from ddpx.cli.saved_run import MODEL_RECORD, SavedRun
 from ddpx.errors import DDPXError
 
@@ -68,10 +69,9 @@ def _adapter(stored: Weights, run: SavedRun) -> Weights:
 
 def write(run: SavedRun, target: storage.Place, lora: str | None) -> storage.Place:
     """Return the file of weights, which is written last."""
-    allow_plain_data()
     record, files = run.model_record(), run.model_files()
     metadata = {"classes": json.dumps(record["classes"])} if "classes" in record else {}
-    with weights.opened(run.checkpoint) as stored:
+    with torch.serialization.safe_globals(plain_data()), weights.opened(run.checkpoint) as stored:
         stored = _of_the_model(stored, record.get("prefix", "model."), metadata)
         has_adapter = "lora" in record or any(".lora_A.default." in name for name in stored)
         if lora and not has_adapter:

@@ -40,7 +40,8 @@ def divert_libraries(log_file: Path, first_rank: bool) -> None:
     show = warnings.showwarning
 
     def route(message: Any, category: type[Warning], filename: str, lineno: int, *rest: Any) -> None:
-        if _in_library(filename):
+        # A warning about a call is put down to the function mode through which all calls pass.
+        if _in_library(filename) or filename.endswith("torch_patches/calls.py"):
             note(f"{filename}:{lineno}: {message}")
         else:
             show(message, category, filename, lineno, *rest)

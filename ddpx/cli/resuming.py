@@ -18,14 +18,18 @@ from ddpx.cli.run_folder import RunFolder
 from ddpx.errors import DDPXError
 
 
-def allow_plain_data() -> None:
-    """Let `weights_only=True` load the values that modules and callbacks commonly save. None runs code."""
+def plain_data() -> list[Any]:
+    """What modules and callbacks commonly save, and `weights_only=True` may load. None of it runs code."""
     numbers = {type(np.dtype(code)) for code in "?bhilqBHILQefdFDUS"}
     arrays = np.dtype, np.ndarray, np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0]
     times = datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone
     others = pathlib.PosixPath, pathlib.PurePosixPath, argparse.Namespace, range, slice, frozenset
     containers = collections.defaultdict, dict, list, int, float
-    torch.serialization.add_safe_globals([*numbers, *arrays, *times, *others, *containers])  # type: ignore[list-item]
+    return [*numbers, *arrays, *times, *others, *containers]
+
+
+def allow_plain_data() -> None:
+    torch.serialization.add_safe_globals(plain_data())
 
 
 def choose(resume: str | None, folder: RunFolder, trainer: Trainer, lightnings_choice: Any) -> Any:

@@ -39,7 +39,9 @@ class _CountingFlops(TorchDispatchMode):
 def _sizes(batch: Any) -> tuple[int, int]:
     """Its samples and its tokens: all of `input_ids`, or of a first tensor that is a matrix of integers."""
     tensors = {
-        name: each for name, each in named_leaves(batch).items() if torch.is_tensor(each) and each.dim()
+        name: each
+        for name, each in named_leaves({"batch": batch}).items()
+        if torch.is_tensor(each) and each.dim()
     }
     named = [each for name, each in tensors.items() if "input_ids" in name]
     if (first := next(iter([*named, *tensors.values()]), None)) is None:

@@ -23,7 +23,7 @@ def without_torch(tmp_path):
 
 def test_help_lists_the_recipes_and_the_models(tmp_path):
     printed = run(*TRAIN, "--help", cwd=tmp_path)
-    assert "recipe: digits, gpt_text, llm_fsdp, resnet_fashion, resnet_tpu" in printed
+    assert "recipe: digits, gpt_text, llm_finetune, llm_fsdp, resnet_fashion, resnet_tpu" in printed
     assert "model: alexnet, causal_lm, convnet, convnext_base" in printed
 
 

@@ -61,7 +61,10 @@ def test_preemption_and_a_killed_rank_change_nothing(tmp_path):
     assert actual["global_step"] == expected["global_step"] == 60
     torch.testing.assert_close(actual["state_dict"], expected["state_dict"], rtol=0, atol=0)
     assert summary(broken)["metrics"] == summary(whole)["metrics"]
-    assert rows(broken / "metrics.csv") == rows(whole / "metrics.csv")
+    untimed = [
+        [row | {"run/samples_per_second": 0} for row in rows(f / "metrics.csv")] for f in (whole, broken)
+    ]
+    assert untimed[0] == untimed[1]
 
 
 @pytest.mark.eager

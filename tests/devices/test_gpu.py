@@ -1,12 +1,19 @@
+import ctypes
+import os
+import threading
+import time
+
 import pytest
 import torch
 import torch_xla
 
 import ddpx
+from ddpx.cli import compose, device_leases, placement
 from ddpx.host import hardware
-from ddpx.xla import lazy
+from ddpx.membership.identity import free_port
+from ddpx.xla import lazy, native_ops, pjrt_table, stand_in
 from tests.devices import fakes
-from tests.harness import assert_close, environments, run_processes, run_ranks
+from tests.harness import assert_close, environments, run_processes, run_ranks, show
 
 needs_no_gpu = pytest.mark.skipif(hardware.gpus() > 0, reason="this host has a GPU")
 
@@ -32,7 +39,7 @@ def start(_, gpus, is_real):
 
 
 @needs_no_gpu
-def test_two_ranks_meet_at_the_coordinator_and_the_real_plugin_finds_no_gpu():
+def test_two_ranks_meet_and_the_real_plugin_finds_no_gpu():
     for outcome in run_processes(start, environments(2), 2, True):
         assert "No visible GPU devices" in str(outcome.result), outcome.output
         assert "nvidia-smi" in outcome.result
@@ -69,3 +76,72 @@ def test_only_visible_gpus_count(monkeypatch, tmp_path, visible, count):
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert hardware.gpus() == count
+
+
+def call_back(function, *fields):
+    """As a plugin does, with None for the function that makes an error. Returns its code, and the fields."""
+    made = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t)(
+        lambda code, *_: code
+    )
+    given = [ctypes.addressof(made) if each is None else each for each in fields]
+    given = [ctypes.cast(each, ctypes.c_void_p).value if isinstance(each, bytes) else each for each in given]
+    words = (ctypes.c_size_t * 10)(80, 0, *given)
+    return pjrt_table.Function(function)(ctypes.addressof(words)), words[2:]
+
+
+def one_gpu_a_task(rank):
+    fakes.use_gpu_stand_in(2)
+    assert placement.place(compose.load(["device=gpu"])).trainer.devices == 2
+    assert fakes.trainer(strategy="ddpx", accelerator="gpu").num_devices == 2
+    native_ops.device_counts, native_ops.replica_id = lambda: (1, 2), lambda: rank
+    callbacks = []
+
+    def create_client(address):
+        callbacks.extend(pjrt_table.fields(address, 8)[:])
+        return original(address)
+
+    original = pjrt_table.replace(stand_in.library(), pjrt_table.Entry.CREATE_CLIENT, create_client)
+    ddpx.init("gpu", timeout=60)
+    assert "--xla_gpu_shard_autotuning=false" in os.environ["XLA_FLAGS"]
+    get, put, try_get = callbacks[2], callbacks[4], callbacks[7]
+    assert call_back(try_get, b"absent", 6, None)[0] == 5
+    assert call_back(put, b"id%d" % rank, 3, b"from\0%d" % rank, 6, None)[0] is None
+    error, fields = call_back(get, b"id%d" % (1 - rank), 3, 1000, None)
+    time.sleep(3 * (rank == 0))  # XLA's coordinator would abort a rank that outlives another.
+    return error, ctypes.string_at(*fields[5:7])
+
+
+def test_tasks_that_each_see_one_gpu_exchange_keys_and_end_apart():
+    job = {
+        "SLURM_NTASKS": "2",
+        "SLURM_STEP_NUM_TASKS": "2",
+        "SLURM_STEP_TASKS_PER_NODE": "2",
+        "SLURM_JOB_ID": "1",
+    }
+    job |= {"SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_STEP_NUM_NODES": "1", "SLURM_NODEID": "0"}
+    job |= {"SLURM_NTASKS_PER_NODE": "2"}
+    job |= {"MASTER_PORT": str(free_port()), "DIST_SERVICE_HEARTBEAT_INTERVAL_IN_SEC": "1"}
+    tasks = [
+        job | dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID", "CUDA_VISIBLE_DEVICES"), rank) for rank in "01"
+    ]
+    outcomes = run_processes(one_gpu_a_task, tasks)
+    results = [(each.exit_code, each.result) for each in outcomes]
+    assert results == [(0, (None, b"from\x001")), (0, (None, b"from\x000"))], show(outcomes)
+
+
+def test_a_sweeps_jobs_get_devices_of_their_own_or_wait(tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "gpus", lambda: 3)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,7")
+    later = []
+
+    def third_job():
+        with device_leases.leased(tmp_path, "gpu", 2) as own:
+            later.append(own["CUDA_VISIBLE_DEVICES"])
+
+    with device_leases.leased(tmp_path, "gpu", 1) as first:
+        with device_leases.leased(tmp_path, "gpu", 2) as second:
+            (waiting := threading.Thread(target=third_job)).start()
+            waiting.join(0.5)
+            assert not later
+        waiting.join(30)
+    assert [first["CUDA_VISIBLE_DEVICES"], second["CUDA_VISIBLE_DEVICES"], *later] == ["4", "5,7", "5,7"]

@@ -120,11 +120,13 @@ class Onlooker(fakes.Regression):
         self.seen = {
             "ranks": {self.global_rank, sampler.rank, dist.get_rank(), xr.global_ordinal(), int(shard)},
             "sizes": {self.trainer.world_size, sampler.num_replicas, dist.get_world_size(), xr.world_size()},
+            "hosts": (self.trainer.node_rank, self.trainer.num_nodes),
             "gathered": self.all_gather(torch.tensor(self.global_rank)).tolist(),
             "groups": [groups in graph for groups in ("{{2,0,3,1}}", "{{2,0},{3,1}}")],
             "topology": [
                 os.environ[n] for n in ("CLOUD_TPU_TASK_ID", "TPU_VISIBLE_CHIPS", "TPU_PROCESS_BOUNDS")
             ],
+            "addresses": len(os.environ["TPU_PROCESS_ADDRESSES"].split(",")),
         }
         world.barrier()
         raise Seen
@@ -139,19 +141,23 @@ def join_a_pod(index):
     job.Job.fail = lambda *_: None
     module = Onlooker()
     with pytest.raises(Seen):
-        fakes.trainer(strategy="ddpx", accelerator="tpu").fit(module)
+        fakes.trainer(strategy=ddpx.DDPXStrategy(zero=True, zero_group_size=4), accelerator="tpu").fit(module)
     return module.seen
 
 
 def test_hosts_launched_apart_form_a_pod_with_one_rank_order_though_xla_has_another():
-    shared = POD | {"DDPX_POD_PORT": str(free_port())}
+    # As on Kaggle, where they describe one process for the whole host.
+    presets = {"CLOUD_TPU_TASK_ID": "0", "TPU_PROCESS_ADDRESSES": "local", "TPU_VISIBLE_CHIPS": "0,1"}
+    shared = POD | presets | {"DDPX_POD_PORT": str(free_port())}
     hosts = [own | shared | {"TPU_WORKER_ID": str(host)} for host in range(2) for own in environments(2)]
     outcomes = run_processes(join_a_pod, hosts)
     for rank, outcome in enumerate(outcomes):
         assert outcome.result == {
             "ranks": {rank},
             "sizes": {4},
+            "hosts": (rank // 2, 2),
             "gathered": [0, 1, 2, 3],
             "groups": [True, True],
             "topology": [str(rank), str(rank % 2), "2,2,1"],
+            "addresses": 4,
         }, show(outcomes)

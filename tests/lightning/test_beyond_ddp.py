@@ -225,7 +225,7 @@ def refusals(rank):
         (Classifier("Adafactor", lr=1), {"zero": True}, "ZeRO cannot shard Adafactor"),
         (Classifier("Lion", lr=1), {"zero": True}, "ZeRO cannot shard Lion"),
         (Classifier("Lion", lr=1), {"skip_nonfinite": True}, "skip_nonfinite .* Lion"),
-        (Classifier(), {"cache_dir": "cache"}, "cache_dir"),
+        (Classifier(), {"cache_dir": "/dev/null/cache"}, "cache_dir"),
         (sparse, TRACED, "table has sparse=True"),
     ]:
         with pytest.raises(ddpx.DDPXError, match=cause):

@@ -4,6 +4,8 @@ import random
 import pytest
 import torch
 
+from tests.recipes.chat_model import write_chat_model
+
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch, caplog):
@@ -35,3 +37,8 @@ def tiny_lm(tmp_path_factory, text):
     no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
     GPT2LMHeadModel(GPT2Config(**sizes, **no_dropout, bos_token_id=0, eos_token_id=0)).save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def chat_lm(tmp_path_factory):
+    return write_chat_model(tmp_path_factory.mktemp("chat_lm"))

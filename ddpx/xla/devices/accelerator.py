@@ -5,6 +5,7 @@ from abc import abstractmethod
 from ddpx.collectives.group import Group
 from ddpx.collectives.job import Job
 from ddpx.errors import DDPXError
+from ddpx.log import log
 from ddpx.xla import lazy, native_ops
 from ddpx.xla.caching import plugin_entry
 from ddpx.xla.devices.base import Device
@@ -50,7 +51,10 @@ class Accelerator(Device):
         lazy.follow_matmul_precision()
 
     def route_compiles(self) -> None:
-        plugin_entry.route(self.plugin())
+        try:
+            plugin_entry.route(self.plugin())
+        except OSError as error:
+            log.warning(f"The compile cache cannot reach XLA's plugin, and stays unused: {error}.")
 
     def replica_ids(self, everyone: Group) -> list[int]:
         return everyone.gather_objects(native_ops.replica_id(), "joining the job")

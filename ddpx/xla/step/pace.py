@@ -3,8 +3,9 @@
 A TPU lets 32 steps queue up. After a preemption notice they must all run before a checkpoint can be saved.
 """
 
+import math
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 SECONDS_AHEAD = 2.0
 
@@ -15,7 +16,7 @@ class Pace:
 
     _allowed: int = 1
     _launched: int = 0
-    _idle_at: float = field(default_factory=time.monotonic)
+    _idle_at: float = -math.inf
 
     def must_wait(self) -> bool:
         """Call before each launch, and after the wait call `caught_up`."""

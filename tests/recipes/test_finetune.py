@@ -1,0 +1,166 @@
+"""`recipe=llm_finetune`: what is packed, what counts in the loss, and what is exported."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from ddpx.recipes.documents import Documents
+from ddpx.recipes.finetune import FineTune, pretrained_lm
+from ddpx.recipes.rows import row_of
+from lightning import Callback
+from torch.nn import functional
+from transformers import AutoModelForCausalLM
+
+from ddpx import DDPXError, evaluate, export
+from ddpx.checkpoint import weights
+from ddpx.cli import evaluation
+from ddpx.cli.run_folder import RunFolder
+from ddpx.cli.saved_run import SavedRun
+from tests.cli.commands import summary
+from tests.cli.test_whole_job import train
+from tests.harness import assert_close, run_ranks
+from tests.recipes.chat_model import TEMPLATE
+
+TURNS = [
+    {"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "AbCd", strict=True)
+]
+
+
+def packed(model, *fields, length=32, **options):
+    samples = Documents(
+        root="x", tokenizer=str(model), sequence_length=length, batch_size=1, **options
+    ).samples
+    items = samples.items([row_of(f"line {number}", each) for number, each in enumerate(fields, 1)])
+    return [samples.sample(item, None) for item in items], samples.tokenizer
+
+
+@pytest.mark.parametrize(
+    ("fields", "learned"),
+    [
+        ({"messages": TURNS}, "b<end>d<end>"),
+        ({"Messages": json.dumps(TURNS[:3])}, "b<end>"),
+        ({"conversations": [{"from": "human", "value": "A"}, {"from": "GPT", "value": "b"}]}, "b<end>"),
+        ({"prompt": "A", "completion": "b"}, "b<end>"),
+        ({"text": "Abc"}, "bc<end>"),
+    ],
+)
+def test_only_answers_count(chat_lm, fields, learned):
+    (sample,), tokenizer = packed(chat_lm, fields)
+    assert tokenizer.decode(sample["labels"][sample["labels"] != -100]) == learned
+
+
+def test_an_answer_that_the_template_later_rewrites_is_its_own_document(chat_lm, tmp_path):
+    rewriting = TEMPLATE.replace("each.content", "each.content if loop.last or each.role == 'user' else '_'")
+    (tmp_path / "template").write_text(rewriting)
+    (sample,), tokenizer = packed(chat_lm, {"messages": TURNS}, chat_template=str(tmp_path / "template"))
+    assert tokenizer.decode(sample["labels"][sample["labels"] != -100]) == "d<end>b<end>"
+    assert sample["position_ids"].tolist().count(0) == 3
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"messages": TURNS[:1]}, "no assistant answers"),
+        ({"messages": ["hi"]}, "needs a .role"),
+        ({"prompt": "A"}, "needs a .role"),
+        ({"body": "x"}, "it has body, and none of text"),
+        ({"text": 3}, "int, not text"),
+        ({"text": "\ud83d"}, "not valid Unicode"),
+    ],
+)
+def test_a_bad_row_is_named(chat_lm, fields, message):
+    with pytest.raises(DDPXError, match=f"line 2: .*{message}"):
+        packed(chat_lm, {"text": "fine"}, fields)
+
+
+def loss_by_document(model, sample):
+    """Each on its own, with transformers' own mask and positions."""
+    starts = (sample["position_ids"] == 0).nonzero().flatten()[1:].tolist()
+    parts = zip(*(sample[name].tensor_split(starts) for name in ("input_ids", "labels")), strict=True)
+    return sum(functional.cross_entropy(model(x[None]).logits[0], y, reduction="sum") for x, y in parts)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("name", ["chat_lm", "tiny_lm"])
+def test_packed_documents_do_not_see_one_another(request, chat_lm, name, attention):
+    (sample,), _ = packed(chat_lm, {"text": "first one"}, {"messages": TURNS}, {"text": "last"})
+    task = FineTune(
+        model=lambda: pretrained_lm(name=str(request.getfixturevalue(name)), spec=32), optimizer=None
+    )
+    task.configure_model()
+    task.model.set_attn_implementation(attention)
+    batch = {key: each[None] for key, each in sample.items()}
+    assert_close(task(batch), loss_by_document(task.model, sample), 1e-4)
+
+
+class Seen(Callback):
+    def on_train_batch_start(self, trainer, module, batch, index):
+        torch.save({key: each.cpu() for key, each in batch.items()}, f"{index}-{trainer.global_rank}.batch")
+
+
+def sharded_with_lora(rank, model, data):
+    os.environ.pop("NODE_RANK", None)
+    job = [f"model.pretrained={model}", f"data.root={data}", "recipe=llm_finetune", "data.sequence_length=48"]
+    job += ["device=cpu", "data.batch_size=1", "trainer.accumulate_grad_batches=2", "scheduler=constant"]
+    job += ["optimizer=sgd", "optimizer.lr=0.1", "optimizer.momentum=0", "trainer.gradient_clip_val=null"]
+    job += ["strategy=fsdp", "strategy.backend=eager", "resume=auto", "data.val_fraction=0.2"]
+    train("full", *job, "trainer.max_steps=1", f"+callbacks.seen._target_={__name__}.Seen")
+    expected = AutoModelForCausalLM.from_pretrained(model)
+    batches = [torch.load(file) for file in Path().glob("*.batch")]
+    counts = [int((batch["labels"] != -100).sum()) for batch in batches]
+    assert len(counts) == 4 and len(set(counts)) > 1
+    samples = [{key: each[0] for key, each in batch.items() if each.dim()} for batch in batches]
+    (sum(loss_by_document(expected, sample) for sample in samples) / sum(counts)).backward()
+    torch.optim.SGD(expected.parameters(), 0.1).step()
+    with weights.opened("full/checkpoints/last.ckpt") as stored:
+        assert_close(
+            {name: each.read() for name, each in stored.items()}, expected.state_dict(prefix="model.")
+        )
+
+    for name, steps in (("whole", 4), ("lora", 2), ("lora", 4)):
+        train(name, *job, "model.lora_rank=2", f"trainer.max_steps={steps}")
+    torch.distributed.barrier()
+    assert summary("lora")["metrics"] == summary("whole")["metrics"]
+
+    (folder := RunFolder(Path(f"evaluating{rank}"))).path.mkdir()
+    request = {"checkpoint": "lora/checkpoints/last.ckpt", "to": "result.json", "predictions": "rows.jsonl"}
+    folder.evaluation_request.write_text(json.dumps(request))
+    evaluation.evaluate(
+        evaluate._config(SavedRun.find("lora", None), {"strategy": "zero", "strategy.backend": "eager"}),
+        folder,
+    )
+    if rank == 0:
+        check_exports(model, data)
+
+
+def check_exports(model, data):
+    import peft
+
+    assert (
+        export.main(["run=lora", "to=merged"]) == export.main(["run=lora", "to=adapter", "lora=adapter"]) == 0
+    )
+    merged, tokens = AutoModelForCausalLM.from_pretrained("merged"), torch.arange(20)[None]
+    adapted = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), "adapter")
+    assert_close(merged(tokens).logits, adapted(tokens).logits)
+    held_out = list(map(json.loads, Path(data).read_text().splitlines()))[::5]
+    samples = [packed(model, fields, length=48)[0][0] for fields in held_out]
+    sums = torch.stack([loss_by_document(merged, sample) for sample in samples]).detach()
+    counts = torch.stack([(sample["labels"] != -100).sum() for sample in samples])
+    rows = list(map(json.loads, Path("rows.jsonl").read_text().splitlines()))
+    assert [row["source"] for row in rows] == [f"{data}, line {line}" for line in range(1, 62, 5)]
+    assert_close(torch.tensor([row["loss"] for row in rows]), sums / counts)
+    for metrics in (summary("lora")["metrics"], json.loads(Path("result.json").read_text())["metrics"]):
+        assert metrics["val/loss"] == pytest.approx(float(sums.sum() / counts.sum()), rel=1e-6), (
+            metrics,
+            sums,
+            counts,
+        )
+
+
+@pytest.mark.eager
+def test_the_loss_is_a_mean_over_an_updates_tokens_and_exports_give_the_same_logits(chat_lm, tmp_path):
+    rows = ({"prompt": "q" * (n % 7 + 1), "completion": str(n**n)[: n % 19 + 1]} for n in range(61))
+    (tmp_path / "chats.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    run_ranks(sharded_with_lora, 2, chat_lm, tmp_path / "chats.jsonl", join=False)

@@ -1,0 +1,197 @@
+"""Rows from files as people save them, and how a stream deals them out."""
+
+import gzip
+import io
+import itertools
+import json
+import tarfile
+import tracemalloc
+
+import datasets
+import pyarrow
+import pyarrow.parquet
+import pytest
+import torch
+from ddpx.recipes import stream
+from ddpx.recipes.image_stream import ImageStream
+from ddpx.recipes.rows import read_rows
+from ddpx.recipes.sources import dataset_shards, files_at
+from ddpx.recipes.stream import Place, Stream
+from ddpx.recipes.stream_loader import StreamLoader
+from PIL import Image
+
+from ddpx import DDPXError
+from tests.harness import run_ranks
+
+TEXTS = ["café, noir", 'a "b"\nc', "d;e"]
+CSV = 'id,text\n1,"café, noir"\n2,"a ""b""\nc"\n3,d;e\n'
+JSONL = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
+
+
+def parquet(path):
+    pyarrow.parquet.write_table(pyarrow.table({"Text": TEXTS}), path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", CSV.encode()),
+        ("a.CSV", CSV.replace("\n", "\r\n").replace("id,text", " ID , Text ").encode("utf-8-sig")),
+        ("a.csv", f"My texts, 2026\n,\n\n{CSV}\n,\n".replace("\n", "\r").encode("utf-16")),
+        ("a.csv", 'sep=;\nid;text\n1;café, noir\n;\n2;"a ""b""\nc"\n3;"d;e"'.encode()),
+        ("a.tsv", 'text\tid\ncafé, noir\t1\n"a ""b""\nc"\t2\nd;e\t3\t\n'.encode()),
+        ("a.jsonl", JSONL.replace("\n", "\r\n \r\n").replace('"text"', '"TEXT"').encode("utf-8-sig")),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode())),
+        ("a.txt", "\n\n\n".join(TEXTS).encode()),
+        ("a.parquet", parquet),
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, content):
+    content(tmp_path / name) if callable(content) else (tmp_path / name).write_bytes(content)
+    assert [row.fields["text"] for row in read_rows(str(tmp_path / name), ["text"])] == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", JSONL + '\n{"text": "cut', "a.jsonl, line 5: it is no JSON object"),
+        ("a.json", "[\n" + JSONL, "a.json, line 1: .*one object on each line"),
+        ("a.jsonl", '{"text": 1, "Text": 2}', "line 1: .*letter case"),
+        ("a.csv", f"Title\n{CSV}4,one, two\n", "a.csv, line 7: it has 3 cells, and the header 2"),
+        ("a.csv", CSV + '4,"open\n5,x\n', "a.csv, line 6: its quotes"),
+        ("a.csv", "id,body\n1,x\n", "no header with a column named text"),
+        ("a.csv", "text\ncaf\udce9\n", "line 2, is not valid UTF-8"),
+        ("a.parquet", "PAR1", "Cannot read .*a.parquet"),
+        ("a.tar", "<html>" * 200, "Cannot read .*a.tar"),
+    ],
+)
+def test_a_bad_row_is_named_by_file_and_line(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content.encode(errors="surrogateescape"))
+    with pytest.raises(DDPXError, match=message):
+        list(read_rows(str(tmp_path / name), ["text"]))
+
+
+class Numbers:
+    columns = ("text",)
+
+    def items(self, rows):
+        return [row.fields["n"] for row in rows]
+
+    def sample(self, item, seed):
+        return torch.tensor([item, seed])
+
+
+def write_numbers(folder, counts):
+    folder.mkdir()
+    numbers = itertools.count()
+    for index, count in enumerate(counts):
+        lines = (json.dumps({"n": n, "text": f"{n:099}"}) + "\n" for n in itertools.islice(numbers, count))
+        (folder / f"part-{index}.jsonl").write_text("".join(lines))
+    return str(folder)
+
+
+def numbers(location):
+    return Stream(files_at(location, by_split=True)["train"], Numbers())
+
+
+@pytest.mark.parametrize(("read_by_all", "spread"), [(2**30, 1), (0, 40)])
+def test_readers_get_every_row_once_and_like_shares(tmp_path, monkeypatch, read_by_all, spread):
+    monkeypatch.setattr(stream, "_BYTES_READ_BY_ALL", read_by_all)
+    data = numbers(write_numbers(tmp_path / "data", [3000, 7, 0, 900, 93]))
+    held_out = [row.fields["n"] for row in data.hold_out(0.05)]
+    shares = [[n for n, *_ in data.items([0, 0], reader, 6, Place())] for reader in range(6)]
+    assert len(held_out) == 200 and sorted(sum(shares, held_out)) == list(range(4000))
+    assert max(map(len, shares)) - min(map(len, shares)) <= spread * (5 if read_by_all == 0 else 1)
+    assert shares[0] != sorted(shares[0]) and shares[0] != [n for n, *_ in data.items([0, 1], 0, 6, Place())]
+
+
+def test_folders_patterns_and_datasets_give_their_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    folder = write_numbers(tmp_path / "data[1]", [3, 4, 5])
+    for name in ("validation.jsonl", "test-0.jsonl", "._part-0.jsonl", "dataset_info.json"):
+        (tmp_path / "data[1]" / name).write_text("{}")
+    assert {split: len(files) for split, files in files_at(folder, True).items()} == {
+        "train": 3,
+        "val": 1,
+        "test": 1,
+    }
+    plain = write_numbers(tmp_path / "plain", [3, 4, 5])
+    for sources in (
+        files_at(f"{plain}/part-{{0..2}}.jsonl", True),
+        files_at(f"{plain}/*.jsonl", True),
+        dataset_shards(plain, None),
+    ):
+        found = [[row.fields["n"] for row in source.read(["text"])] for source in sources["train"]]
+        assert found == [[0, 1, 2], [3, 4, 5, 6], [7, 8, 9, 10, 11]]
+
+
+def test_memory_is_flat_at_ten_times_the_data(tmp_path, monkeypatch):
+    monkeypatch.setattr(stream, "BLOCK_ROWS", 256)
+
+    def peak(rows):
+        data = numbers(write_numbers(tmp_path / str(rows), [rows]))
+        tracemalloc.start()
+        assert sum(1 for _ in data.items([0, 0], 0, 1, Place())) == rows
+        try:
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(10)  # The first read loads the libraries.
+    assert peak(20_000) < 1.2 * peak(2_000)
+
+
+def epochs_and_resumes(rank, location):
+    stream.BLOCK_ROWS, stream._BYTES_READ_BY_ALL = 7, 0
+
+    def loader():
+        options = {"batch_size": 3, "workers": 2, "ranks": 2, "accumulated": 1}
+        return StreamLoader(stream=numbers(location), rank=rank, epoch=lambda: 0, **options)
+
+    first, states, whole = loader(), [], []
+    for batch in first:
+        whole.append(batch.tolist())
+        states.append(first.state_dict())
+    for done in (1, 10, len(whole)):
+        (resumed := loader()).load_state_dict(states[done - 1])
+        assert [batch.tolist() for batch in resumed] == whole[done:]
+    assert loader().count() == len(whole)
+    return [n for batch in whole for n, _ in batch]
+
+
+@pytest.mark.eager
+def test_ranks_end_together_and_resume_exactly(tmp_path):
+    location = write_numbers(tmp_path / "data", [50, 100])
+    (tmp_path / "data/long.jsonl").write_text(json.dumps({"n": 150, "text": "x" * 3000}))
+    first, second = run_ranks(epochs_and_resumes, 2, location)
+    assert len(first) == len(second) >= 45 and len({*first, *second}) == 2 * len(first)
+
+
+def test_webdataset_shards_are_read_from_a_url(tmp_path):
+    import fsspec
+
+    def shard(name, labels):
+        with (
+            fsspec.open(f"memory://{tmp_path.name}/{name}", "wb") as file,
+            tarfile.open(None, "w", file) as tar,
+        ):
+            for index, label in enumerate(labels):
+                Image.new("RGB", (9, 9), (index, 0, 0)).save(image := io.BytesIO(), "png")
+                for member, data in {
+                    f"{index}.PNG": image.getvalue(),
+                    f"._{index}.PNG": b"",
+                    f"{index}.cls": label,
+                }.items():
+                    (header := tarfile.TarInfo(f"images/{member}")).size = len(data)
+                    tar.addfile(header, io.BytesIO(data))
+
+    shard("train-0.tar", [b"0"] * 4)
+    shard("val-0.tar", [b"2\n", b"1"])
+    options = {"root": f"memory://{tmp_path.name}", "image_size": 4, "batch_size": 2}
+    (data := ImageStream(classes=3, **options)).load(1)
+    ((images, labels),) = data.val_dataloader()
+    assert (images.shape, images[:, 0, 0, 0].tolist(), labels.tolist()) == ((2, 3, 4, 4), [0, 1], [2, 1])
+    with pytest.raises(
+        DDPXError, match=r"val-0.tar, sample images/0: its label is '2\\n', and no number from 0 to 1"
+    ):
+        ImageStream(classes=2, **options).load(1)
