@@ -8,11 +8,12 @@ import resource
 import signal
 import socket
 import sys
+import threading
 import time
 from dataclasses import dataclass
 
 from ddpx.errors import DDPXError
-from ddpx.membership.monitor import Monitor
+from ddpx.membership.monitor import Message, Monitor
 from ddpx.membership.waiting import POLL_SECONDS, Wait
 
 
@@ -25,16 +26,23 @@ class Load:
     message: str
 
 
+class _Counting(Monitor):
+    heard = 0
+
+    def _receive(self, peer: int, message: Message) -> None:
+        self.heard += 1
+        super()._receive(peer, message)
+
+
 def _other_ranks(ranks: int, port: int, orders: socket.socket) -> None:
     links = {rank: socket.create_connection(("127.0.0.1", port)) for rank in range(1, ranks)}
     monitors = [Monitor(rank, {0: link}, lambda: False) for rank, link in links.items()]
     orders.sendall(b"ready")
     orders.recv(1)
+    never = threading.Event()
     links[ranks // 2].shutdown(socket.SHUT_RDWR)
     try:
-        Wait(monitors[-1], "all_reduce", tuple(range(ranks)), 60).until(
-            lambda: bool(time.sleep(POLL_SECONDS))
-        )  # type: ignore[func-returns-value]
+        Wait(monitors[-1], "all_reduce", tuple(range(ranks)), 60).until(lambda: never.wait(POLL_SECONDS))
     except DDPXError as error:
         orders.sendall(str(error).encode())
 
@@ -52,14 +60,12 @@ def measure(ranks: int, seconds: float) -> Load:
         links = {rank: listener.accept()[0] for rank in range(1, ranks)}
     try:
         orders.settimeout(120)
-        monitor, heard = Monitor(0, links, lambda: False), []
-        receive = monitor._receive
-        monitor._receive = lambda *given: (heard.append(None), receive(*given))[1]  # type: ignore[method-assign,func-returns-value]
+        monitor = _Counting(0, links, lambda: False)
         orders.recv(5)
         time.sleep(1)  # Each has then been told how often to report.
-        before, used = len(heard), time.process_time()
+        before, used = monitor.heard, time.process_time()
         time.sleep(seconds)
-        cores, rate = (time.process_time() - used) / seconds, (len(heard) - before) / seconds
+        cores, rate = (time.process_time() - used) / seconds, (monitor.heard - before) / seconds
         orders.sendall(b"!")
         started, message = time.monotonic(), orders.recv(4096).decode()
         return Load(cores, rate, time.monotonic() - started, message)

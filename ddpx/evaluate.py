@@ -28,7 +28,7 @@ from ddpx.membership import identity
 
 _KEYS = ("run", "checkpoint", "predictions", "to")
 # What concerns training alone, or the machine that trained.
-_RESET = {
+_RESET: dict[str, Any] = {
     **{"resume": None, "init_from": None, "freeze": [], "run_dir": None, "logger": {}, "callbacks": {}},
     **{"trainer.devices": "auto", "trainer.num_nodes": "auto"},
     **{"trainer.limit_val_batches": None, "trainer.limit_test_batches": None},

@@ -43,7 +43,8 @@ def row_of(where: str, fields: dict[Any, Any]) -> Row:
 
 
 def _lines(file: Any, name: str) -> Iterator[tuple[int, str]]:
-    number, unfinished, length = 0, [], 0
+    number = length = 0
+    unfinished: list[str] = []
     for piece in decode(file, name):
         *ended, rest = piece.split("\n")
         for line in ended:

@@ -31,7 +31,7 @@ class Source(NamedTuple):
 def _below(folder: storage.Place) -> dict[str, int]:
     """The sizes of its files, by their paths from it, less hidden ones and archivers' droppings."""
     files = storage.listing(folder)
-    found = {}
+    found: dict[str, int] = {}
     for child in storage.children(folder):
         if child.name.startswith((".", "__MACOSX")):
             continue

@@ -23,7 +23,8 @@ MOST_HELD_OUT = 1000
 class Samples(Protocol):
     """What rows become."""
 
-    columns: Sequence[str]
+    @property
+    def columns(self) -> Sequence[str]: ...
 
     def items(self, rows: list[Row]) -> list[Any]:
         """Any number of items for a block of rows, each of which makes one sample."""
@@ -132,4 +133,4 @@ class Stream:
             order, seeds = random.permutation(len(items)), random.integers(2**63, size=len(items))
             for used in range(start.used, len(items)):
                 yield items[order[used]], int(seeds[used]), start._replace(used=used + 1)
-            start = Place(*end, block=start.block + 1)
+            start = Place(*end)._replace(block=start.block + 1)

@@ -24,7 +24,8 @@ def leased(folder: Path, kind: str, count: int) -> Iterator[dict[str, str]]:
     names = (listed or [str(index) for index in range(hardware.device_count(kind))])[
         : hardware.device_count(kind)
     ]
-    host, taken = folder / ".devices" / socket.gethostname(), []
+    host = folder / ".devices" / socket.gethostname()
+    taken: list[str] = []
     host.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as locks:
         # One job collects at a time. Two that each held a part could wait for ever.

@@ -33,7 +33,7 @@ def strategy_of(config: Config) -> Strategy:
 
 def trainer_of(config: Config, folder: RunFolder, **own: Any) -> lightning.Trainer:
     """`own` are the strategy, the loggers, the callbacks, and what else the job decides."""
-    options = {"enable_model_summary": False, "num_sanity_val_steps": 0}
+    options: dict[str, Any] = {"enable_model_summary": False, "num_sanity_val_steps": 0}
     options |= build.instantiate(config.trainer.model_dump(), "trainer")
     try:
         trainer = lightning.Trainer(**options | own, accelerator=config.device, default_root_dir=folder.path)

@@ -124,8 +124,8 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) 
     reach = [(k - 1) * d + 1 - 2 * p for k, d, p in zip(kernel, dilation, padding, strict=True)]
     axes = zip(given, stride, reach, output_padding, strict=True)
     made = [(n - 1) * s + r + extra if is_transposed else (n - r) // s + 1 for n, s, r, extra in axes]
-    maps = (made, given) if is_transposed else (given, made)
-    of = _Geometry(stride, padding, dilation, groups, *maps, kernel)
+    larger, smaller = (made, given) if is_transposed else (given, made)
+    of = _Geometry(stride, padding, dilation, groups, larger, smaller, kernel)
     result = _traced(_to_larger if is_transposed else _to_smaller, x, weight, of)
     return result if bias is None else result + torch.view_copy(bias, (-1, *[1] * len(kernel)))
 
@@ -167,7 +167,7 @@ def _with_bias(
     "torch_xla's are inexact in float32, and slow in bfloat16. The tensors outlive a run",
 )
 def by_type(changes: Changes) -> None:
-    kernels = {
+    kernels: dict[Any, Any] = {
         aten.convolution_overrideable: _convolution,
         aten.convolution_backward_overrideable: _convolution_backward,
         aten.mm: partial(_product, 2),

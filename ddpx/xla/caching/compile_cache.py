@@ -57,7 +57,8 @@ class Cache:
         except FileNotFoundError:
             return None
         except OSError as error:
-            return self.warn(f"Cannot read the compile cache {self.folder}: {error}")
+            self.warn(f"Cannot read the compile cache {self.folder}: {error}")
+            return None
         executable = stored[len(_FORMAT) + len(key) :]
         if not stored.startswith(_FORMAT + _digest([key, executable])):
             return None

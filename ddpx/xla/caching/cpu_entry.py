@@ -55,7 +55,7 @@ def _install(function: Any, in_place_of: int) -> None:
     if _libc.mprotect(c_void_p(page), mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE):
         raise DDPXError("This system does not let ddpx reach XLA's CPU compiler. Leave cache_dir unset.")
     _installed.append(function)
-    methods[position] = ctypes.cast(function, c_void_p).value
+    methods[position] = ctypes.cast(function, c_void_p).value or 0
 
 
 @functools.cache

@@ -37,8 +37,10 @@ class _Block(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        heads = (part.unflatten(-1, (-1, 64)).transpose(1, 2) for part in self.attend(x).chunk(3, -1))
-        attended = functional.scaled_dot_product_attention(*heads, is_causal=True)
+        query, key, value = (
+            part.unflatten(-1, (-1, 64)).transpose(1, 2) for part in self.attend(x).chunk(3, -1)
+        )
+        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.merge(attended.transpose(1, 2).flatten(2))
         return x + self.mix(x)
 
