@@ -46,9 +46,9 @@ def _merged(stored: Weights, layers: dict[str, Any] | None) -> Weights:
         )
     merged = {plain_name(name): each for name, each in stored.items()}
     for name, options in layers.items():
-        base, down, up = merged[f"{name}.weight"], *(merged.pop(f"{name}.lora_{x}.default.weight") for x in "AB")
-        merged[f"{name}.weight"],
-            [merged.pop(f"{name}.lora_{x}.default.weight") for x in "AB"],
+        base, down, up = (
+            merged[f"{name}.weight"],
+            *(merged.pop(f"{name}.lora_{x}.default.weight") for x in "AB"),
         )
         merged[f"{name}.weight"] = base._replace(
             read=functools.partial(_with_product, base, down, up, **options)

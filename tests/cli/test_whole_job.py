@@ -217,7 +217,7 @@ def best_and_presets(_):
         train("anomaly", "model.width=4", "device=cpu", "debug=anomaly", "optimizer.lr=1e38")
     timed = ["trainer.max_time=00:00:00:00", "trainer.max_epochs=1000", "trainer.profiler=simple"]
     assert summary(train("timed", *EAGER, *timed))["steps"] <= 1
-    assert "on_train_start" in next(Path("timed").glob("fit-profile*.txt")).read_text()
+    assert "FIT Profiler Report" in next(Path("timed").glob("fit-profile*.txt")).read_text()
 
 
 @pytest.mark.eager
