@@ -22,6 +22,8 @@ class Task(LightningModule):
         super().__init__()
         self.model = model
         self._make_optimizer, self._make_scheduler = optimizer, scheduler
+        # For a progress bar over a stream, whose length Lightning does not know.
+        self.planned_steps: int | None = None
 
     def configure_optimizers(self) -> Any:
         optimizer = self._make_optimizer(self.parameters())
@@ -30,7 +32,7 @@ class Task(LightningModule):
         length = {}
         # Only a schedule that leaves `total_steps` null asks for the run's length.
         if self._make_scheduler.keywords.get("total_steps", 0) is None:
-            length["total_steps"] = self._run_length()
+            length["total_steps"] = self.planned_steps = self._run_length()
         scheduler = self._make_scheduler(optimizer, **length)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 

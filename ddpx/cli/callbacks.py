@@ -101,7 +101,7 @@ class RunProgress(ProgressBar):
             print(*args, **kwargs)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        total = trainer.estimated_stepping_batches
+        total = getattr(pl_module, "planned_steps", None) or trainer.estimated_stepping_batches
         self._bar = tqdm(
             total=total if 0 < total < math.inf else None,
             initial=trainer.global_step,
