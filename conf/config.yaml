@@ -17,7 +17,7 @@ run_dir: null
 storage_options: {}
 resume: null
 init_from: null
-freeze: []
+freeze: null
 keep_best: true
 peak_flops: null
 checkpoint_every_n_steps: null

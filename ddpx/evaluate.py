@@ -29,7 +29,7 @@ from ddpx.membership import identity
 _KEYS = ("run", "checkpoint", "predictions", "to")
 # What concerns training alone, or the machine that trained.
 _RESET: dict[str, Any] = {
-    **{"resume": None, "init_from": None, "freeze": [], "run_dir": None, "logger": {}, "callbacks": {}},
+    **{"resume": None, "init_from": None, "freeze": None, "run_dir": None, "logger": {}},
     **{"trainer.devices": "auto", "trainer.num_nodes": "auto"},
     **{"trainer.limit_val_batches": None, "trainer.limit_test_batches": None},
 }

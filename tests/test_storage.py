@@ -34,7 +34,7 @@ def options():
     }
     with pytest.MonkeyPatch.context() as changes:
         changes.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        fsspec.filesystem("s3", **given).mkdir("bucket")
+        fsspec.filesystem("s3", **given).makedirs("bucket", exist_ok=True)
         yield given
     server.stop()
 

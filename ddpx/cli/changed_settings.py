@@ -140,7 +140,7 @@ class ChangedSettings(Callback):
         is_rescheduled = (is_changed or bool(may_differ)) and self._reschedule(trainer, checkpoint)
         built = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
         for old, new, at_start, keys in zip(saved, built, now["groups"], changes, strict=True):
-            driven = ["lr", *_differing(at_start, _plain(new))] if is_rescheduled else []
+            driven = ["lr", *_differing(at_start, _plain(_settings(new)))] if is_rescheduled else []
             old.update({key: value for key, value in _settings(new).items() if key in (*keys, *driven)})
 
     def _reschedule(self, trainer: Trainer, checkpoint: dict[str, Any]) -> bool:

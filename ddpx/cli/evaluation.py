@@ -4,12 +4,14 @@ import json
 from pathlib import Path
 
 import lightning
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 import ddpx
 from ddpx import storage
 from ddpx.checkpoint.finding import outline_of
 from ddpx.cli import build, resuming, trainers
+from ddpx.cli.metrics_file import MetricsFile
 from ddpx.cli.predictions import Predictions
 from ddpx.cli.run_folder import RunFolder, write_json
 from ddpx.cli.schema import Config
@@ -35,12 +37,16 @@ def evaluate(config: Config, folder: RunFolder) -> None:
         data.load(replicas, will_train=False)
     task = build.build_task(config, data, replicas)
     writers = [Predictions(_to_write(request["predictions"]))] if request["predictions"] else []
-    strategy, callbacks = (
-        trainers.strategy_of(config),
-        [*writers, *build.instantiate(config.callbacks, "callbacks").values()],
+    users = build.instantiate(config.callbacks, "callbacks").values()  # They may log metrics.
+    trainer = trainers.trainer_of(
+        config,
+        folder,
+        strategy=trainers.strategy_of(config),
+        logger=MetricsFile(folder.path),
+        callbacks=[*writers, *(each for each in users if not isinstance(each, Checkpoint | ProgressBar))],
+        enable_checkpointing=False,
+        enable_progress_bar=False,
     )
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
-    trainer = trainers.trainer_of(config, folder, strategy=strategy, callbacks=callbacks, **quiet)
     resuming.allow_plain_data()
     unloaded = [request["checkpoint"]]
     Loops(trainer).around_checkpoint_choice(lambda _: unloaded.pop() if unloaded else None)

@@ -11,6 +11,7 @@ from torch import nn
 from ddpx.checkpoint.weights import plain_name
 from ddpx.cli.run_folder import write_json
 from ddpx.cli.saved_run import MODEL_CONFIG, MODEL_RECORD, MODEL_RECORD_VERSION
+from ddpx.log import log
 
 
 def _lora_layers(model: Any) -> dict[str, Any] | None:
@@ -59,6 +60,13 @@ class ModelRecord(Callback):
             return
         shutil.rmtree(self._folder, ignore_errors=True)
         self._folder.mkdir()
+        try:
+            self._write(trainer, module)
+        except Exception as error:  # Other people's models are too various for this to stop a run.
+            shutil.rmtree(self._folder)
+            log.warning(f"An export of this run will hold its weights alone: {type(error).__name__}: {error}")
+
+    def _write(self, trainer: Trainer, module: LightningModule) -> None:
         data, children = getattr(trainer, "datamodule", None), dict(module.named_children())
         of_transformers = [
             n for n, each in children.items() if hasattr(getattr(each, "config", 0), "save_pretrained")

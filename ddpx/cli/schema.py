@@ -12,6 +12,10 @@ def _absolute(path: str) -> str:
     return path if "://" in path else os.path.abspath(os.path.expanduser(path))
 
 
+def _listed(value: Any) -> Any:
+    return value if value is None or isinstance(value, list) else [value]
+
+
 Count = Annotated[int, Field(gt=0)]
 Natural = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
@@ -77,7 +81,7 @@ class Config(Section):
     # They may be secrets, so they are in nothing that is saved or logged.
     storage_options: dict[str, Any] = Field({}, exclude=True)
     init_from: Location | None = None
-    freeze: Annotated[list[Text], BeforeValidator(lambda v: v if isinstance(v, list) else [v])] = []
+    freeze: Annotated[list[Text] | None, BeforeValidator(_listed)] = None
     keep_best: bool = True
     peak_flops: Positive | None = None
     # Where the user's recipe file lay, and so its code.

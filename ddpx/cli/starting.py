@@ -116,7 +116,7 @@ def _freeze(task: LightningModule, patterns: Sequence[str]) -> None:
     )
 
 
-def prepare(task: LightningModule, init_from: str | None, freeze: Sequence[str]) -> None:
+def prepare(task: LightningModule, init_from: str | None, freeze: Sequence[str] | None) -> None:
     """Now, or for a task that builds its model in `configure_model`, right after that."""
 
     def start() -> None:

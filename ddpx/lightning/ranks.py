@@ -53,11 +53,12 @@ class Ranks(_Parallel):  # type: ignore[valid-type,misc]
     @property
     def num_nodes(self) -> int:
         """Joining may reveal more hosts than the Trainer was told of, as on a TPU pod."""
-        return self._group.size // self.num_processes if self._group else self._num_nodes
+        given = vars(self).get("num_nodes", self._num_nodes)  # Fabric sets the latter.
+        return self._group.size // self.num_processes if self._group else given
 
     @num_nodes.setter
     def num_nodes(self, count: int) -> None:
-        self._num_nodes = count
+        vars(self)["num_nodes"] = count
 
     @property
     def node_rank(self) -> int:

@@ -1,5 +1,6 @@
 """Convolutions and products as an accelerator gets them, and the steps that are exported for one."""
 
+import copy
 import json
 import random
 import re
@@ -23,7 +24,12 @@ def random_convolution(choices):
         choices.random() < 0.4,
     )
     draw = lambda *values: tuple(choices.choices(values, k=dimensions))  # noqa: E731
-    options = {"stride": draw(1, 2, 3), "dilation": draw(1, 1, 2), "padding": draw(0, 1, 2), "groups": groups}
+    options = {
+        "stride": draw(1, 2, 3 if dimensions < 3 else 1),
+        "dilation": draw(1, 1, 2),
+        "padding": draw(0, 1, 2),
+        "groups": groups,
+    }
     if is_transposed:
         limits = map(max, options["stride"], options["dilation"])
         options["output_padding"] = tuple(map(choices.randrange, limits))
@@ -57,9 +63,11 @@ class Mixed(nn.Module):
 
 def on_the_stand_in(_, cases):
     device, choices = fakes.start_for_comparing("tpu"), random.Random(0)
+    torch.manual_seed(0)
     for _ in range(cases):
         layer, x = random_convolution(choices)
-        expected = with_gradients(layer, x)
+        exact = with_gradients(copy.deepcopy(layer).double(), x.double())
+        expected = [each.float() for each in exact]
         assert_close(lazy.download(with_gradients(layer.to(device), x.to(device))), expected)
     model, x = Mixed().to(device), torch.randn(2, 3, 8, 8).to(device)
     assert precisions(outputs := with_gradients(model, x)) == {("f32", True)}

@@ -77,11 +77,12 @@ def slow(inputs, outputs):
     time.sleep(0.3)
     print("finished", flush=True)
 
-x, seen = torch.ones(1).to("xla"), {}
-for _ in range(6):
+x, seen, faults = torch.ones(1).to("xla"), {}, []
+for _ in range(24):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     seen["threads"] = call(threads, call(threads, x, 20_000_000)).item()
-    seen["faults"] = min(seen.get("faults", 1e9), resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+seen["faults"] = sorted(faults)[12]  # The heap takes up to eight runs to settle.
 from ddpx.host import hardware, heap
 hole, pin = bytearray(b"x") * 2**28, bytearray(2**28)
 del hole
