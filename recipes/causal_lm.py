@@ -21,10 +21,15 @@ def load_pretrained(auto_class: str, name: str, **options: Any) -> Any:
     import transformers
 
     transformers.logging.disable_progress_bar()
+    verbosity = transformers.logging.get_verbosity()
+    if options.get("output_loading_info"):  # The caller says what matters of it.
+        transformers.logging.set_verbosity_error()
     try:
         return getattr(transformers, auto_class).from_pretrained(name, **options)
     except (OSError, ValueError, RuntimeError) as error:
         raise DDPXError(f"{auto_class} cannot load {name!r}: {str(error).splitlines()[0]}") from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
 
 
 def pretrained(*, name: str, spec: int) -> nn.Module:

@@ -60,12 +60,11 @@ def evaluate(config: Config, folder: RunFolder) -> None:
         metrics |= trainers.scalars(trainer)
     if writers:
         owners = [each for each in (data, task) if each is not None]
-        if not any(is_overridden("predict_dataloader", each) for each in owners):
-            names = ("val_dataloader", "test_dataloader")
-            loaders = [getattr(each, name) for name in names for each in owners if is_overridden(name, each)]
-            if not loaders:
-                raise DDPXError("There is nothing to predict: no predict, validation or test loader.")
-            task.predict_dataloader = loaders[0]  # type: ignore[method-assign]
+        names = ("predict_dataloader", "val_dataloader", "test_dataloader")
+        loaders = [getattr(each, name) for name in names for each in owners if is_overridden(name, each)]
+        if not loaders:
+            raise DDPXError("There is nothing to predict: no predict, validation or test loader.")
+        owners[0].predict_dataloader = loaders[0]
         trainer.predict(task, datamodule=data, return_predictions=False, weights_only=True)
     if unloaded:
         raise DDPXError(f"{type(task).__name__} has no validation_step or test_step with a loader for it.")

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from ddpx import DDPXError, evaluate, export
-from ddpx.cli import build, compose, job, placement, starting
+from ddpx.cli import build, compose, evaluation, job, placement, starting
 from ddpx.cli.run_folder import RunFolder
 from ddpx.cli.saved_run import SavedRun
 from tests.cli.commands import rows, summary
@@ -26,6 +26,14 @@ def train(name, *overrides, **changes):
     folder.write_config(config)
     job.train(config, folder)
     return folder.path
+
+
+def evaluated(run, predictions, **overrides):
+    """What `ddpx.evaluate` has each of its ranks do."""
+    (folder := RunFolder(Path(f"evaluating-{os.getpid()}"))).path.mkdir()
+    request = {"checkpoint": f"{run}/checkpoints/last.ckpt", "to": "result.json", "predictions": predictions}
+    folder.evaluation_request.write_text(json.dumps(request))
+    evaluation.evaluate(evaluate._config(SavedRun.find(run, None), overrides), folder)
 
 
 def started(*overrides):
@@ -231,3 +239,22 @@ def test_a_sharded_checkpoint_of_the_first_format_exports(tmp_path):
     assert export.main([f"checkpoint={FORMAT_1}/sharded.ckpt", f"to={tmp_path}"]) == 0
     expected = dict(folder_reading.read(FORMAT_1 / "sharded.ckpt")["state_dict"])
     assert_close(load_file(tmp_path / "model.safetensors"), expected, 0)
+
+
+def evaluate_on_three(rank):
+    small = ["device=cpu", "model.width=4", "strategy.backend=eager", "trainer.max_steps=5"]
+    train("run", *small)
+    torch.distributed.barrier()
+    evaluated("run", "rows.csv", **{"data.batch_size": 7, "trainer.devices": 3})
+    if rank == 0:
+        metrics, predicted = json.loads(Path("result.json").read_text())["metrics"], rows("rows.csv")
+        data = build.build_data(compose.load([])).read()["val"]
+        assert [int(row["label"]) for row in predicted] == data.labels
+        hits = sum(row["label"] == row["prediction"] for row in predicted)
+        assert metrics["val/accuracy"] == pytest.approx(hits / 360)
+        assert metrics["val/loss"] == pytest.approx(summary("run")["metrics"]["val/loss"])
+
+
+@pytest.mark.eager
+def test_predictions_come_in_the_datas_order_and_agree_with_the_metrics():
+    run_ranks(evaluate_on_three, 3, join=False)

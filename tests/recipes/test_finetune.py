@@ -13,13 +13,10 @@ from lightning import Callback
 from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
-from ddpx import DDPXError, evaluate, export
+from ddpx import DDPXError, export
 from ddpx.checkpoint import weights
-from ddpx.cli import evaluation
-from ddpx.cli.run_folder import RunFolder
-from ddpx.cli.saved_run import SavedRun
 from tests.cli.commands import summary
-from tests.cli.test_whole_job import train
+from tests.cli.test_whole_job import evaluated, train
 from tests.harness import assert_close, run_ranks
 from tests.recipes.chat_model import TEMPLATE
 
@@ -124,13 +121,7 @@ def sharded_with_lora(rank, model, data):
     torch.distributed.barrier()
     assert summary("lora")["metrics"] == summary("whole")["metrics"]
 
-    (folder := RunFolder(Path(f"evaluating{rank}"))).path.mkdir()
-    request = {"checkpoint": "lora/checkpoints/last.ckpt", "to": "result.json", "predictions": "rows.jsonl"}
-    folder.evaluation_request.write_text(json.dumps(request))
-    evaluation.evaluate(
-        evaluate._config(SavedRun.find("lora", None), {"strategy": "zero", "strategy.backend": "eager"}),
-        folder,
-    )
+    evaluated("lora", "rows.jsonl", **{"strategy": "zero", "strategy.backend": "eager"})
     if rank == 0:
         check_exports(model, data)
 
