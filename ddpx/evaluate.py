@@ -84,6 +84,7 @@ def _evaluate(given: Sequence[str]) -> None:
         raise DDPXError(f"predictions={own['predictions']} ends in neither .jsonl nor .csv.")
     run = saved_run.SavedRun.find(own.get("run"), own.get("checkpoint"))
     config = _config(run, overrides)
+    storage.configure(config.locations(), config.storage_options)
     result = storage.at(own["to"]) if "to" in own else (run.home or Path()) / "evaluation.json"
     request = {"checkpoint": str(run.checkpoint), "to": str(result), "predictions": own.get("predictions")}
     code = Path(config.recipe_folder) if config.recipe_folder else None

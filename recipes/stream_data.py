@@ -1,6 +1,7 @@
 """The base of the data modules that stream: what they read, and what they hold out."""
 
 import logging
+import math
 import os
 import pickle
 import tempfile
@@ -11,6 +12,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+import ddpx
 from ddpx.errors import DDPXError
 
 from .data import RecipeData
@@ -126,8 +128,16 @@ class StreamData(RecipeData):
             ranks=self.trainer.world_size,
             accumulated=self.trainer.accumulate_grad_batches,
             epoch=self.epoch,
+            trained=self._trained,
             count_terms=self.count_terms,
         )
+
+    def _trained(self) -> float:
+        """Lightning reads a batch ahead. ddpx allows for that, and Lightning's own strategies do not."""
+        trainer: Any = self.trainer
+        if isinstance(trainer.strategy, ddpx.DDPXStrategy):
+            return math.inf
+        return trainer.fit_loop.epoch_loop.batch_progress.current.ready
 
     def batches_an_epoch(self) -> int | None:
         return self.train_dataloader().count() if self._stream.size <= _MOST_BYTES_COUNTED else None

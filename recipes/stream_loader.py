@@ -57,12 +57,15 @@ class StreamLoader:
     ranks: int
     accumulated: int
     epoch: Callable[[], int]
+    # How many of the epoch's batches a checkpoint is to count as done, at most.
+    trained: Callable[[], float] = lambda: math.inf
     # For a loss that is a sum: how many terms a batch has. The batch gets factors that make it a mean.
     count_terms: Callable[[Any], int] | None = None
 
     def __post_init__(self) -> None:
         self._shares = max(self.workers, 1)
         self._state: dict[str, Any] = {}
+        self._state_before = self._state
         self._loaded: dict[str, Any] | None = None
 
     def _of_all_ranks(self, own: Any) -> list[Any]:
@@ -80,7 +83,9 @@ class StreamLoader:
         return min(self._of_all_ranks(sum(sum(1 for _ in share) // self.batch_size for share in shares)))
 
     def state_dict(self) -> dict[str, Any]:
-        return self._loaded or self._state
+        return self._loaded or (
+            self._state_before if self._state.get("done", 0) > self.trained() else self._state
+        )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._loaded = state
@@ -104,7 +109,7 @@ class StreamLoader:
         }
 
     def __iter__(self) -> Iterator[Any]:
-        self._state = self._start()
+        self._state = self._state_before = self._start()
         return self._epoch(self._state)
 
     def _epoch(self, state: dict[str, Any]) -> Iterator[Any]:
@@ -149,7 +154,8 @@ class StreamLoader:
                         terms[offset], sum(terms[max(start, 0) : start + self.accumulated])
                     )
                 waiting += itertools.islice(loader, 1)
-                self._state = state = _after(state, step)
+                self._state_before, state = state, _after(state, step)
+                self._state = state
                 yield batch
             waiting += itertools.islice(loader, max(ahead - len(waiting), 0))
 

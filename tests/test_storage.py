@@ -9,13 +9,13 @@ import fsspec
 import pytest
 import torch
 from fsspec.implementations.memory import MemoryFileSystem
-from moto.server import ThreadedMotoServer
 from safetensors.torch import load
 
 from ddpx import DDPXError, export, storage
 from ddpx.checkpoint import folder_reading, reading, writing
 from ddpx.checkpoint.finding import newest_whole
 from ddpx.lightning.checkpoints import AtomicCheckpointIO
+from ddpx.xla.caching import compile_cache
 from tests.cli.commands import TRAIN, rows, run
 from tests.harness import assert_close, environments, run_processes, show
 from tests.lightning.modules import Classifier, loader, trainer
@@ -26,7 +26,8 @@ pytestmark = pytest.mark.eager
 @pytest.fixture(scope="module")
 def options():
     """Every client gets these dummy credentials, and so asks no metadata service for any."""
-    (server := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
+    moto = pytest.importorskip("moto.server")
+    (server := moto.ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
     given = {
         "key": "dummy",
         "secret": "very-secret",
@@ -120,6 +121,15 @@ def test_a_run_goes_on_from_its_url_on_a_machine_with_an_empty_disk(options, tmp
     saved = reading.read(home / "checkpoints/last.ckpt")["state_dict"]
     exported = load((home.parent / "model/model.safetensors").read_bytes())
     assert torch.equal(exported["0.0.weight"], saved["model.0.0.weight"])
+
+
+def test_the_compile_cache_is_kept_and_capped_at_a_url(options, monkeypatch):
+    monkeypatch.setattr(compile_cache, "MOST_BYTES", 1500)
+    cache = compile_cache.Cache(storage.at("s3://bucket/cache", options))
+    cache.write(b"a" * 32, b"1" * 1000)
+    assert (cache.read(b"a" * 32), cache.read(b"b" * 32)) == (b"1" * 1000, None)
+    cache.write(b"b" * 32, b"2" * 1000)
+    assert len(storage.children(cache.folder)) == 1
 
 
 class Unsteady(MemoryFileSystem):

@@ -68,7 +68,7 @@ class SendHome(Callback):
         if trainer.is_global_zero and self._sent != self._saver.saves:
             self._sent = self._saver.saves
             try:
-                self._folder.send_home(has_saved=self._sent > 0)
+                self._folder.send_home(has_saved=self._sent > 0 or not trainer.ckpt_path)
             except DDPXError as error:
                 log.warning(f"{error} Training goes on, and tries again after the next checkpoint.")
 

@@ -45,9 +45,8 @@ def _run(composed: DictConfig, folder: RunFolder) -> float:
     with compose.plain_errors():
         rehearsal = placement.rehearse(composed, hydra.overrides.task)
     config = placement.place(compose.resolve(composed, hydra.overrides.task))
-    storage.configure(locations(config), config.storage_options)
-    is_sweep = hydra.mode == RunMode.MULTIRUN
-    if config.run_dir and is_sweep:
+    storage.configure(config.locations(), config.storage_options)
+    if config.run_dir and hydra.mode == RunMode.MULTIRUN:
         config.run_dir = str(storage.at(config.run_dir) / str(hydra.sweep.subdir))
     folder = dataclasses.replace(folder, run_dir=config.run_dir)
     if recipe := sources.recipe_file(hydra.runtime.choices.get("recipe") or ""):
@@ -66,30 +65,26 @@ def _run(composed: DictConfig, folder: RunFolder) -> float:
     folder.write_config(config)
     folder.summary.unlink(missing_ok=True)
     folder.error.unlink(missing_ok=True)
-    folder.send_home(has_saved=not folder.has_checkpoint())  # A place that cannot be written shows now.
+    folder.try_home()
     code = Path(config.recipe_folder) if config.recipe_folder else None
     if identity.external_layout():
         supervise.become_job(folder, code)
-    # SLURM gives each job its devices.
-    shares_host = is_sweep and "Slurm" not in hydra.launcher._target_
-    sweep = Path(hydra.runtime.cwd, hydra.sweep.dir) if shares_host else folder.path
-    with device_leases.leased(
-        sweep, config.device if shares_host else "cpu", int(config.trainer.devices)
-    ) as own:
+    with _own_devices(config) as own:
         status = supervise.run_job(folder, code, own)
     if status != 0:
         put_back_records()
         folder.write_error(str(error := supervise.failure(folder, status)))
-        with contextlib.suppress(DDPXError):
-            folder.send_home(has_saved=False)
+        folder.send_error_home()
         raise error
     return _metric(config, folder)
 
 
-def locations(config: Config) -> list[object]:
-    """The values that may be URLs."""
-    others = config.run_dir, config.resume, config.init_from, config.strategy.get("cache_dir")
-    return [*others, *(config.data or {}).values()]
+def _own_devices(config: Config) -> contextlib.AbstractContextManager[dict[str, str]]:
+    hydra = HydraConfig.get()
+    if config.device == "cpu" or hydra.mode != RunMode.MULTIRUN or "Slurm" in hydra.launcher._target_:
+        return contextlib.nullcontext({})  # SLURM gives each job its devices.
+    sweep = Path(hydra.runtime.cwd, hydra.sweep.dir)
+    return device_leases.leased(sweep, config.device, int(config.trainer.devices))
 
 
 def _discard_if_unused(folder: RunFolder) -> None:

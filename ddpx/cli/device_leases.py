@@ -17,9 +17,6 @@ _VARIABLES = {"gpu": "CUDA_VISIBLE_DEVICES", "tpu": "TPU_VISIBLE_CHIPS"}
 @contextlib.contextmanager
 def leased(folder: Path, kind: str, count: int) -> Iterator[dict[str, str]]:
     """Wait until `count` devices are free, and give the variables that confine a job to them."""
-    if kind not in _VARIABLES:
-        yield {}
-        return
     listed = [name.strip() for name in os.environ.get(_VARIABLES[kind], "").split(",") if name.strip()]
     names = (listed or [str(index) for index in range(hardware.device_count(kind))])[
         : hardware.device_count(kind)

@@ -4,8 +4,10 @@ A run works in a folder on its host. If it has a `run_dir` elsewhere, checkpoint
 other files are copied there as the run goes.
 """
 
+import contextlib
 import json
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -51,11 +53,31 @@ class RunFolder:
             except OSError as error:
                 raise DDPXError(f"Cannot read {self.home / name}: {error}.") from error
 
+    def try_home(self) -> None:
+        """So that a place that cannot be written shows before any training."""
+        if self.home != self.path:
+            with self._writing_home():
+                storage.copy(self.path / "config.yaml", probe := self.home / f".probe-{uuid.uuid4().hex}")
+                probe.unlink()
+
+    def send_error_home(self) -> None:
+        """And nothing else: on any host but the first, the other files are out of date."""
+        if self.home != self.path:
+            with contextlib.suppress(OSError):
+                storage.copy(self.error, self.home / self.error.name)
+
+    @contextlib.contextmanager
+    def _writing_home(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise DDPXError(f"Cannot write to run_dir={self.home}: {error}.") from error
+
     def send_home(self, has_saved: bool = True) -> None:
         """Copy what has changed. Until this run has saved, an earlier one's config and summary stand."""
         if (home := self.home) == self.path:
             return
-        try:
+        with self._writing_home():
             for file in sorted(self.path.rglob("*"), key=lambda file: file == self.summary):
                 name = file.relative_to(self.path)
                 # Hydra's record of the overrides is hidden, and may hold storage_options.
@@ -72,8 +94,6 @@ class RunFolder:
             for file in (self.summary, self.error) if has_saved else ():
                 if not file.exists():
                     (home / file.name).unlink(missing_ok=True)
-        except OSError as error:
-            raise DDPXError(f"Cannot write to run_dir={home}: {error}.") from error
 
     @property
     def summary(self) -> Path:

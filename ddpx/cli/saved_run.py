@@ -33,8 +33,9 @@ def split_arguments(given: Sequence[str], keys: Sequence[str]) -> tuple[dict[str
                 others[key.lstrip("+")] = (
                     OverridesParser.create().parse_override(arguments.quoted(argument)).value()
                 )
-    options = nested({key: others.pop(key) for key in list(others) if key.startswith("storage_options")})
-    storage.configure([*own.values(), *others.values()], options.get("storage_options", {}))
+    if any(map(storage.is_url, own.values())):  # The run cannot be read without them.
+        options = nested({key: others.pop(key) for key in list(others) if key.startswith("storage_options")})
+        storage.configure(own.values(), options.get("storage_options", {}))
     return own, others
 
 

@@ -87,6 +87,11 @@ class Config(Section):
     # Where the user's recipe file lay, and so its code.
     recipe_folder: Location | None = None
 
+    def locations(self) -> list[object]:
+        """The values that may be URLs."""
+        others = self.run_dir, self.resume, self.init_from, self.strategy.get("cache_dir")
+        return [*others, *(self.data or {}).values()]
+
     @model_serializer(mode="wrap")
     def _as_given(self, serialize: Any) -> dict[str, Any]:
         """A config that an earlier release saved gains no keys."""

@@ -11,7 +11,6 @@ from ddpx.recipes.finetune import FineTune, pretrained_lm
 from ddpx.recipes.rows import row_of
 from lightning import Callback
 from torch.nn import functional
-from transformers import AutoModelForCausalLM
 
 from ddpx import DDPXError, export
 from ddpx.checkpoint import weights
@@ -20,6 +19,7 @@ from tests.cli.test_whole_job import evaluated, train
 from tests.harness import assert_close, run_ranks
 from tests.recipes.chat_model import TEMPLATE
 
+AutoModelForCausalLM = pytest.importorskip("transformers").AutoModelForCausalLM
 TURNS = [
     {"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "AbCd", strict=True)
 ]
@@ -102,7 +102,8 @@ def sharded_with_lora(rank, model, data):
     job = [f"model.pretrained={model}", f"data.root={data}", "recipe=llm_finetune", "data.sequence_length=48"]
     job += ["device=cpu", "data.batch_size=1", "trainer.accumulate_grad_batches=2", "scheduler=constant"]
     job += ["optimizer=sgd", "optimizer.lr=0.1", "optimizer.momentum=0", "trainer.gradient_clip_val=null"]
-    job += ["strategy=fsdp", "strategy.backend=eager", "resume=auto", "data.val_fraction=0.2"]
+    job += ["resume=auto", "data.val_fraction=0.2"]
+    under_ddp, job = [*job, "strategy=ddp"], [*job, "strategy=fsdp", "strategy.backend=eager"]
     train("full", *job, "trainer.max_steps=1", f"+callbacks.seen._target_={__name__}.Seen")
     expected = AutoModelForCausalLM.from_pretrained(model)
     batches = [torch.load(file) for file in Path().glob("*.batch")]
@@ -118,8 +119,11 @@ def sharded_with_lora(rank, model, data):
 
     for name, steps in (("whole", 4), ("lora", 2), ("lora", 4)):
         train(name, *job, "model.lora_rank=2", f"trainer.max_steps={steps}")
+    for steps in (2, 4):
+        train("ddp", *under_ddp, "model.lora_rank=2", f"trainer.max_steps={steps}")
     torch.distributed.barrier()
     assert summary("lora")["metrics"] == summary("whole")["metrics"]
+    assert summary("ddp")["metrics"] == pytest.approx(summary("whole")["metrics"], rel=1e-5)
 
     evaluated("lora", "rows.jsonl", **{"strategy": "zero", "strategy.backend": "eager"})
     if rank == 0:

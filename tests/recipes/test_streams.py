@@ -7,9 +7,6 @@ import json
 import tarfile
 import tracemalloc
 
-import datasets
-import pyarrow
-import pyarrow.parquet
 import pytest
 import torch
 from ddpx.recipes import stream
@@ -23,13 +20,14 @@ from PIL import Image
 from ddpx import DDPXError
 from tests.harness import run_ranks
 
+datasets = pytest.importorskip("datasets")
 TEXTS = ["café, noir", 'a "b"\nc', "d;e"]
 CSV = 'id,text\n1,"café, noir"\n2,"a ""b""\nc"\n3,d;e\n'
 JSONL = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
 
 
 def parquet(path):
-    pyarrow.parquet.write_table(pyarrow.table({"Text": TEXTS}), path)
+    datasets.Dataset.from_dict({"Text": TEXTS}).to_parquet(path)
 
 
 @pytest.mark.parametrize(
