@@ -64,7 +64,7 @@ def evaluate(config: Config, folder: RunFolder) -> None:
         loaders = [getattr(each, name) for name in names for each in owners if is_overridden(name, each)]
         if not loaders:
             raise DDPXError("There is nothing to predict: no predict, validation or test loader.")
-        owners[0].predict_dataloader = loaders[0]
+        owners[0].predict_dataloader = loaders[0]  # type: ignore[method-assign]
         trainer.predict(task, datamodule=data, return_predictions=False, weights_only=True)
     if unloaded:
         raise DDPXError(f"{type(task).__name__} has no validation_step or test_step with a loader for it.")

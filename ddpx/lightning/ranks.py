@@ -58,7 +58,7 @@ class Ranks(_Parallel):  # type: ignore[valid-type,misc]
 
     @num_nodes.setter
     def num_nodes(self, count: int) -> None:
-        vars(self)["num_nodes"] = count
+        self.__dict__["num_nodes"] = count
 
     @property
     def node_rank(self) -> int:

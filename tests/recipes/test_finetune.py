@@ -123,7 +123,12 @@ def sharded_with_lora(rank, model, data):
         train("ddp", *under_ddp, "model.lora_rank=2", f"trainer.max_steps={steps}")
     torch.distributed.barrier()
     assert summary("lora")["metrics"] == summary("whole")["metrics"]
-    assert summary("ddp")["metrics"] == pytest.approx(summary("whole")["metrics"], rel=1e-5)
+    # By its weights, since `ddp` repeats a held-out sequence to even out the ranks.
+    with (
+        weights.opened("ddp/checkpoints/last.ckpt") as resumed,
+        weights.opened("whole/checkpoints/last.ckpt") as whole,
+    ):
+        assert_close(*({name: each.read() for name, each in stored.items()} for stored in (resumed, whole)))
 
     evaluated("lora", "rows.jsonl", **{"strategy": "zero", "strategy.backend": "eager"})
     if rank == 0:
