@@ -15,7 +15,7 @@ from tests.devices import fakes
 from tests.harness import assert_close, run_ranks
 
 
-class Tested(fakes.Regression):
+class WithTestStep(fakes.Regression):
     def test_step(self, batch, batch_idx):
         self.log("sum", self.layers(batch).sum())
 
@@ -23,7 +23,7 @@ class Tested(fakes.Regression):
 def fit_and_test(_, kind, folder):
     fakes.STAND_INS[kind]()
     trainer = fakes.trainer(strategy=ddpx.DDPXStrategy(cache_dir=folder), accelerator=kind, devices=1)
-    trainer.fit(module := Tested())
+    trainer.fit(module := WithTestStep())
     (result,) = trainer.test(module, module.train_dataloader(), verbose=False)
     report = trainer.strategy.report()
     return (report["compiles"], report["compile_cache_hits"]), torch.tensor(result["sum"])

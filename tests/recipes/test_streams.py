@@ -39,7 +39,7 @@ def parquet(path):
         ("a.csv", 'sep=;\nid;text\n1;café, noir\n;\n2;"a ""b""\nc"\n3;"d;e"'.encode()),
         ("a.tsv", 'text\tid\ncafé, noir\t1\n"a ""b""\nc"\t2\nd;e\t3\t\n'.encode()),
         ("a.jsonl", JSONL.replace("\n", "\r\n \r\n").replace('"text"', '"TEXT"').encode("utf-8-sig")),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode())),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)),
         ("a.txt", "\n\n\n".join(TEXTS).encode()),
         ("a.parquet", parquet),
     ],
