@@ -22,7 +22,6 @@ keep_best: true
 peak_flops: null
 checkpoint_every_n_steps: null
 lr_batch_size: null
-pure_steps: false
 callbacks: {}
 
 metric:

@@ -19,7 +19,7 @@ from omegaconf import OmegaConf
 
 from ddpx import storage
 from ddpx.cli import compose, placement, saved_run, supervise
-from ddpx.cli.checks import check
+from ddpx.cli.checks import check, upgraded
 from ddpx.cli.run_folder import RunFolder
 from ddpx.cli.schema import Config
 from ddpx.errors import DDPXError
@@ -38,11 +38,7 @@ _RESET_IN_STRATEGY = ("zero_group_size", "fsdp_group_size", "hlo_dir", "profile_
 
 def _option(group: str, name: Any, values: dict[str, Any]) -> dict[str, Any]:
     if group == "strategy":
-        return (
-            compose.load([f"strategy={name}"]).strategy | {"replay": "auto"}
-            if name != "ddp"
-            else {"name": name}
-        )
+        return compose.load([f"strategy={name}"]).strategy if name != "ddp" else {"name": name}
     file = resources.files(compose.MODULE) / group / f"{name}.yaml"
     if not file.is_file():
         raise DDPXError(f"{group}={name} does not exist.")
@@ -57,7 +53,7 @@ def _option(group: str, name: Any, values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _config(run: saved_run.SavedRun, overrides: dict[str, Any]) -> Config:
-    if not isinstance(values := run.config(), dict):
+    if not isinstance(values := upgraded(run.config()), dict):
         raise DDPXError(
             f"{run.checkpoint} does not record its config. Add run=FOLDER, a run of the same model."
         )

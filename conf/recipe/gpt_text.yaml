@@ -10,7 +10,6 @@ defaults:
 task:
   _target_: ddpx.recipes.causal_lm.CausalLM
   tokenizer: ${data.tokenizer}
-pure_steps: true
 metric:
   name: val/perplexity
   mode: min

@@ -9,7 +9,6 @@ defaults:
 task:
   _target_: ddpx.recipes.classify.Classify
   label_smoothing: 0.0
-pure_steps: true
 metric:
   name: val/accuracy
   mode: max

@@ -4,7 +4,7 @@ bucket_cap_mb: 25
 find_unused_parameters: false
 zero: false
 zero_group_size: null
-replay: ${pure_steps}
+replay: auto
 strict: false
 timeout: 1800
 skip_nonfinite: false

@@ -49,6 +49,8 @@ def check(values: dict[str, Any]) -> schema.Config:
         raise DDPXError(
             f"format_version={values.get('format_version')}: this ddpx reads version {schema.FORMAT_VERSION}."
         )
+    for key in schema.REMOVED.keys() & values.keys():
+        raise DDPXError(schema.REMOVED[key])
     if "task" not in values:
         raise DDPXError("The recipe has no task. Set task._target_ to the dotted name of a LightningModule.")
     config = _validate(schema.Config, values, "")
@@ -67,6 +69,13 @@ def check(values: dict[str, Any]) -> schema.Config:
     _check_trainer(config.trainer.model_extra or {})
     _check_combinations(config)
     return config
+
+
+def upgraded(stored: Any) -> Any:
+    """A config that a run saved, less the keys that have since been removed."""
+    if not isinstance(stored, dict):
+        return stored
+    return {key: value for key, value in stored.items() if key not in schema.REMOVED}
 
 
 def require(module: str, extra: str, needed_by: str) -> None:

@@ -12,7 +12,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 
 from ddpx.cli import arguments, sources
 from ddpx.cli.checks import check, require, suggestion
-from ddpx.cli.schema import Config
+from ddpx.cli.schema import REMOVED, Config
 from ddpx.errors import DDPXError
 
 MODULE = "ddpx.conf"
@@ -62,14 +62,6 @@ def resolve(composed: DictConfig, overrides: Sequence[str] = ()) -> Config:
         _start_pretrained(composed, overrides)
         values = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     values.pop("rehearsal", None)
-    strategy = values.get("strategy")
-    if (
-        isinstance(strategy, dict)
-        and "replay" in strategy
-        and OmegaConf.is_interpolation(composed.strategy, "replay")
-    ):
-        # `pure_steps` allows replay, and does not ask the eager back end for it.
-        strategy["replay"] = strategy.get("backend") != "eager" and (strategy["replay"] or "auto")
     return check(values)
 
 
@@ -103,6 +95,8 @@ def _missing_option(error: MissingConfigException) -> str:
 
 
 def _bad_key(error: Exception) -> str:
+    if removed := next((key for key in REMOVED if f"'{key}'" in str(error)), None):
+        return REMOVED[removed]
     cause = error.__cause__
     if isinstance(cause, ConfigAttributeError | ConfigKeyError) and cause.parent_node is not None:
         overridden = re.match(r"Could not override '(.*)'", str(error))

@@ -15,7 +15,7 @@ from typing import Any
 import yaml
 
 from ddpx import storage
-from ddpx.cli.checks import check
+from ddpx.cli.checks import check, upgraded
 from ddpx.cli.schema import Config
 from ddpx.errors import DDPXError
 
@@ -129,7 +129,7 @@ class RunFolder:
         write_whole(self.path / "config.yaml", text)
 
     def read_config(self) -> Config:
-        return check(yaml.safe_load((self.path / "config.yaml").read_text(encoding="utf-8")))
+        return check(upgraded(yaml.safe_load((self.path / "config.yaml").read_text(encoding="utf-8"))))
 
     def write_summary(self, **fields: Any) -> None:
         write_json(self.summary, {"format_version": SUMMARY_VERSION, **fields})

@@ -6,6 +6,11 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_serializer
 
 FORMAT_VERSION = 1
+# Keys that stored runs may have, each with what to tell someone who still sets it.
+REMOVED = {
+    "pure_steps": "pure_steps was removed: delete it from your command or recipe. Steps are replayed "
+    "wherever that is safe, and strategy.replay=true or false overrides that."
+}
 
 
 def _absolute(path: str) -> str:
@@ -66,7 +71,6 @@ class Config(Section):
     resume: Literal["auto"] | Location | None
     checkpoint_every_n_steps: Count | None
     lr_batch_size: Count | None
-    pure_steps: bool
     metric: Metric
     trainer: Trainer
     strategy: dict[str, Any]

@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from ddpx import DDPXError
+from ddpx import DDPXError, evaluate
 from ddpx.cli import build
 from ddpx.cli.compose import load
 from ddpx.cli.run_folder import RunFolder
+from ddpx.cli.saved_run import SavedRun
 from tests.harness import FORMAT_1
 
 RECIPE = "# café\ndefaults: [digits, _self_]\noptimizer:\n  lr: 1e-3\n"
@@ -82,10 +83,12 @@ def test_a_bad_recipe_file_is_refused(tmp_path, content, message):
         load([f"recipe='{tmp_path}/mine.yaml'"])
 
 
-def test_replay_is_auto_unless_a_recipe_has_pure_steps(tmp_path):
-    (tmp_path / "mine.yaml").write_text("task: {_target_: mine.Model}\n")
-    assert load([f"recipe='{tmp_path}/mine.yaml'"]).strategy["replay"] == "auto"
-    assert load([]).strategy["replay"] is True
+@pytest.mark.parametrize("given", ["pure_steps=true", "+pure_steps=false", "~pure_steps", "recipe=mine.yaml"])
+def test_a_removed_key_gets_its_upgrade_step(tmp_path, monkeypatch, given):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.yaml").write_text("task: {_target_: mine.Model}\npure_steps: true\n")
+    with pytest.raises(DDPXError, match="pure_steps was removed: delete it"):
+        load([given])
 
 
 def test_the_models_on_offer_are_torchvisions_classifiers():
@@ -94,8 +97,8 @@ def test_the_models_on_offer_are_torchvisions_classifiers():
         load(["model=fcn_resnet50"])
 
 
-def test_the_eager_back_end_refuses_what_it_cannot_honour_but_not_pure_steps():
-    assert load(["strategy.backend=eager"]).strategy["replay"] is False
+def test_the_eager_back_end_refuses_what_it_cannot_honour():
+    assert load(["strategy.backend=eager"]).strategy["replay"] == load([]).strategy["replay"] == "auto"
     for override in ("replay=true", "strict=true", "cpu_kernels=false", "hlo_dir=x", "cache_dir=x"):
         with pytest.raises(DDPXError, match=f"eager back end .* {override.partition('=')[0]}="):
             load(["strategy.backend=eager", f"strategy.{override}"])
@@ -103,7 +106,9 @@ def test_the_eager_back_end_refuses_what_it_cannot_honour_but_not_pure_steps():
 
 def test_a_config_of_format_1_opens_whole():
     saved = yaml.safe_load((FORMAT_1 / "config.yaml").read_text())
-    assert RunFolder(FORMAT_1).read_config().model_dump() == saved
+    assert saved.pop("pure_steps") and RunFolder(FORMAT_1).read_config().model_dump() == saved
+    evaluated = evaluate._config(SavedRun(FORMAT_1 / "sharded.ckpt", FORMAT_1), {})
+    assert (evaluated.task, evaluated.strategy["replay"]) == (saved["task"], True)
 
 
 def test_the_saved_config_keeps_users_text(tmp_path):

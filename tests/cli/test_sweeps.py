@@ -38,6 +38,7 @@ def test_a_sweep_outlives_its_failed_jobs_and_ranks_the_rest(own_folder):
     assert re.search(r"^job +trainer.devices +seed +train/loss +status\n3 +1 +0 ", printed, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_an_optuna_study_through_submitit_follows_the_metrics_mode(own_folder):
     study = ["-m", "hydra/sweeper=optuna", "hydra/launcher=local", "hydra.sweeper.n_trials=2"]
     job = ["recipe=mine.yaml", "strategy=ddp", "trainer.devices=1", "task.lr=interval(0.001,0.01)"]
