@@ -77,7 +77,7 @@ class Steps:
 
         def step(given: Mapping[str, Any]) -> Any:
             if is_automatic and is_first and self._group.size > 1:  # When torch's DDP does it.
-                replicas.broadcast(list(self._module.buffers()), self._group)
+                replicas.broadcast(replicas.shared_buffers(self._module), self._group)
             before = () if optimizer is None else (given["optimizer"], given["batch_idx"])
             output = trace.call(run, *before, OrderedDict((name, given[name]) for name in names))
             if self.releases_gradients and not is_accumulating:
@@ -118,7 +118,7 @@ class Steps:
     def start_evaluation(self) -> None:
         if self._buffers_may_differ:
             self._buffers_may_differ = False
-            replicas.broadcast(list(self._module.buffers()), self._group)
+            replicas.broadcast(replicas.shared_buffers(self._module), self._group)
         self._shares.start(self._stand_by if self.layout else None)
 
     def start_prediction(self) -> None:

@@ -65,7 +65,7 @@ class DistributedDataParallel(nn.Module):
             layout: Layout = FullySharded(module, Shards(group, fsdp_group_size), fsdp_blocks, changes)
             module.to(group.backend.device)
         else:
-            replicas.copy_from_first_rank(module, group)
+            replicas.copy_from_first_rank(module, group, with_buffers=broadcast_buffers)
             layout = Layout(module, group, bucket_cap_mb, find_unused_parameters, compression)
         if activation_checkpointing is not False:
             if activation_checkpointing is not True:

@@ -10,6 +10,7 @@ from torch import nn
 from ddpx.collectives.group import Group
 from ddpx.errors import DDPXError
 from ddpx.optim.share import Share
+from ddpx.parallel import replicas
 from ddpx.parallel.buckets import Buffers, pack, plan_buckets
 
 
@@ -32,7 +33,14 @@ class Layout(Share):
                 f"{sparse[0]} has sparse=True, and ddpx has no sparse gradients. Set sparse=False."
             )
         self.group, self.backend = group, group.backend
-        self.parameters = dict(module.named_parameters())
+        self.parameters = replicas.averaged_parameters(module)
+        ignored = replicas.ignored_names(module)
+        # The parameters whose values may differ from rank to rank, with their names.
+        self.ignored = {
+            parameter: name
+            for name, parameter in module.named_parameters()
+            if name in ignored or name not in self.parameters
+        }
         self.plan = plan_buckets(self.parameters.items(), bucket_cap_mb)
         self.buckets = [[self.parameters[name] for name in bucket.names] for bucket in self.plan]
         self.find_unused_parameters, self.compression = find_unused_parameters, compression
@@ -44,6 +52,13 @@ class Layout(Share):
     def noting_collectives(self, calls: list[Callable[[], Any]]) -> contextlib.AbstractContextManager[None]:
         """Around a forward pass. `calls` gets what a rank that has no batch must do in its place."""
         return contextlib.nullcontext()
+
+    def announcing_gathers(self, announce: Callable[[Any], None]) -> contextlib.AbstractContextManager[None]:
+        """Before each gather of parameters, call `announce` with a plain description of it."""
+        return contextlib.nullcontext()
+
+    def join_gather(self, description: Any) -> None:
+        """Give this rank's parts to a gather that another rank has announced."""
 
     def leave_device(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         """Bring to the host what `module.cpu()` would not. Every rank must call it."""

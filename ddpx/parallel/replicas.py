@@ -2,12 +2,13 @@
 
 import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from ddpx import trace
 from ddpx.collectives.channel import describe, list_by_rank
 from ddpx.collectives.group import Group
 from ddpx.errors import DDPXError
@@ -16,13 +17,47 @@ from ddpx.parallel.buckets import pack, plan_buckets
 _BROADCAST_MB = 64
 
 
+def ignored_names(module: nn.Module) -> set[str]:
+    """The parameters and buffers that the model asks torch's DDP to leave to each rank."""
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def _shared(module: nn.Module, named: Iterable[tuple[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+    ignored = ignored_names(module)
+    return {name: tensor for name, tensor in named if name not in ignored}
+
+
+def shared_buffers(module: nn.Module) -> list[torch.Tensor]:
+    """Those that follow the first rank's."""
+    trace.guard("the tensors that DDP ignores", lambda: tuple(sorted(ignored_names(module))))
+    return list(_shared(module, module.named_buffers()).values())
+
+
+def averaged_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """By torch's rule, which spells the model's own parameters `.name`, and wants each tied name ignored."""
+    ignored = ignored_names(module)
+    averaged = {
+        parameter
+        for prefix, layer in module.named_modules()
+        for name, parameter in layer.named_parameters(recurse=False)
+        if f"{prefix}.{name}" not in ignored
+    }
+    return {name: parameter for name, parameter in module.named_parameters() if parameter in averaged}
+
+
 def check_same_model(module: nn.Module, group: Group, settings: dict[str, Any]) -> None:
     """Raise on every rank unless all have the same tensors and `settings`, and so the same buckets."""
     lines = [f"{name}={value!r}" for name, value in settings.items()]
-    for name, tensor in itertools.chain(module.named_parameters(), module.named_buffers()):
+    everything = itertools.chain(module.named_parameters(), module.named_buffers())
+    for name, tensor in (_shared(module, everything) | averaged_parameters(module)).items():
         if nn.parameter.is_lazy(tensor):
             raise DDPXError(
                 f"{name} belongs to a lazy module. Run one forward pass to give it a shape first."
+            )
+        if hasattr(tensor, "_in_backward_optimizers"):
+            raise DDPXError(
+                f"{name} has an optimizer that steps in the backward pass, before ddpx has averaged its "
+                "gradient. Use an ordinary optimizer."
             )
         is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
         lines.append(f"{name}: {describe(tensor)}{', frozen' if is_frozen else ''}")
@@ -55,5 +90,6 @@ def broadcast(tensors: Sequence[torch.Tensor], group: Group) -> None:
                 backend.write(target, value)
 
 
-def copy_from_first_rank(module: nn.Module, group: Group) -> None:
-    broadcast([*module.parameters(), *module.buffers()], group)
+def copy_from_first_rank(module: nn.Module, group: Group, with_buffers: bool = True) -> None:
+    parameters = _shared(module, module.named_parameters()).values()
+    broadcast([*parameters, *(shared_buffers(module) if with_buffers else ())], group)

@@ -45,7 +45,7 @@ class Synchronizer:
 
     def share_buffers(self, module: nn.Module, will_reduce: bool) -> None:
         """As in torch, only a forward pass that follows a synchronized one starts from rank 0's buffers."""
-        if buffers := list(module.buffers()):
+        if buffers := replicas.shared_buffers(module):
             trace.state(vars(self), "_buffers_may_differ")
             if self._buffers_may_differ:
                 replicas.broadcast(buffers, self.layout.group)

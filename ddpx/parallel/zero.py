@@ -61,6 +61,11 @@ class Zero(Layout):
 
     def adopt(self, parameters: Sequence[nn.Parameter]) -> None:
         if not self._sharded.issuperset(parameters):
+            if ignored := [self.ignored[each] for each in parameters if each in self.ignored]:
+                raise DDPXError(
+                    f"ZeRO cannot shard {ignored[0]}, which is each rank's own, since "
+                    "_ddp_params_and_buffers_to_ignore names it. Turn ZeRO off."
+                )
             if not set(self.parameters.values()).issuperset(parameters):
                 raise DDPXError("ZeRO needs every parameter of the optimizer to belong to the model.")
             self._sharded.update(parameters)
