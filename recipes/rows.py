@@ -164,9 +164,14 @@ _READERS: dict[str, Callable[[Any, str, Sequence[str]], Iterator[Row]]] = {
 KINDS = tuple(_READERS)
 
 
+def _bare(location: str) -> str:
+    """In lower case, and without the query of a signed URL."""
+    return (location.partition("?")[0] if location.startswith(("http://", "https://")) else location).lower()
+
+
 def kind_of(name: str) -> str:
     """Its extension, less that of its compression."""
-    stem, extension = posixpath.splitext(name.lower())
+    stem, extension = posixpath.splitext(_bare(name))
     return posixpath.splitext(stem)[1] if extension in (".gz", ".bz2", ".xz", ".zst") else extension
 
 
@@ -174,7 +179,7 @@ def read_rows(location: str, columns: Sequence[str]) -> Iterator[Row]:
     """`columns` are the names that the caller can use. The first is the one for plain text."""
     try:
         with storage.at(location).open("rb") as file:
-            unpack = compr[None if kind_of(location) == ".tgz" else infer_compression(location.lower())]
+            unpack = compr[None if kind_of(location) == ".tgz" else infer_compression(_bare(location))]
             for row in _READERS[kind_of(location)](unpack(file, mode="rb"), location, columns):
                 if any(value not in (None, "") for value in row.fields.values()):
                     yield row

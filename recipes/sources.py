@@ -7,10 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import fsspec
-
 from ddpx import storage
 from ddpx.errors import DDPXError
+from ddpx.storage import secrets
 
 from .pretrained import require
 from .rows import KINDS, Row, kind_of, read_rows, row_of
@@ -51,12 +50,9 @@ def _file(location: str, size: int) -> Source:
 def _matching(pattern: str) -> Iterator[Source]:
     for each in require("braceexpand", "data").braceexpand(pattern) if "{" in pattern else [pattern]:
         if "*" in each:
-            filesystem, path = fsspec.core.url_to_fs(each)
-            for name, found in sorted(filesystem.glob(path, detail=True).items()):
-                if found["type"] != "directory" and not Path(name).name.startswith("."):
-                    yield _file(
-                        filesystem.unstrip_protocol(name) if storage.is_url(each) else name, found["size"]
-                    )
+            for name, size in sorted(storage.matches(each).items()):
+                if not Path(name).name.startswith("."):
+                    yield _file(name, size)
         else:
             try:
                 yield _file(each, storage.at(each).stat().st_size)
@@ -67,6 +63,7 @@ def _matching(pattern: str) -> Iterator[Source]:
 def files_at(location: str, by_split: bool) -> dict[str, list[Source]]:
     """With `by_split`, a folder's files are in the split that their paths name, or else for training."""
     splits: dict[str, list[Source]] = {"train": [], "val": [], "test": []}
+    location = secrets.hidden(location)  # Rows carry their file's name into errors and predictions.
     try:
         if (place := storage.at(location)).is_file():
             splits["train"] = [_file(location, place.stat().st_size)]

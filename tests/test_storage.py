@@ -1,5 +1,6 @@
 """Runs, checkpoints and the compile cache at URLs, against a real S3 server on loopback."""
 
+# ruff: noqa: F811
 import functools
 import os
 import signal
@@ -15,29 +16,14 @@ from ddpx import DDPXError, export, storage
 from ddpx.checkpoint import folder_reading, reading, writing
 from ddpx.checkpoint.finding import newest_whole
 from ddpx.lightning.checkpoints import AtomicCheckpointIO
+from ddpx.storage import calls
 from ddpx.xla.caching import compile_cache
 from tests.cli.commands import TRAIN, rows, run
-from tests.harness import assert_close, environments, run_processes, show
+from tests.harness import assert_close, environments, run_processes, run_ranks, show
 from tests.lightning.modules import Classifier, loader, trainer
+from tests.stores import options  # noqa: F401
 
 pytestmark = pytest.mark.eager
-
-
-@pytest.fixture(scope="module")
-def options():
-    """Every client gets these dummy credentials, and so asks no metadata service for any."""
-    moto = pytest.importorskip("moto.server")
-    (server := moto.ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
-    given = {
-        "key": "dummy",
-        "secret": "very-secret",
-        "endpoint_url": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
-    }
-    with pytest.MonkeyPatch.context() as changes:
-        changes.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        fsspec.filesystem("s3", **given).makedirs("bucket", exist_ok=True)
-        yield given
-    server.stop()
 
 
 def content(step, size=1):
@@ -132,6 +118,16 @@ def test_the_compile_cache_is_kept_and_capped_at_a_url(options, monkeypatch):
     assert len(storage.children(cache.folder)) == 1
 
 
+def entries_after_a_compile(_):
+    compile_cache.current = compile_cache.Cache(storage.at("memory://of-this-process"))
+    compile_cache.load_or_compile(lambda: [b"program"], None, lambda: True, lambda: b"executable")
+    return len(storage.children(compile_cache.current.folder))
+
+
+def test_only_the_first_rank_uploads_what_all_have_compiled():
+    assert run_ranks(entries_after_a_compile, 2) == [1, 0]
+
+
 class Unsteady(MemoryFileSystem):
     """Fails the calls that `fails` picks by their number."""
 
@@ -154,7 +150,7 @@ class Unsteady(MemoryFileSystem):
 
 def test_what_is_transient_is_retried_and_no_error_means_no_checkpoint(monkeypatch):
     fsspec.register_implementation("unsteady", Unsteady, clobber=True)
-    monkeypatch.setattr(storage, "_PAUSES", (0, 0))
+    monkeypatch.setattr(calls, "_PAUSES", (0, 0))
     monkeypatch.setattr(Unsteady, "fails", staticmethod(lambda number: number % 3))
     assert newest_whole("unsteady://run") is None
     writing.write(content(5), "unsteady://run/last.ckpt")
@@ -176,7 +172,7 @@ def test_what_is_transient_is_retried_and_no_error_means_no_checkpoint(monkeypat
 
 
 def test_a_store_with_no_client_names_the_extra(monkeypatch):
-    monkeypatch.setattr(fsspec.core, "url_to_fs", lambda *_: __import__("no_such_client"))
+    monkeypatch.setattr(fsspec, "get_filesystem_class", lambda *_: __import__("no_such_client"))
     with pytest.raises(DDPXError, match=r"\[gcs\]"):
         storage.at("gs://bucket/run")
     assert storage.at("file:///a::b") == Path("/a::b")

@@ -14,6 +14,7 @@ from importlib import metadata
 from pathlib import Path
 
 from ddpx import storage
+from ddpx.collectives import job
 from ddpx.errors import DDPXError
 from ddpx.log import log
 
@@ -66,6 +67,12 @@ class Cache:
             with contextlib.suppress(OSError):
                 entry.touch()  # What was used last is dropped last.
         return executable
+
+    @property
+    def is_this_ranks_to_write(self) -> bool:
+        """All ranks compile the same graphs, and a store throttles many writes to one name."""
+        joined = job.current_or_none()
+        return isinstance(self.folder, Path) or joined is None or joined.placement.rank == 0
 
     def write(self, key: bytes, executable: bytes) -> None:
         if len(executable) < MOST_BYTES and os.environ.get("XLA_PERSISTENT_CACHE_READ_ONLY", "0") == "0":
@@ -142,7 +149,7 @@ def load_or_compile(
                 return
         except Exception as error:
             cache.warn(f"A compiled graph in {cache.folder} did not load: {error}")
-    if compile() and cache is not None and key is not None:
+    if compile() and cache is not None and key is not None and cache.is_this_ranks_to_write:
         try:
             cache.write(key, serialize())
         except Exception as error:
