@@ -30,7 +30,8 @@ def _export(given: Sequence[str]) -> None:
         raise DDPXError(f"to={target} is not empty. Name a new folder, or remove that one.")
     from ddpx.cli import exporting  # Imports torch.
 
-    print(f"Wrote {exporting.write(run, target, own.get('lora'))} from {run.checkpoint}.")
+    written = storage.again_if_replaced(lambda: exporting.write(run, target, own.get("lora")))
+    print(f"Wrote {written} from {run.checkpoint}.")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

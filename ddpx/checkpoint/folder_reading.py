@@ -1,9 +1,15 @@
-"""Read a sharded checkpoint, as whole tensors or as the parts of any number of ranks."""
+"""Read a sharded checkpoint, as whole tensors or as the parts of any number of ranks.
+
+Only the bytes that are needed are fetched, and once. Each stored part is a zip file with a checksum of its
+own, which is checked as the part is read.
+"""
 
 import contextlib
+import functools
+import io
 import json
 import pickle
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,96 +24,166 @@ from ddpx.collectives.sharded import Sharded
 from ddpx.collectives.shards import Shards
 from ddpx.errors import DDPXError
 from ddpx.nested import map_tensors
-from ddpx.storage import Place
+from ddpx.storage import Place, calls
+
+# At a URL, so many parts are fetched at a time, if they are no more than so many bytes.
+_MOST_PARTS, _MOST_BYTES = 16, 2**29
 
 
-def verify(folder: Place, share: slice = slice(None)) -> None:
-    """Check this share of its files."""
-    files, name = files_of(folder), SUMS
-    try:
-        if not any(folder_format.is_part_of_one(each.name) for each in storage.children(folder)):
-            raise DDPXError(f"{folder} is a folder, and no sharded checkpoint.")
-        for name, expected in sorted(json.loads((files / SUMS).read_bytes()).items())[share]:
-            if (found := checksum(files / Path(name).name)) != expected:
-                fault = (
-                    "has a bad checksum"
-                    if found[0] == expected[0]
-                    else f"has {found[0]} bytes of {expected[0]}"
-                )
-                raise TornError(f"The checkpoint {folder} is damaged: {name} {fault}.")
-    except FileNotFoundError as error:
-        raise TornError(f"The checkpoint {folder} lacks its file {name}.") from error
-    except OSError as error:
-        raise DDPXError(f"Cannot load the checkpoint {folder}: {error}.") from error
-    except ValueError as error:
-        raise TornError(f"The checkpoint {folder} is damaged: {SUMS} is cut short.") from error
-
-
-def read_outline(folder: Place, weights_only: bool = True) -> dict[str, Any]:
-    """With the stored tensors on the meta device."""
-    try:
-        outline = reading.read(files_of(folder) / REST, weights_only)
-    except reading.MissingError:
-        verify(folder)
-        raise
-    if (version := outline.get(KEY, {}).get("folder_version", 0)) != FOLDER_VERSION:
-        raise DDPXError(
-            f"{folder} has folder format {version}, and this release reads {FOLDER_VERSION}. Upgrade ddpx."
-        )
-    return outline
-
-
-def read(folder: Place, weights_only: bool = True, shards: Shards | None = None) -> dict[str, Any]:
-    """`verify` it first. With `shards`, the model and the optimizers' state come as this rank's parts."""
-    outline, tensors = read_outline(folder, weights_only), {}
-    keys = iter(outline[KEY].pop("stored"))
-
-    def make(like: Tensor) -> Tensor:
-        if not like.is_meta:
-            return like
-        is_whole = (key := next(keys)).startswith("other.") or not like.dim() or not like.numel()
-        shape = like.shape if shards is None or is_whole else shards.cut(like.shape).part
-        made = torch.zeros(shape, dtype=like.dtype, device="cpu")
-        tensors[key] = made if shards is None or is_whole else Sharded.of(made, like.shape, shards)
-        return tensors[key]
-
-    checkpoint = map_tensors(outline, make)
-    filler(folder)(tensors)
-    return checkpoint
-
-
-class _Files:
-    """In the place of torch's file system, which knows only a disk."""
+class Save:
+    """One save of a checkpoint. A run may put another in its place at any time, and none of that is read."""
 
     def __init__(self, folder: Place) -> None:
-        self._folder = folder
-
-    def concat_path(self, _: Any, name: str) -> Place:
-        return self._folder / Path(name).name
-
-    def create_stream(self, file: Place, mode: str) -> contextlib.AbstractContextManager[Any]:
-        return file.open("rb")
-
-
-def filler(folder: Place) -> Callable[[dict[str, Tensor]], None]:
-    """What fills tensors, given by their stored keys."""
-    from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader
-
-    files, reader = files_of(folder), FileSystemReader(".")
-    reader.fs = _Files(files)  # type: ignore[assignment]
-    try:
-        metadata = unpickle(files / METADATA)
-    except pickle.UnpicklingError as error:
-        raise DDPXError(f"The index of the checkpoint {folder} is not plain data: {error}.") from error
-    except OSError as error:
-        raise DDPXError(f"Cannot load the checkpoint {folder}: {error}.") from error
-    reader.set_up_storage_reader(metadata, False)
-
-    def fill(tensors: dict[str, Tensor]) -> None:
-        (planner := DefaultLoadPlanner(False, False)).set_up_planner(tensors, metadata)
+        self.folder, self._files = folder, files_of(folder)
         try:
-            reader.read_data(planner.create_local_plan(), planner).wait()
+            self.listed = self._read_list()
         except OSError as error:
             raise DDPXError(f"Cannot load the checkpoint {folder}: {error}.") from error
 
-    return fill
+    def _read_list(self) -> bytes | None:
+        try:
+            return (self._files / SUMS).read_bytes()
+        except FileNotFoundError:
+            return None
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            try:
+                yield
+            except (TornError, FileNotFoundError):
+                self._require_unreplaced()
+                raise
+            if isinstance(self._files, Path):  # At a URL, each save has names of its own.
+                self._require_unreplaced()
+        except DDPXError:
+            raise
+        except OSError as error:
+            raise DDPXError(f"Cannot load the checkpoint {self.folder}: {error}.") from error
+
+    def _require_unreplaced(self) -> None:
+        if files_of(self.folder) != self._files or self._read_list() != self.listed:
+            raise storage.ReplacedError
+
+    def _damaged(self, fault: str) -> TornError:
+        return TornError(f"The checkpoint {self.folder} is damaged: {fault}.")
+
+    @functools.cached_property
+    def _sums(self) -> dict[str, list[int]]:
+        if self.listed is None:
+            if not any(folder_format.is_part_of_one(each.name) for each in storage.children(self.folder)):
+                raise DDPXError(f"{self.folder} is a folder, and no sharded checkpoint.")
+            raise TornError(f"The checkpoint {self.folder} lacks its file {SUMS}.")
+        try:
+            return {Path(name).name: each for name, each in sorted(json.loads(self.listed).items())}
+        except ValueError as error:
+            raise self._damaged(f"{SUMS} is cut short") from error
+
+    def check_sizes(self) -> None:
+        with self._reading():
+            sums, found = self._sums, storage.listing(self._files)
+            for name, (size, _) in sums.items():
+                if name not in found:
+                    raise TornError(f"The checkpoint {self.folder} lacks its file {name}.")
+                if found[name].st_size != size:
+                    raise self._damaged(f"{name} has {found[name].st_size} bytes of {size}")
+
+    def check_sums(self, *names: str) -> None:
+        """Of these files, or else of all."""
+        with self._reading():
+            for name in names or self._sums:
+                if checksum(self._files / name) != self._sums.get(name):
+                    raise self._damaged(f"{name} has a bad checksum")
+
+    def outline(self, weights_only: bool = True) -> dict[str, Any]:
+        """With the stored tensors on the meta device."""
+        with self._reading():
+            try:
+                outline = reading.read(self._files / REST, weights_only)
+            except reading.MissingError:
+                self.check_sizes()
+                raise
+        if (version := outline.get(KEY, {}).get("folder_version", 0)) != FOLDER_VERSION:
+            raise DDPXError(
+                f"{self.folder} has folder format {version}, and this release reads {FOLDER_VERSION}. "
+                "Upgrade ddpx."
+            )
+        return outline
+
+    @functools.cached_property
+    def _index(self) -> Any:
+        self.check_sizes()
+        self.check_sums(METADATA)
+        with self._reading():
+            try:
+                return unpickle(self._files / METADATA)
+            except pickle.UnpicklingError as error:
+                message = f"The index of the checkpoint {self.folder} is not plain data: {error}."
+                raise DDPXError(message) from error
+
+    def _part(self, stored: Any) -> Tensor:
+        name = Path(stored.relative_path).name
+        part = io.BytesIO(
+            storage.read_range(self._files / name, stored.offset, stored.offset + stored.length)
+        )
+        try:
+            reading.check_sums(part)
+            part.seek(0)
+            return torch.load(part, "cpu", weights_only=True)
+        except Exception as error:
+            self.check_sums(name)  # Only that shows whether the fault is the file's.
+            raise DDPXError(f"Cannot load the checkpoint {self.folder}: {name}: {error}.") from error
+
+    def fill(self, tensors: dict[str, Tensor]) -> None:
+        """They are given by their stored keys."""
+        from torch.distributed.checkpoint import DefaultLoadPlanner
+
+        (planner := DefaultLoadPlanner(False, False)).set_up_planner(tensors, self._index)
+        items = planner.create_local_plan().items
+        stored = [self._index.storage_data[item.storage_index] for item in items]
+        fitting = _MOST_BYTES // max([1, *(each.length for each in stored)])
+        at_a_time = min(max(fitting, 1), _MOST_PARTS) if isinstance(self._files, storage.Remote) else 1
+        parts = calls.several([functools.partial(self._part, each) for each in stored], at_a_time)
+        with self._reading():
+            for item, values in zip(items, parts, strict=True):
+                for dimension, (start, length) in enumerate(
+                    zip(item.storage_offsets, item.lengths, strict=True)
+                ):
+                    values = values.narrow(dimension, start, length)
+                planner.resolve_tensor(item).detach().copy_(values)
+
+    def read(self, weights_only: bool = True, shards: Shards | None = None) -> dict[str, Any]:
+        """With `shards`, the model and the optimizers' state come as this rank's parts."""
+        outline, tensors = self.outline(weights_only), {}
+        keys = iter(outline[KEY].pop("stored"))
+
+        def make(like: Tensor) -> Tensor:
+            if not like.is_meta:
+                return like
+            is_whole = (key := next(keys)).startswith("other.") or not like.dim() or not like.numel()
+            shape = like.shape if shards is None or is_whole else shards.cut(like.shape).part
+            made = torch.zeros(shape, dtype=like.dtype, device="cpu")
+            tensors[key] = made if shards is None or is_whole else Sharded.of(made, like.shape, shards)
+            return tensors[key]
+
+        checkpoint = map_tensors(outline, make)
+        self.fill(tensors)
+        return checkpoint
+
+
+def verify(folder: Place) -> None:
+    """Check every byte of it. `read` needs no such check first."""
+
+    def check() -> None:
+        (save := Save(folder)).check_sizes()
+        save.check_sums()
+
+    storage.again_if_replaced(check)
+
+
+def read_outline(folder: Place) -> dict[str, Any]:
+    return storage.again_if_replaced(lambda: Save(folder).outline())
+
+
+def read(folder: Place, weights_only: bool = True) -> dict[str, Any]:
+    return storage.again_if_replaced(lambda: Save(folder).read(weights_only))

@@ -19,7 +19,7 @@ from ddpx import storage
 from ddpx.checkpoint.drafts import Draft, draft_of
 from ddpx.checkpoint.folder_format import FOLDER_VERSION, METADATA, REST, SUMS, checksum, unpickle
 from ddpx.checkpoint.reading import KEY
-from ddpx.checkpoint.writing import snapshot
+from ddpx.checkpoint.writing import snapshot, without_secrets
 from ddpx.collectives import job
 from ddpx.collectives.group import Group
 from ddpx.collectives.sharded import Sharded
@@ -162,7 +162,7 @@ def _finish(rest: dict[str, Any], paths: list[tuple[str, ...]], draft: Draft, si
             Metadata(stored, {".".join(each): each for each in paths}), list(results)
         )
         with storage.writing(folder / REST) as file:
-            torch.save(rest, file)
+            torch.save(without_secrets(rest), file)
         listed = {name: checksum(folder / name) for name in (REST, METADATA)}
         listed |= {name: each for of_rank in sums for name, each in of_rank.items()}
         storage.write(folder / SUMS, json.dumps(listed).encode())

@@ -2,21 +2,26 @@
 
 import collections
 import contextlib
+import functools
 import os
 import pickle
 import shutil
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterator
-from typing import Any, BinaryIO
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, ParamSpec, TypeVar
 
 import torch
 from fsspec.implementations.local import LocalFileSystem
 
 from ddpx import storage
 from ddpx.errors import DDPXError
+from ddpx.storage import secrets
 
+P = ParamSpec("P")
+T = TypeVar("T")
 KEY = "ddpx"
 FORMAT_VERSION = 1
 Path = str | os.PathLike[str] | storage.Remote
@@ -26,7 +31,7 @@ _NAME_LENGTH, _NAME_START = slice(26, 28), 30
 # For all that is not a tensor's data, which has no limit.
 _MOST_PICKLE_GIB = 2
 # These are only records. The module that resumes was made with its own.
-_RECORDS = ("hyper_parameters", "datamodule_hyper_parameters")
+RECORDS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 
 class TornError(DDPXError):
@@ -83,7 +88,7 @@ def _load_safely(file: BinaryIO, path: Path, is_mapped: bool) -> Any:
         checkpoint = torch.load(file.name if is_mapped else file, "cpu", weights_only=True, mmap=is_mapped)
     if not names or not isinstance(checkpoint, dict):
         return checkpoint
-    for key in _RECORDS & checkpoint.keys():
+    for key in RECORDS & checkpoint.keys():
         record = checkpoint[key] if isinstance(checkpoint[key], dict) else {}
         checkpoint[key] = {name: value for name, value in record.items() if not _first_unloaded(value)}
     if isinstance(checkpoint.get("hparams_type"), type):
@@ -127,7 +132,15 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
             raise TornError(f"The checkpoint {path} is truncated or damaged ({error}).") from error
         if isinstance(failure, FileNotFoundError):
             raise MissingError(f"Cannot load the checkpoint {path}: there is no such file.") from error
-        raise DDPXError(f"Cannot load the checkpoint {path}: {failure or error}.") from error
+        raise DDPXError(f"Cannot load the checkpoint {path}: {failure or error}.") from failure or error
+
+
+def _again_if_replaced(function: Callable[P, T]) -> Callable[P, T]:
+    @functools.wraps(function)
+    def patiently(*args: P.args, **kwargs: P.kwargs) -> T:
+        return storage.again_if_replaced(lambda: function(*args, **kwargs))
+
+    return patiently
 
 
 def _pickled_part(file: BinaryIO, path: Path) -> bytes:
@@ -141,6 +154,7 @@ def _pickled_part(file: BinaryIO, path: Path) -> bytes:
     return archive.read(part)
 
 
+@_again_if_replaced
 def require_state_dict(path: Path) -> None:
     """Refuse a file of other tensors before they are read."""
     with _opened(path) as file:
@@ -148,8 +162,17 @@ def require_state_dict(path: Path) -> None:
             raise DDPXError(f"{path} is not a Lightning checkpoint: it has no state_dict.")
 
 
-def _check_sums(file: BinaryIO) -> None:
-    if damaged := zipfile.ZipFile(file).testzip():
+def check_sums(file: BinaryIO) -> None:
+    try:
+        archive = zipfile.ZipFile(file)
+        # torch would leave the tensor of a part that is marked as a folder unfilled.
+        folders = (
+            each.filename for each in archive.infolist() if each.external_attr & 0x10 and each.file_size
+        )
+        damaged = next(folders, None) or archive.testzip()
+    except (ValueError, EOFError, RuntimeError, OverflowError, zlib.error) as error:
+        raise zipfile.BadZipFile(f"bad header: {error}") from error
+    if damaged:
         raise zipfile.BadZipFile(f"bad checksum in {damaged}")
 
 
@@ -165,9 +188,12 @@ def _load(file: BinaryIO, path: Path, weights_only: bool, is_mapped: bool = Fals
             f"The checkpoint {path} has ddpx format {version}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade ddpx."
         )
+    if "callbacks" in checkpoint:
+        checkpoint["callbacks"] = secrets.restored(checkpoint["callbacks"])
     return checkpoint
 
 
+@_again_if_replaced
 def read(path: Path, weights_only: bool = True, may_map: bool = False) -> dict[str, Any]:
     """With `may_map`, the tensors stay on the disk until they are used."""
     with _opened(path) as file, contextlib.ExitStack() as stack:
@@ -179,7 +205,7 @@ def read(path: Path, weights_only: bool = True, may_map: bool = False) -> dict[s
             )
             fetched.flush()
             file = stack.enter_context(open(fetched.name, "rb"))
-        _check_sums(file)
+        check_sums(file)
         return _load(file, path, weights_only, may_map)
 
 
@@ -191,6 +217,7 @@ def is_folder(path: Path) -> bool:
         raise DDPXError(f"Cannot load the checkpoint {path}: {error}.") from error
 
 
+@_again_if_replaced
 def read_outline(path: Path) -> dict[str, Any]:
     """The checkpoint with tensors that hold nothing."""
     require_state_dict(path)
@@ -198,6 +225,7 @@ def read_outline(path: Path) -> dict[str, Any]:
         return _load(file, path, weights_only=True)
 
 
+@_again_if_replaced
 def verify(path: Path) -> None:
     with _opened(path) as file:
-        _check_sums(file)
+        check_sums(file)

@@ -1,5 +1,6 @@
 """Give each rank of a sharded run its parts of a checkpoint, and put a whole one together from them."""
 
+import hashlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -30,9 +31,16 @@ def _on_all_or_none(group: Group, action: Callable[[], T]) -> T:
 
 
 def parts_of_folder(folder: Place, weights_only: bool, shards: Shards) -> dict[str, Any]:
+    """A fault that any rank finds in its parts is raised by all."""
     group = shards.everyone
-    _on_all_or_none(group, lambda: folder_reading.verify(folder, slice(group.index, None, group.size)))
-    return _on_all_or_none(group, lambda: folder_reading.read(folder, weights_only, shards))
+    save = _on_all_or_none(group, lambda: folder_reading.Save(folder))
+    digest = hashlib.sha256(save.listed or b"").digest()
+    if len(set(group.gather_objects(digest, "loading a checkpoint"))) > 1:
+        raise DDPXError(
+            f"The ranks find different files in the checkpoint {folder}. Either it was replaced just now, or "
+            "they do not all share that disk."
+        )
+    return _on_all_or_none(group, lambda: save.read(weights_only, shards))
 
 
 def parts_of_whole(whole: Any, shards: Shards) -> Any:
@@ -65,7 +73,7 @@ def whole_on_first_rank(checkpoint: dict[str, Any], is_first: bool) -> dict[str,
     def gather(tensor: Tensor) -> Any:
         if not isinstance(tensor, Sharded):
             return tensor
-        if (key := id(tensor.parts if tensor.is_entire else tensor)) not in made:
+        if (key := id(tensor.part() if tensor.is_entire else tensor)) not in made:
             whole = tensor.on_host().clone()
             made[key] = whole if is_first else None
         return made[key]

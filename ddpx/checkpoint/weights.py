@@ -46,11 +46,10 @@ def _of_tensors(tensors: Mapping[str, Any], read: Callable[[str], Tensor]) -> We
 
 
 def _of_sharded(folder: Place) -> Weights:
-    folder_reading.verify(folder)
-    outline, fill = folder_reading.read_outline(folder)["state_dict"], folder_reading.filler(folder)
+    outline = (save := folder_reading.Save(folder)).outline()["state_dict"]
 
     def read(name: str) -> Tensor:
-        fill({f"state_dict.{name}": (tensor := torch.empty_like(outline[name], device="cpu"))})
+        save.fill({f"state_dict.{name}": (tensor := torch.empty_like(outline[name], device="cpu"))})
         return tensor
 
     return _of_tensors(outline, read)

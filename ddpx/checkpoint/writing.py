@@ -11,9 +11,10 @@ import torch
 
 from ddpx import storage
 from ddpx.checkpoint.folder_format import LATEST, REST, is_part_of_one
-from ddpx.checkpoint.reading import FORMAT_VERSION, KEY, Path
+from ddpx.checkpoint.reading import FORMAT_VERSION, KEY, RECORDS, Path
 from ddpx.errors import DDPXError
 from ddpx.nested import TiedCopies, map_tensors
+from ddpx.storage import secrets
 
 
 def snapshot(
@@ -29,6 +30,16 @@ def snapshot(
 
     section = checkpoint.get(KEY, {}) | {"format_version": FORMAT_VERSION} | own
     return map_tensors(checkpoint | {KEY: section}, copy)
+
+
+def without_secrets(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """`save_hyperparameters` records a module's arguments, and `ModelCheckpoint` its files' URLs."""
+    if not secrets.known():
+        return checkpoint
+    changed = {key: secrets.removed(checkpoint[key]) for key in RECORDS if key in checkpoint}
+    if "callbacks" in checkpoint:  # Their state must come back as it was, which `secrets.restored` sees to.
+        changed["callbacks"] = secrets.unnumbered(secrets.hidden(checkpoint["callbacks"]))
+    return checkpoint | changed
 
 
 def remove(path: storage.Place) -> None:
@@ -83,7 +94,7 @@ def _write_to_disk(checkpoint: dict[str, Any], target: pathlib.Path) -> None:
 
 
 def write(checkpoint: dict[str, Any], path: Path) -> None:
-    target = storage.at(path)
+    checkpoint, target = without_secrets(checkpoint), storage.at(path)
     try:
         if isinstance(target, pathlib.Path):
             return _write_to_disk(checkpoint, target)

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 from lightning import Trainer
+from lightning.pytorch.strategies import Strategy
 
 from ddpx import storage
-from ddpx.checkpoint.finding import newest_whole
+from ddpx.checkpoint import finding
 from ddpx.cli.run_folder import RunFolder
 from ddpx.errors import DDPXError
 
@@ -32,20 +33,40 @@ def allow_plain_data() -> None:
     torch.serialization.add_safe_globals(plain_data())
 
 
+def _hand_over_once(strategy: Strategy, checkpoint: dict[str, Any]) -> None:
+    """Lightning asks the strategy for it next."""
+
+    def loaded(*_: Any, **__: Any) -> dict[str, Any]:
+        del strategy.load_checkpoint
+        return checkpoint
+
+    strategy.load_checkpoint = loaded  # type: ignore[method-assign]
+
+
+def _load_first_whole(paths: list[str], trainer: Trainer) -> str | None:
+    """Loading checks a checkpoint, and each rank checks its own parts, so nothing is read twice."""
+    for path in paths:
+        with finding.passing_over_if_torn(warns=trainer.is_global_zero):
+            _hand_over_once(trainer.strategy, trainer.strategy.load_checkpoint(path, weights_only=True))
+            return path
+    return None
+
+
 def choose(resume: str | None, folder: RunFolder, trainer: Trainer, lightnings_choice: Any) -> Any:
-    """Every rank calls this once the job has met. Only the first looks at the folder."""
-    path: Any = None
-    if trainer.is_global_zero:
+    """Every rank calls this once the job has met. Only the first looks at the folder, and its keys count."""
+    found: Any = [], resume or lightnings_choice
+    if trainer.is_global_zero and resume == "auto":
         try:
-            path = (newest_whole(folder.checkpoints) if resume == "auto" else resume) or lightnings_choice
+            found = list(map(str, finding.candidates(folder.checkpoints))), lightnings_choice
         except DDPXError as error:
-            path = DDPXError(f"{error} Nothing was changed. To go on without that file, move it away.")
-        else:
-            if resume:
-                afresh = f"No checkpoint in {folder.checkpoints}: starting afresh."
-                print(f"Resuming from {path}." if path else afresh, file=sys.stderr)
-    if isinstance(path := trainer.strategy.broadcast(path), DDPXError):
-        raise path
+            found = DDPXError(f"{error} Nothing was changed. To go on without that file, move it away.")
+    if isinstance(found := trainer.strategy.broadcast(found), DDPXError):
+        raise found
+    candidates, otherwise = found
+    path = _load_first_whole(candidates, trainer) or otherwise
+    if resume and trainer.is_global_zero:
+        afresh = f"No checkpoint in {folder.checkpoints}: starting afresh."
+        print(f"Resuming from {path}." if path else afresh, file=sys.stderr)
     return path
 
 

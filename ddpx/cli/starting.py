@@ -9,6 +9,7 @@ from lightning import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
+from ddpx import storage
 from ddpx.checkpoint import weights
 from ddpx.checkpoint.weights import Weights, plain_name
 from ddpx.collectives.sharded import become
@@ -119,10 +120,13 @@ def _freeze(task: LightningModule, patterns: Sequence[str]) -> None:
 def prepare(task: LightningModule, init_from: str | None, freeze: Sequence[str] | None) -> None:
     """Now, or for a task that builds its model in `configure_model`, right after that."""
 
+    def load(source: str) -> None:
+        with weights.opened(source) as stored:
+            _load(task, {plain_name(name): each for name, each in stored.items()}, source)
+
     def start() -> None:
         if init_from:
-            with weights.opened(init_from) as stored:
-                _load(task, {plain_name(name): each for name, each in stored.items()}, init_from)
+            storage.again_if_replaced(lambda: load(init_from))
         if freeze:
             _freeze(task, freeze)
 

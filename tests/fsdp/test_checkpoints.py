@@ -1,5 +1,6 @@
 """Sharded checkpoints resume exactly, pass between layouts, and name what is wrong with them."""
 
+import json
 import pickle
 import shutil
 from pathlib import Path
@@ -89,5 +90,7 @@ def test_a_torn_shard_is_named_and_passed_over(sample, cut, message):
 
 def test_an_index_that_names_code_is_refused(sample):
     (sample / ".metadata").write_bytes(pickle.dumps(checksum))
+    sums = json.loads((sample / "files.json").read_text()) | {".metadata": checksum(sample / ".metadata")}
+    (sample / "files.json").write_text(json.dumps(sums))
     with pytest.raises(ddpx.DDPXError, match="is not plain data: it names ddpx"):
         folder_reading.read(sample)
