@@ -51,6 +51,8 @@ hydra:
   sweep:
     dir: multirun/${run_name:}
   callbacks:
+    run:
+      _target_: ddpx.cli.command.RunStart
     sweep:
       _target_: ddpx.cli.sweep.SweepStart
   help:

@@ -7,13 +7,14 @@ import hydra
 from hydra.core.utils import env_override
 from omegaconf import OmegaConf
 
-from ddpx.cli import arguments, command, compose, placement, sources
+from ddpx.cli import arguments, command, compose, hiding, placement, sources
 from ddpx.cli.supervise import Stopped
 from ddpx.cli.sweep import SweepStart
 from ddpx.errors import DDPXError
 
 
 def main() -> int:
+    hiding.on_screen()
     sys.argv[1:] = map(arguments.as_override, sys.argv[1:])
     sources.register()
     OmegaConf.register_new_resolver("run_name", placement.run_name, use_cache=True, replace=True)
@@ -34,8 +35,9 @@ def main() -> int:
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
     finally:
-        if SweepStart.started and not SweepStart.started.finish():
-            status = status or 1
+        with SweepStart.claim:
+            if SweepStart.started and not SweepStart.started.finish():
+                status = status or 1
     return status
 
 

@@ -4,7 +4,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from ddpx.cli import schema
+from ddpx.cli import hiding, schema
 
 
 def quoted(argument: str) -> str:
@@ -21,6 +21,7 @@ def quoted(argument: str) -> str:
 
 def as_override(argument: str) -> str:
     """Some keys are in no file of `conf/`, and still need no `+`."""
+    argument = hiding.in_argument(argument)
     key = argument.partition("=")[0]
     section, _, name = key.partition(".")
     is_open = (

@@ -11,6 +11,7 @@ from lightning import LightningDataModule, LightningModule
 from ddpx.cli.checks import suggestion
 from ddpx.cli.schema import Config
 from ddpx.errors import DDPXError
+from ddpx.storage import secrets
 
 
 def build_data(config: Config) -> Any:
@@ -56,6 +57,10 @@ def instantiate(node: Any, key: str, data: Any = None, /, **parts: Any) -> Any:
         return keywords
     name, deferred = keywords.pop("_target_"), keywords.pop("_partial_", False)
     target = _locate(name, key)
+    if not name.startswith(
+        "ddpx."
+    ):  # The shipped ones leave that to `storage.at`, and so never see a secret.
+        keywords = {each: secrets.revealed(value, f"{key}.{each}") for each, value in keywords.items()}
     signature = inspect.signature(target)
     if "spec" in signature.parameters and "spec" not in keywords:
         keywords["spec"] = _spec(data, signature.parameters["spec"], name)

@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 from ddpx.checkpoint.reading import FORMAT_VERSION, KEY
 from ddpx.cli.schema import Config
 from ddpx.errors import DDPXError
+from ddpx.storage import secrets
 
 # What these sections set up is partly state, which is the point of resuming.
 _WITH_STATE = ("seed", "model", "task", "data", "callbacks", "freeze", "init_from")
@@ -25,6 +26,11 @@ def flattened(node: Any, prefix: str = "") -> dict[str, Any]:
         return {prefix: node}
     parts = (flattened(value, f"{prefix}.{key}".lstrip(".")) for key, value in node.items())
     return {key: value for part in parts for key, value in part.items()}
+
+
+def recorded(config: Config) -> dict[str, Any]:
+    """By dotted keys, and the same whatever its secrets are."""
+    return flattened(secrets.unnumbered(config.model_dump()))
 
 
 def _plain(value: Any) -> Any:
@@ -56,7 +62,7 @@ class ChangedSettings(Callback):
 
     def __init__(self, config: Config, callbacks: dict[str, Callback]) -> None:
         self._callbacks = callbacks
-        self._now: dict[str, Any] = {"config": _plain(flattened(config.model_dump()))}
+        self._now: dict[str, Any] = {"config": _plain(recorded(config))}
         self._checkpoint: dict[str, Any] | None = None
         self._before: dict[str, Any] = {}
         self._changed: list[str] = []
@@ -73,6 +79,7 @@ class ChangedSettings(Callback):
         self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         self._checkpoint, self._before = checkpoint, json.loads(checkpoint.get(KEY, {}).get("settings", "{}"))
+        self._before = secrets.unnumbered(secrets.hidden(self._before))  # An earlier release saved secrets.
         self._changed = _differing(self._before.get("config", self._now["config"]), self._now["config"])
         for name, callback in self._callbacks.items():
             saved = checkpoint.get("callbacks", {}).get(callback.state_key, {})

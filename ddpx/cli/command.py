@@ -1,21 +1,24 @@
 """What Hydra calls for each job: settle the config, run the job, and return its metric."""
 
 import contextlib
+import copy
 import dataclasses
 import math
 import os
-import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, ClassVar
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.experimental.callback import Callback
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf, read_write
 
 from ddpx import storage
-from ddpx.cli import compose, device_leases, placement, sources, supervise
+from ddpx.cli import claims, compose, device_leases, placement, run_folder, sources, supervise
 from ddpx.cli.checks import suggestion
-from ddpx.cli.run_folder import RunFolder
+from ddpx.cli.run_folder import RunFolder, write_whole
 from ddpx.cli.schema import Config
 from ddpx.errors import DDPXError
 from ddpx.membership import identity
@@ -23,6 +26,29 @@ from ddpx.membership import identity
 
 class Failed(BaseException):
     """The one job was refused or failed. Hydra would put a line of its own before an Exception."""
+
+
+class RunStart(Callback):
+    """Hydra builds this from `conf/config.yaml`. Its record waits until the folder is known to be free."""
+
+    record_folder: ClassVar[str | None] = None
+
+    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
+        RunStart.record_folder = config.hydra.output_subdir
+        with read_write(config.hydra):
+            config.hydra.output_subdir = None
+
+
+def _write_hydras_record(composed: DictConfig, folder: Path) -> None:
+    if RunStart.record_folder is not None:
+        (record := folder / RunStart.record_folder).mkdir(parents=True, exist_ok=True)
+        hydra: Any = HydraConfig.get()
+        for name, part in {
+            "config": composed,
+            "hydra": {"hydra": hydra},
+            "overrides": hydra.overrides.task,
+        }.items():
+            write_whole(record / f"{name}.yaml", OmegaConf.to_yaml(part))
 
 
 def run(composed: DictConfig) -> float:
@@ -41,7 +67,7 @@ def run(composed: DictConfig) -> float:
 
 
 def _run(composed: DictConfig, folder: RunFolder) -> float:
-    hydra = HydraConfig.get()
+    hydra, as_composed = HydraConfig.get(), copy.deepcopy(composed)
     with compose.plain_errors():
         rehearsal = placement.rehearse(composed, hydra.overrides.task)
     config = placement.place(compose.resolve(composed, hydra.overrides.task))
@@ -51,32 +77,63 @@ def _run(composed: DictConfig, folder: RunFolder) -> float:
     folder = dataclasses.replace(folder, run_dir=config.run_dir)
     if recipe := sources.recipe_file(hydra.runtime.choices.get("recipe") or ""):
         config.recipe_folder = str(Path(hydra.runtime.cwd, recipe).parent)
-    if identity.was_requeued() and folder.has_checkpoint():
-        config.resume = "auto"  # SLURM runs a requeued job's command again, and it is to go on.
-    _check_resume(config, folder)
-    if rehearsal:
-        print(
-            "This host has no TPU, so this is a rehearsal: the same strategy and step on "
-            f"{config.trainer.devices} CPU replicas, at a small size and for a few steps. "
-            "For the whole run, name a device: device=cpu or device=gpu.",
-            file=sys.stderr,
-        )
-    put_back_records = folder.remember_records()
-    folder.write_config(config)
-    folder.summary.unlink(missing_ok=True)
-    folder.error.unlink(missing_ok=True)
-    folder.try_home()
-    code = Path(config.recipe_folder) if config.recipe_folder else None
+    with _claimed(folder, config) as held:
+        if identity.was_requeued() and folder.has_checkpoint():
+            config.resume = "auto"  # SLURM runs a requeued job's command again, and it is to go on.
+        _check_resume(config, folder)
+        if rehearsal:
+            print(
+                "This host has no TPU, so this is a rehearsal: the same strategy and step on "
+                f"{config.trainer.devices} CPU replicas, at a small size and for a few steps. "
+                "For the whole run, name a device: device=cpu or device=gpu.",
+                file=sys.stderr,
+            )
+        put_back_records = folder.remember_records() if held else lambda: None
+        if held:
+            _write_hydras_record(as_composed, folder.path)
+            folder.write_config(config)
+            folder.summary.unlink(missing_ok=True)
+        folder.error.unlink(missing_ok=True)
+        code = Path(config.recipe_folder) if config.recipe_folder else None
+        variables = {} if held else run_folder.passing_on(config)
+        if identity.external_layout():
+            supervise.become_job(folder, code, variables | claims.passing_on(held))
+        with _own_devices(config) as own:
+            status = supervise.run_job(folder, code, variables | own)
+        if status != 0:
+            put_back_records()
+            folder.write_error(str(error := supervise.failure(folder, status)))
+            folder.send_error_home()
+            raise error
+        return _metric(config, folder)
+
+
+@contextlib.contextmanager
+def _claimed(folder: RunFolder, config: Config) -> Iterator[list[claims.Claim]]:
+    """A launcher may run this command many times for one job. Only the first holds the claims."""
+    is_first, job = _place_in_job(config)
+    is_one = isinstance(folder.home, Path) and folder.home.resolve() == folder.path.resolve()
+    places = [folder.path] if is_one else [folder.home, folder.path]
+    with contextlib.ExitStack() as stack:
+        for place in () if is_first else places:
+            claims.join(place, job)
+        yield [stack.enter_context(claims.held(place, job)) for place in places if is_first]
+
+
+def _place_in_job(config: Config) -> tuple[bool, str]:
+    """Whether this is the job's first process, and a name that all of them arrive at.
+
+    The master's address is no part of that, since each host may have its own name for it.
+    """
+    values = os.environ
     if identity.external_layout():
-        supervise.become_job(folder, code)
-    with _own_devices(config) as own:
-        status = supervise.run_job(folder, code, own)
-    if status != 0:
-        put_back_records()
-        folder.write_error(str(error := supervise.failure(folder, status)))
-        folder.send_error_home()
-        raise error
-    return _metric(config, folder)
+        given = identity.from_environment()
+        return given.rank == 0, f"{values.get('TORCHELASTIC_RUN_ID') or identity.slurm_job()}:{given.port}"
+    ranks = [
+        values.get(name) for name in ("NODE_RANK", "GROUP_RANK", "RANK") if config.trainer.num_nodes != 1
+    ]
+    is_first = next(filter(None, ranks), "0") == "0" == (values.get("LOCAL_RANK") or "0")
+    return is_first, f":{values.get('MASTER_PORT', '')}"
 
 
 def _own_devices(config: Config) -> contextlib.AbstractContextManager[dict[str, str]]:
@@ -91,8 +148,8 @@ def _discard_if_unused(folder: RunFolder) -> None:
     """Hydra makes the folder before the config is checked, so each typo would leave one."""
     if identity.external_layout() or not folder.path.name.endswith(f"-{os.getpid()}"):
         return
-    if [entry.name for entry in folder.path.iterdir()] == [".hydra"]:
-        shutil.rmtree(folder.path)
+    with contextlib.suppress(OSError):
+        folder.path.rmdir()
 
 
 def _check_resume(config: Config, folder: RunFolder) -> None:

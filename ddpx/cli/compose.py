@@ -1,5 +1,6 @@
 """From overrides to a checked config, with Hydra's errors put in plain words."""
 
+import copy
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from ddpx.cli import arguments, sources
 from ddpx.cli.checks import check, require, suggestion
 from ddpx.cli.schema import REMOVED, Config
 from ddpx.errors import DDPXError
+from ddpx.storage import secrets
 
 MODULE = "ddpx.conf"
 _PRETRAINED_IMAGES = "ddpx.recipes.pretrained.image_classifier"
@@ -57,12 +59,20 @@ def _start_pretrained(composed: DictConfig, overrides: Sequence[str]) -> None:
         raise DDPXError(f"model.{ignored[0]} has no effect on model.pretrained={name}. Leave it out.")
 
 
+def _mark_options(composed: DictConfig) -> None:
+    """First, so that a key that refers to one gets only its mark. A URL must stay one."""
+    if isinstance(options := composed.get(secrets.OPTIONS), DictConfig):
+        hide = lambda leaf, _: leaf if "://" in str(leaf) else secrets.hidden(leaf, True)  # noqa: E731
+        options.merge_with(secrets.map_leaves(OmegaConf.to_container(options, resolve=True), hide))
+
+
 def resolve(composed: DictConfig, overrides: Sequence[str] = ()) -> Config:
     with plain_errors():
         _start_pretrained(composed, overrides)
+        _mark_options(composed := copy.deepcopy(composed))  # A launcher may save the original.
         values = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     values.pop("rehearsal", None)
-    return check(values)
+    return check(secrets.hidden(values))
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from ddpx.cli.schema import Config
 from ddpx.errors import DDPXError
 from ddpx.lightning.internals import Loops
 from ddpx.recipes.data import RecipeData
+from ddpx.storage import secrets
 
 EVALUATION_VERSION = 1
 
@@ -76,7 +77,7 @@ def evaluate(config: Config, folder: RunFolder) -> None:
             "steps": outline_of(storage.at(request["checkpoint"])).get("global_step"),
             "device": config.device,
             "world_size": trainer.world_size,
-            "data": config.data,
+            "data": secrets.unnumbered(config.data),
             "metrics": metrics,
         }
         write_json(_to_write(request["to"]), result)

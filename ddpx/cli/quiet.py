@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import ddpx
+from ddpx.storage import secrets
 
 # Outside the logger "ddpx", which prints all that it gets.
 _NOTES = "py.warnings"
@@ -15,6 +16,11 @@ _NOTES = "py.warnings"
 def _in_library(file: str) -> bool:
     installed = "/site-packages/" in file or "/dist-packages/" in file
     return installed and not file.startswith(os.path.dirname(ddpx.__file__))
+
+
+class _WithoutSecrets(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return secrets.scrubbed(super().format(record))
 
 
 def divert_libraries(log_file: Path, first_rank: bool) -> None:
@@ -27,6 +33,7 @@ def divert_libraries(log_file: Path, first_rank: bool) -> None:
     screen, file = logging.StreamHandler(), logging.FileHandler(log_file, encoding="utf-8", delay=True)
     screen.addFilter(for_screen)
     file.addFilter(lambda record: not for_screen(record))
+    file.setFormatter(_WithoutSecrets())
     logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[screen, file], force=True)
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logger = logging.getLogger(name)

@@ -3,10 +3,15 @@
 import sys
 from pathlib import Path
 
+from ddpx.cli import claims, hiding
 from ddpx.cli.run_folder import RunFolder
 from ddpx.host import imports
+from ddpx.storage import secrets
 
 if __name__ == "__main__":
-    with imports.uncollected():
-        from ddpx.cli import job
-    sys.exit(job.main(RunFolder(Path(sys.argv[1]))))
+    if secrets.known():
+        hiding.on_screen()
+    with claims.inherited():
+        with imports.uncollected():
+            from ddpx.cli import job
+        sys.exit(job.main(RunFolder(Path(sys.argv[1]))))

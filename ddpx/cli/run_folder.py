@@ -4,9 +4,11 @@ A run works in a folder on its host. If it has a `run_dir` elsewhere, checkpoint
 other files are copied there as the run goes.
 """
 
+import base64
 import contextlib
 import json
-import uuid
+import os
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,8 +20,10 @@ from ddpx import storage
 from ddpx.cli.checks import check, upgraded
 from ddpx.cli.schema import Config
 from ddpx.errors import DDPXError
+from ddpx.storage import secrets
 
 SUMMARY_VERSION = 1
+_CONFIG = "DDPX_JOB_CONFIG"
 # What a resumed run adds to.
 _CONTINUED = ("metrics.csv", "tracking.json")
 
@@ -53,13 +57,6 @@ class RunFolder:
             except OSError as error:
                 raise DDPXError(f"Cannot read {self.home / name}: {error}.") from error
 
-    def try_home(self) -> None:
-        """So that a place that cannot be written shows before any training."""
-        if self.home != self.path:
-            with self._writing_home():
-                storage.copy(self.path / "config.yaml", probe := self.home / f".probe-{uuid.uuid4().hex}")
-                probe.unlink()
-
     def send_error_home(self) -> None:
         """And nothing else: on any host but the first, the other files are out of date."""
         if self.home != self.path:
@@ -80,7 +77,6 @@ class RunFolder:
         with self._writing_home():
             for file in sorted(self.path.rglob("*"), key=lambda file: file == self.summary):
                 name = file.relative_to(self.path)
-                # Hydra's record of the overrides is hidden, and may hold storage_options.
                 is_own = (
                     file.is_file()
                     and not file.is_symlink()
@@ -125,10 +121,11 @@ class RunFolder:
         return put_back
 
     def write_config(self, config: Config) -> None:
-        text = yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
-        write_whole(self.path / "config.yaml", text)
+        write_whole(self.path / "config.yaml", _as_yaml(config))
 
     def read_config(self) -> Config:
+        if passed := os.environ.get(_CONFIG):
+            return check(yaml.safe_load(zlib.decompress(base64.b64decode(passed))))
         return check(upgraded(yaml.safe_load((self.path / "config.yaml").read_text(encoding="utf-8"))))
 
     def write_summary(self, **fields: Any) -> None:
@@ -140,10 +137,20 @@ class RunFolder:
     def write_error(self, message: str) -> None:
         """Record why the job failed. The first cause stands: other ranks' failures follow from it."""
         if not self.error.exists():
-            write_whole(self.error, message + "\n")
+            write_whole(self.error, secrets.scrubbed(message) + "\n")
 
     def read_error(self) -> str | None:
         return self.error.read_text(encoding="utf-8").strip() if self.error.exists() else None
+
+
+def _as_yaml(config: Config) -> str:
+    return yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
+
+
+def passing_on(config: Config) -> dict[str, str]:
+    """The variable for `read_config`, where `config.yaml` is another process's to write."""
+    packed = zlib.compress(_as_yaml(config).encode(errors="backslashreplace"))
+    return {_CONFIG: base64.b64encode(packed).decode()}
 
 
 def write_whole(path: storage.Place, text: str) -> None:

@@ -9,13 +9,28 @@ from typing import Any
 
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import OmegaConf
 
 from ddpx import storage
-from ddpx.cli import arguments, compose
+from ddpx.cli import arguments, compose, hiding
 from ddpx.cli.supervise import Stopped
 from ddpx.errors import DDPXError
+from ddpx.storage import secrets
 
 MODEL_CONFIG, MODEL_RECORD, MODEL_RECORD_VERSION = "model_config", "ddpx.json", 1
+
+
+def _marked(key: str, value: Any) -> Any:
+    """Marks for the secrets, which `${oc.env:NAME}` may give here as it does in training."""
+    is_option = secrets.OPTIONS in key.split(".")
+
+    def resolve(leaf: Any, is_option: bool) -> Any:
+        if isinstance(leaf, str) and (is_option or "://" in leaf):
+            return OmegaConf.create({"value": leaf}).value
+        return leaf
+
+    hiding.register()
+    return secrets.hidden(secrets.map_leaves(value, resolve, is_option), is_option)
 
 
 def split_arguments(given: Sequence[str], keys: Sequence[str]) -> tuple[dict[str, str], dict[str, Any]]:
@@ -28,14 +43,16 @@ def split_arguments(given: Sequence[str], keys: Sequence[str]) -> tuple[dict[str
             raise DDPXError(f"Cannot read the argument {argument!r}. Write KEY=VALUE, or see --help.")
         if key in keys:
             own[key] = value[1:-1] if value[0] == value[-1] and value[0] in "'\"" else value
-        else:
-            with compose.plain_errors():
-                others[key.lstrip("+")] = (
-                    OverridesParser.create().parse_override(arguments.quoted(argument)).value()
-                )
+            continue
+        if secrets.OPTIONS in key or "://" in value:  # Such a value may be beyond Hydra's grammar.
+            argument = hiding.in_argument(argument)
+        with compose.plain_errors():
+            parsed = OverridesParser.create().parse_override(arguments.quoted(argument)).value()
+            others[key.lstrip("+")] = _marked(key.lstrip("+"), parsed)
+    own = secrets.hidden(secrets.unnumbered(own))
     if any(map(storage.is_url, own.values())):  # The run cannot be read without them.
-        options = nested({key: others.pop(key) for key in list(others) if key.startswith("storage_options")})
-        storage.configure(own.values(), options.get("storage_options", {}))
+        options = nested({key: others.pop(key) for key in list(others) if key.startswith(secrets.OPTIONS)})
+        storage.configure(own.values(), options.get(secrets.OPTIONS, {}))
     return own, others
 
 
@@ -83,6 +100,10 @@ class SavedRun:
         return cls(place, home)
 
     def config(self) -> dict[str, Any] | None:
+        """An earlier release saved the secrets of URLs, and those still serve."""
+        return secrets.hidden(secrets.unnumbered(self._stored_config()))
+
+    def _stored_config(self) -> dict[str, Any] | None:
         if self.home is not None:
             try:
                 return yaml.safe_load((self.home / "config.yaml").read_bytes())
@@ -111,7 +132,7 @@ def run_command(command: Callable[[Sequence[str]], None], given: Sequence[str] |
     try:
         print(usage) if {"-h", "--help"} & set(given) else command(given)
     except (DDPXError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(secrets.scrubbed(f"error: {error}"), file=sys.stderr)
         return 1
     except Stopped as stop:
         return 128 + stop.number

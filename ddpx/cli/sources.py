@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
@@ -13,8 +15,10 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from ddpx.cli import hiding
 from ddpx.errors import DDPXError
 from ddpx.recipes.text_files import read_pieces
+from ddpx.storage.secrets import OPTIONS
 
 _GROUPS = ("model", "data", "optimizer", "scheduler", "strategy", "logger", "debug")
 
@@ -41,7 +45,7 @@ def read_recipe(path: Path) -> DictConfig:
     for group in _GROUPS:
         if isinstance(values.get(group), str) and "${" not in values[group]:
             raise DDPXError(f"{path} has `{group}: {values[group]}`. {_how_to_choose(group, values[group])}")
-    return OmegaConf.create(_nested(values, path))
+    return OmegaConf.create(hiding.referring(_nested(values, path)))
 
 
 def _how_to_choose(group: str, option: Any) -> str:
@@ -125,6 +129,23 @@ class _SearchOptions(SearchPathPlugin):
         search_path.append(provider="ddpx", path=f"{_Options.scheme()}://model")
 
 
+class _Files(FileConfigSource):
+    """Those of `--config-dir`, whose secrets Hydra must not see either."""
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        loaded = super().load_config(config_path)
+        values = OmegaConf.to_container(loaded.config)
+        is_option = OPTIONS in config_path.split("/")[:-1]
+        if (hidden := hiding.referring(values, is_option)) != values:
+            loaded.config = OmegaConf.create(hidden)
+        return loaded
+
+
+_Files.__name__ = FileConfigSource.__name__  # Hydra registers its own again, and allows that by this name.
+
+
 def register() -> None:
+    hiding.register()
     Plugins.instance().register(_Options)
     Plugins.instance().register(_SearchOptions)
+    SourcesRegistry.instance().types[_Files.scheme()] = _Files

@@ -37,11 +37,11 @@ def failure(folder: RunFolder, status: int) -> DDPXError:
     return DDPXError(folder.read_error() or f"The job {ending}.")
 
 
-def become_job(folder: RunFolder, code: Path | None) -> NoReturn:
+def become_job(folder: RunFolder, code: Path | None, variables: Mapping[str, str] = {}) -> NoReturn:
     """Turn this process, which torchrun or srun already watches, into one rank of the job."""
     command, environment = _job(folder, code)
     sys.stdout.flush()
-    os.execve(command[0], command, environment)
+    os.execve(command[0], command, environment | dict(variables))
 
 
 def run_job(folder: RunFolder, code: Path | None, variables: Mapping[str, str] = {}) -> int:

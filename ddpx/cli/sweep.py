@@ -1,5 +1,6 @@
 """A sweep's start, and its closing table: read from the jobs' folders, so that any launcher will do."""
 
+import contextlib
 import csv
 import math
 import sys
@@ -11,8 +12,10 @@ import yaml
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, read_write
 
+from ddpx.cli import claims
 from ddpx.cli.csv_text import as_text
 from ddpx.cli.run_folder import RunFolder
+from ddpx.errors import DDPXError
 from ddpx.membership import identity
 
 
@@ -90,6 +93,8 @@ class SweepStart(Callback):
     """Hydra builds this from `conf/config.yaml`. It turns exceptions here into warnings, hence `sys.exit`."""
 
     started: ClassVar[Sweep | None] = None
+    # Holds the claim on the sweep's folder, until the table is written.
+    claim: ClassVar[contextlib.ExitStack] = contextlib.ExitStack()
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         if identity.external_layout() or identity.is_started_by_hand():
@@ -99,6 +104,10 @@ class SweepStart(Callback):
         if "direction" in config.hydra.sweeper:
             _aim_optuna(config)
         folder = Path(config.hydra.sweep.dir).absolute()
+        try:
+            SweepStart.claim.enter_context(claims.held(folder))
+        except DDPXError as error:
+            sys.exit(f"error: {str(error).replace('run_dir', 'hydra.sweep.dir')}")
         SweepStart.started = Sweep(
             folder=folder, metric=config.metric.name, mode=config.metric.mode, earlier=_job_folders(folder)
         )

@@ -1,5 +1,6 @@
 """The run's loggers: each gets the config, and a resumed run goes on in the tracker's same run."""
 
+import itertools
 import json
 import sys
 from typing import Any
@@ -10,9 +11,10 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from ddpx import storage
 from ddpx.cli import build
-from ddpx.cli.changed_settings import flattened
+from ddpx.cli.changed_settings import recorded
 from ddpx.cli.run_folder import RunFolder, write_json
 from ddpx.cli.schema import Config
+from ddpx.storage import secrets
 
 _FILE, _FORMAT_VERSION = "tracking.json", 1
 _WANDB, _MLFLOW = (f"lightning.pytorch.loggers.{each.__name__}" for each in (WandbLogger, MLFlowLogger))
@@ -28,19 +30,61 @@ def _earlier_runs(config: Config, folder: RunFolder) -> dict[str, str]:
         return {}
 
 
+def _start_anew(tracker: str, earlier: str, why: object) -> None:
+    print(f"{tracker} cannot go on with the run {earlier} ({why}), so this is a new one.", file=sys.stderr)
+
+
 def _mlflow(section: dict[str, Any], key: str, earlier: str | None) -> Any:
+    """What is deleted in MLflow stays in its store, and can be neither used nor made again."""
+    from mlflow import MlflowClient
     from mlflow.exceptions import MlflowException
 
-    logger = build.instantiate({"run_id": earlier} | section, key)
-    try:
-        if earlier and "run_id" not in section:
-            logger.experiment.update_run(earlier, status="RUNNING")
-    except MlflowException as error:
-        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-            raise
-        print(f"MLflow's store no longer has the run {earlier}, so this is a new one.", file=sys.stderr)
-        return build.instantiate(section, key)
-    return logger
+    logger = build.instantiate(section, key)
+    if "run_id" in section:
+        return logger
+    client = MlflowClient(logger._tracking_uri)
+    if earlier:
+        try:
+            if client.get_run(earlier).info.lifecycle_stage == "active":
+                client.update_run(earlier, status="RUNNING")
+                return build.instantiate(section | {"run_id": earlier}, key)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+        _start_anew("MLflow", earlier, "it was deleted")
+    name = wanted = logger._experiment_name
+    for number in itertools.count(2):
+        if (found := client.get_experiment_by_name(name)) is None or found.lifecycle_stage == "active":
+            break
+        name = f"{wanted}-{number}"
+    if name == wanted:
+        return logger
+    print(f"MLflow's experiment {wanted} was deleted, so this run goes to {name}.", file=sys.stderr)
+    return build.instantiate(section | {"experiment_name": name}, key)
+
+
+def _wandb(section: dict[str, Any], key: str, earlier: str | None) -> Any:
+    """Its server refuses the id of a run that was deleted."""
+    if earlier and not section.keys() & {"id", "version"}:
+        import wandb
+
+        logger = build.instantiate({"id": earlier, "resume": "allow"} | section, key)
+        try:
+            _ = logger.experiment
+            return logger
+        except wandb.Error as error:
+            _start_anew("Weights & Biases", earlier, error)
+    return build.instantiate(section, key)
+
+
+def _hide_secrets_from(logger: Logger) -> None:
+    """Lightning gives each logger the arguments that the module and the data module saved."""
+    log = logger.log_hyperparams
+
+    def log_hyperparams(params: Any, *args: Any, **kwargs: Any) -> None:
+        log(secrets.removed(params), *args, **kwargs)
+
+    logger.log_hyperparams = log_hyperparams  # type: ignore[method-assign]
 
 
 class Tracking(Callback):
@@ -50,19 +94,22 @@ class Tracking(Callback):
         is_first = getattr(rank_zero_only, "rank", 0) == 0
         earlier = _earlier_runs(config, folder) if is_first and config.logger else {}
         for name, section in config.logger.items():
-            if section["_target_"] == _WANDB and name in earlier:
-                section = {"id": earlier[name], "resume": "allow"} | section
-            if section["_target_"] != _MLFLOW:
-                self.loggers[name] = build.instantiate(section, f"logger.{name}")
+            key = f"logger.{name}"
+            if section["_target_"] == _WANDB:
+                self.loggers[name] = _wandb(section, key, earlier.get(name))
+            elif section["_target_"] != _MLFLOW:
+                self.loggers[name] = build.instantiate(section, key)
             elif is_first:  # Making one sets its store up, which ranks cannot do at the same time.
-                self.loggers[name] = _mlflow(section, f"logger.{name}", earlier.get(name))
+                self.loggers[name] = _mlflow(section, key, earlier.get(name))
+        for logger in self.loggers.values() if secrets.known() else ():
+            _hide_secrets_from(logger)
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         if not trainer.is_global_zero or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         runs = {}
         for name, logger in self.loggers.items():
-            settings = flattened(self._config.model_dump())
+            settings = recorded(self._config)
             if isinstance(logger, MLFlowLogger):
                 settings = _new_to_mlflow(logger, settings, trainer.global_step)
             logger.log_hyperparams(settings)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from ddpx import DDPXError, evaluate, export
+from ddpx.checkpoint import folder_reading
 from ddpx.cli import build, compose, evaluation, job, placement, starting
 from ddpx.cli.run_folder import RunFolder
 from ddpx.cli.saved_run import SavedRun
@@ -154,6 +156,7 @@ def tracked(_):
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
     os.environ.update({f"WANDB_{each}_DIR": os.getcwd() for each in ("CACHE", "CONFIG", "DATA")})
     import mlflow
+    import wandb
 
     loggers = {
         "wandb": {"_target_": "lightning.pytorch.loggers.WandbLogger", "save_dir": "."},
@@ -190,6 +193,21 @@ def tracked(_):
     assert steps == [0, 1, 3, 5, 7, 9, 11]
     offline = [file.read_bytes() for file in Path("wandb").glob(f"offline-run-*/run-{ids['wandb']}.wandb")]
     assert len(offline) == 2 and all(b"optimizer.lr" in each and b"run/grad_norm" in each for each in offline)
+
+    # What was deleted in a tracker does not block the next resume.
+    client.delete_experiment(only.info.experiment_id)
+    init = wandb.init
+
+    def refusing_the_deleted(**options):
+        if options["id"] == ids["wandb"]:
+            raise wandb.errors.CommError("The run was previously created and deleted")
+        return init(**options)
+
+    wandb.init = refusing_the_deleted
+    train("run", *common, "trainer.max_steps=13", "strategy.backend=eager", logger=loggers)
+    new = json.loads((run / "tracking.json").read_text())["runs"]
+    assert summary(run)["steps"] == 13 and all(new[name] != ids[name] for name in ids)
+    assert client.get_run(new["mlflow"]).info.lifecycle_stage == "active"
 
 
 def test_every_logger_gets_the_config_and_the_vitals_and_a_resumed_run_is_the_same_run():
@@ -234,11 +252,35 @@ def test_the_best_weights_outlast_a_resume_and_the_trainers_own_keys_work():
 
 
 def test_a_sharded_checkpoint_of_the_first_format_exports(tmp_path):
-    from ddpx.checkpoint import folder_reading
-
     assert export.main([f"checkpoint={FORMAT_1}/sharded.ckpt", f"to={tmp_path}"]) == 0
     expected = dict(folder_reading.read(FORMAT_1 / "sharded.ckpt")["state_dict"])
     assert_close(load_file(tmp_path / "model.safetensors"), expected, 0)
+
+
+def past_a_torn_shard(rank):
+    sharded = ["device=cpu", "model.width=4", "strategy=fsdp", "strategy.backend=eager", "resume=auto"]
+    sharded += ["scheduler=constant", "trainer.limit_val_batches=0", "trainer.enable_progress_bar=false"]
+    last = Path("run/checkpoints/last.ckpt")
+    for steps in (1, 2):
+        train("run", *sharded, f"trainer.max_steps={steps}")
+        torch.distributed.barrier()
+        if rank == 0 and steps == 1:
+            shutil.copytree(last, last.with_name("earlier.ckpt"))
+        torch.distributed.barrier()
+    expected = folder_reading.read(last)["state_dict"]
+    torch.distributed.barrier()
+    if rank == 0:  # Only the other rank reads this file, and its size stays right.
+        (shard := last / "__1_0.distcp").write_bytes(bytes(shard.stat().st_size))
+    torch.distributed.barrier()
+    train("run", *sharded, "trainer.max_steps=2")
+    torch.distributed.barrier()
+    assert last.with_name("last.ckpt.kept-1").exists()
+    assert_close(dict(folder_reading.read(last)["state_dict"]), dict(expected), 0)
+
+
+@pytest.mark.eager
+def test_ranks_fall_back_together_when_one_finds_its_shard_torn():
+    run_ranks(past_a_torn_shard, 2, join=False)
 
 
 def evaluate_on_three(rank):
