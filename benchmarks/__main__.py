@@ -46,6 +46,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     usual = [name for name, contender in CONTENDERS.items() if contender.by_default]
     add = parser.add_argument
     add("mode", nargs="?", choices=_TABLES, default="speed", help="growth and scaling run ddpx-replay only")
+    add("--device", choices=["cpu"], help="for a GPU, see scripts/bench --device gpu --help")
     add("--workloads", nargs="+", choices=[*WORKLOADS, *CASES], help="default: all, or mlp for growth")
     add("--contenders", nargs="+", choices=CONTENDERS, default=usual)
     add("--replicas", nargs="+", type=int, choices=(1, 2), help="default: both, or 1 for scaling")

@@ -1,7 +1,7 @@
 """The ways to train a workload. All but the hand-written loop run one LightningModule by `Trainer.fit`."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,18 +10,16 @@ import lightning
 import torch
 import torch_xla
 from lightning.pytorch.accelerators import XLAAccelerator
-from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import SingleDeviceXLAStrategy
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from torchmetrics import Accuracy
 
+from benchmarks.fitting import LOG_EVERY, TRAINER_OPTIONS, Clock, Losses
 from benchmarks.porting import Case
 from benchmarks.probe import Probe
 from benchmarks.workloads import CLASSES, Batch, Batches, Workload, loss_of, schedule
 from ddpx import DDPXStrategy
-
-LOG_EVERY = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,31 +63,6 @@ class _MonitoredTask(_Task):
         return loss
 
 
-class _Clock(lightning.Callback):
-    def __init__(self, probe: Probe) -> None:
-        self._probe = probe
-
-    def on_train_start(self, *_: Any) -> None:
-        self._probe.after(0)
-
-    def on_train_batch_end(self, trainer: lightning.Trainer, *_: Any) -> None:
-        self._probe.after(trainer.global_step)
-
-
-class _Losses(Logger):
-    name, version = "losses", 0
-
-    def __init__(self, probe: Probe) -> None:
-        self._probe = probe
-
-    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        if "loss" in metrics and step is not None:
-            self._probe.losses[step + 1] = float(metrics["loss"])
-
-    def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-
 class _XLAOnCPU(XLAAccelerator):
     """Lightning's XLA accelerator counts TPUs only."""
 
@@ -116,14 +89,10 @@ def _fit(job: Job, strategy: Any, accelerator: Any = "cpu", *, compiled: bool = 
         devices=job.replicas,
         precision=job.workload.precision,
         max_epochs=1,
-        callbacks=[_Clock(job.probe)],
+        callbacks=[Clock(job.probe.after)],
         gradient_clip_val=1.0 if job.workload.is_monitored else None,
-        logger=_Losses(job.probe),
-        log_every_n_steps=LOG_EVERY,
-        enable_checkpointing=False,
-        enable_model_summary=False,
-        enable_progress_bar=False,
-        use_distributed_sampler=False,
+        logger=Losses(job.probe.losses),
+        **TRAINER_OPTIONS,
     )
     trainer.fit(task, job.batches)
 
@@ -194,12 +163,8 @@ def fit_ported(case: Case, contender: str, probe: Probe) -> None:
         accelerator="cpu",
         devices=1,
         max_epochs=1,
-        logger=_Losses(probe),
-        log_every_n_steps=LOG_EVERY,
-        enable_checkpointing=False,
-        enable_model_summary=False,
-        enable_progress_bar=False,
-        use_distributed_sampler=False,
+        logger=Losses(probe.losses),
+        **TRAINER_OPTIONS,
     ).fit(module, *(DataLoader(part, batch_size=None) for part in (training, validation) if part))  # type: ignore[arg-type]
     probe.after(1)
 

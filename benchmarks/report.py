@@ -9,7 +9,7 @@ Record = dict[str, Any]
 # Later than this, rounding differences have grown through training and say little about correctness.
 _COMPARED_STEPS = ("10", "20")
 _LOSS_TOLERANCE = 1e-3
-_BFLOAT16_TOLERANCE = 2**-6  # Two of its steps: it has 8 bits.
+BFLOAT16_TOLERANCE = 2**-6  # Two of its steps: it has 8 bits.
 
 
 def _values(records: Iterable[Record], measure: str, **wanted: Any) -> list[float]:
@@ -20,7 +20,7 @@ def number(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _with_spread(values: Sequence[float]) -> str:
+def with_spread(values: Sequence[float]) -> str:
     median, low, high = (number(pick(values)) for pick in (statistics.median, min, max))
     return median if low == high else f"{median} ({low} to {high})"
 
@@ -51,7 +51,7 @@ def disagreements(records: Sequence[Record]) -> list[str]:
         "{workload}, {contender} on {replicas}: losses are off by {:.1e}".format(off, **record)
         for record in records
         if (off := loss_difference(record, records))
-        > (_BFLOAT16_TOLERANCE if record["workload"].endswith("-bf16") else _LOSS_TOLERANCE)
+        > (BFLOAT16_TOLERANCE if record["workload"].endswith("-bf16") else _LOSS_TOLERANCE)
     ]
 
 
@@ -80,7 +80,7 @@ def scaling(records: Sequence[Record], is_judged: bool = True) -> str:
         ratio = statistics.median(many) / statistics.median(few)
         bound = 3 if measure == "host_ms" else 10
         judged = f" (≤ {bound}) {verdict(ratio <= bound)}" if is_judged else ""
-        rows.append([title, _with_spread(few), _with_spread(many), f"{ratio:.1f}{judged}"])
+        rows.append([title, with_spread(few), with_spread(many), f"{ratio:.1f}{judged}"])
     return table(["Parameter tensors", "200", "2,000", "Ratio"], rows)
 
 
@@ -93,7 +93,7 @@ def host_bound(records: Sequence[Record]) -> str:
     for peer in (record for record in records if "turns" in record):
         own = _values(records, "step_ms", workload=peer["workload"], contender="ddpx-replay")
         names = (f"`{peer[key]}`" for key in ("workload", "contender"))
-        rows.append([*names, _with_spread(own), number(peer["step_ms"]), with_margin(peer)])
+        rows.append([*names, with_spread(own), number(peer["step_ms"]), with_margin(peer)])
     return table(
         ["Workload", "Peer", "ddpx, ms a step", "Peer, ms a step", "Steps a second ÷ the peer's"], rows
     )
@@ -109,12 +109,12 @@ def porting(records: Sequence[Record]) -> str:
         if ratios := [own / peer for own, peer in zip(ours, theirs, strict=False)]:
             seconds = (number(statistics.median(times) / 1000) for times in (theirs, ours))
             compiles = _values(records, "compiles", workload=name, contender="ddpx")
-            rows.append([f"`{name}`", *seconds, _with_spread(ratios), _with_spread(compiles)])
+            rows.append([f"`{name}`", *seconds, with_spread(ratios), with_spread(compiles)])
     return table(["Workload", "`ddp`, s", "ddpx, s", "ddpx ÷ `ddp`", "All compiles"], rows)
 
 
 def sharding(records: Sequence[Record]) -> str:
-    theirs, rows = _with_spread(_values(records, "step_ms", contender="fsdp2")), []
+    theirs, rows = with_spread(_values(records, "step_ms", contender="fsdp2")), []
     for own in (record for record in records if "turns" in record):
         title = f"Step, ms: `llama-34m`, `{own['contender']}` beside FSDP2, on 2 replicas"
         rows.append([title, number(own["step_ms"]), theirs, with_margin(own)])

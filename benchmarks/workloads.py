@@ -84,12 +84,12 @@ class Llama(nn.Module):
 
 
 class GPT2(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, **sizes: int) -> None:
         import transformers
 
         super().__init__()
         self.model = transformers.GPT2LMHeadModel(
-            transformers.GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+            transformers.GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, **sizes)
         )
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -106,7 +106,7 @@ def _mlp() -> nn.Module:
     return nn.Sequential(nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10))
 
 
-def _torchvision(name: str, **options: Any) -> nn.Module:
+def from_torchvision(name: str, **options: Any) -> nn.Module:
     from torchvision.models import get_model
 
     return get_model(name, **options)
@@ -118,12 +118,12 @@ def _vit_small() -> nn.Module:
     return timm.create_model("vit_small_patch16_224", img_size=128)
 
 
-def _labelled(shape: tuple[int, ...], generator: torch.Generator) -> Batch:
+def labelled(shape: tuple[int, ...], generator: torch.Generator) -> Batch:
     inputs = torch.randn(shape, generator=generator)
     return inputs, torch.randint(10, shape[:1], generator=generator)
 
 
-def _text(generator: torch.Generator, rows: int = 16, length: int = 64) -> Batch:
+def text(generator: torch.Generator, rows: int = 16, length: int = 64) -> Batch:
     tokens = torch.randint(_VOCABULARY, (rows, length + 1), generator=generator)
     return tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
 
@@ -144,16 +144,18 @@ class Workload:
 class Batches:
     """One replica's batches, made beforehand so that no contender waits for data."""
 
-    def __init__(self, workload: Workload, rank: int, steps: int = _ENDLESS) -> None:
+    def __init__(
+        self, workload: Workload, rank: int, steps: int = _ENDLESS, distinct: int = _DISTINCT_BATCHES
+    ) -> None:
         generator = torch.Generator().manual_seed(rank)
-        self._batches = [workload.batch(generator) for _ in range(_DISTINCT_BATCHES)]
+        self._batches = [workload.batch(generator) for _ in range(distinct)]
         self._steps = steps
 
     def __len__(self) -> int:
         return self._steps
 
     def __iter__(self) -> Iterator[Batch]:
-        return (self._batches[step % _DISTINCT_BATCHES] for step in range(self._steps))
+        return (self._batches[step % len(self._batches)] for step in range(self._steps))
 
 
 def loss_of(model: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
@@ -161,9 +163,13 @@ def loss_of(model: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
     return nn.functional.cross_entropy(model(inputs).flatten(0, -2), labels.flatten())
 
 
+def decay(step: int) -> float:
+    """The learning rate's factor, which differs at every step."""
+    return 1 / (1 + step / 100)
+
+
 def schedule(optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LRScheduler:
-    """A learning rate that differs at every step."""
-    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step / 100))
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, decay)
 
 
 _adamw = partial(torch.optim.AdamW, lr=3e-4)
@@ -171,25 +177,25 @@ _adamw = partial(torch.optim.AdamW, lr=3e-4)
 _sgd = partial(torch.optim.SGD, lr=2e-5, momentum=0.9)
 
 SMALL = {
-    "mlp": Workload(model=_mlp, batch=partial(_labelled, (128, 784)), optimizer=_adamw, timed_steps=100),
-    "transformer": Workload(model=Transformer, batch=_text, optimizer=_adamw, timed_steps=10),
+    "mlp": Workload(model=_mlp, batch=partial(labelled, (128, 784)), optimizer=_adamw, timed_steps=100),
+    "transformer": Workload(model=Transformer, batch=text, optimizer=_adamw, timed_steps=10),
     "resnet18": Workload(
-        model=partial(_torchvision, "resnet18", num_classes=10),
-        batch=partial(_labelled, (64, 3, 32, 32)),
+        model=partial(from_torchvision, "resnet18", num_classes=10),
+        batch=partial(labelled, (64, 3, 32, 32)),
         optimizer=_sgd,
         timed_steps=10,
     ),
 }
-_images = partial(Workload, batch=partial(_labelled, (16, 3, 128, 128)))
+_images = partial(Workload, batch=partial(labelled, (16, 3, 128, 128)))
 _IN_FLOAT32 = {
     "resnet50": _images(
-        model=partial(_torchvision, "resnet50", zero_init_residual=True), optimizer=_sgd, timed_steps=1
+        model=partial(from_torchvision, "resnet50", zero_init_residual=True), optimizer=_sgd, timed_steps=1
     ),
     "mobilenet": _images(
-        model=partial(_torchvision, "mobilenet_v3_large", dropout=0.0), optimizer=_sgd, timed_steps=3
+        model=partial(from_torchvision, "mobilenet_v3_large", dropout=0.0), optimizer=_sgd, timed_steps=3
     ),
     "vit": _images(model=_vit_small, optimizer=_adamw, timed_steps=1),
-    "gpt2": Workload(model=GPT2, batch=partial(_text, rows=2, length=256), optimizer=_adamw, timed_steps=1),
+    "gpt2": Workload(model=GPT2, batch=partial(text, rows=2, length=256), optimizer=_adamw, timed_steps=1),
 }
 FULL_SIZE = _IN_FLOAT32 | {
     f"{name}-bf16": replace(workload, precision="bf16-mixed") for name, workload in _IN_FLOAT32.items()
@@ -197,7 +203,7 @@ FULL_SIZE = _IN_FLOAT32 | {
 WORKLOADS = SMALL | FULL_SIZE
 STACKS = {
     f"stack{tensors}": Workload(
-        model=partial(Stack, tensors), batch=partial(_labelled, (8, 16)), optimizer=_adamw, timed_steps=30
+        model=partial(Stack, tensors), batch=partial(labelled, (8, 16)), optimizer=_adamw, timed_steps=30
     )
     for tensors in (200, 2000)
 }
@@ -210,13 +216,13 @@ HOST_BOUND = {
 SHARDED = {
     "llama-34m": Workload(
         model=partial(Llama, 8, 512, _VOCABULARY, "cpu"),
-        batch=partial(_text, rows=4),
+        batch=partial(text, rows=4),
         optimizer=_adamw,
         timed_steps=2,
     ),
     "llama-438m": Workload(
         model=partial(Llama, 20, 1024, 50304, "meta"),
-        batch=partial(_text, rows=1),
+        batch=partial(text, rows=1),
         optimizer=_adamw,
         timed_steps=1,
     ),

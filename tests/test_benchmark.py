@@ -78,6 +78,7 @@ def test_growth_and_scaling_are_judged() -> None:
     assert "12.0 (≤ 3) **miss**" in row(text, "Host")
 
 
+@pytest.mark.slow
 def test_a_short_run_writes_its_tables_and_agrees_with_ddp(tmp_path: Path) -> None:
     page, output = tmp_path / "page.md", tmp_path / "runs.json"
     page.write_text("before\n<!-- speed -->\nstale\n<!-- /speed -->\nafter\n")

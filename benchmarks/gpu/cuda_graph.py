@@ -1,0 +1,84 @@
+"""The limit: a hand-written loop whose whole update is one CUDA graph, with no guard and no framework."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from benchmarks.fitting import LOG_EVERY
+from benchmarks.gpu.job import CLIP_NORM, Job
+from benchmarks.workloads import decay
+
+# Real steps before the capture. Compiles, autotuning and the optimizer's new state must not fall in it.
+_UNCAPTURED_STEPS = 3
+
+
+def _use_side_stream() -> None:
+    """A capture cannot use the default stream, and autograd remembers the stream of the earlier steps."""
+    torch.cuda.synchronize()
+    torch.cuda.set_stream(torch.cuda.Stream())
+
+
+def _captured(update: Callable[[], None]) -> Callable[[], None]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
+        update()
+    return graph.replay
+
+
+def _build_no_masks(model: torch.nn.Module) -> None:
+    """During a capture, transformers builds a dense mask, which rules out the fastest attention kernels.
+
+    It builds none for an implementation that it does not know. No workload has padding, so none is needed.
+    """
+    configs: list[Any] = [module.config for module in model.modules() if hasattr(module, "config")]
+    for config in configs:
+        from transformers import AttentionInterface
+        from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+        AttentionInterface.register("unmasked", sdpa_attention_forward)
+        config._attn_implementation = "unmasked"
+
+
+def train(job: Job, *, is_compiled: bool = False) -> None:
+    device, accumulate = job.device_type, job.workload.accumulate
+    _build_no_masks(job.model)
+    job.model.to(device)
+    job.use_channels_last()
+    if device == "cuda":
+        _use_side_stream()
+    model = job.compiled("default") if is_compiled else job.model
+    parameters, batches = job.trained_parameters(), iter(job.batches)
+    optimizer = job.workload.optimizer(parameters, fused=True)
+    (group,) = optimizer.param_groups
+    first_rate = group["lr"]
+    # A graph would keep a Python number for ever, so the rate is a tensor.
+    group["lr"] = rate = torch.tensor(first_rate, device=device)
+    if "capturable" in group:
+        group["capturable"] = True
+    example = next(iter(job.batches))
+    slots = [[torch.empty_like(tensor, device=device) for tensor in example] for _ in range(accumulate)]
+    last_loss = torch.zeros((), device=device)
+
+    def update() -> None:
+        for slot in slots:
+            with torch.autocast(device, torch.bfloat16, cache_enabled=False):
+                loss = model(*slot)
+            (loss / accumulate).backward()
+        last_loss.copy_(loss.detach())
+        torch.nn.utils.clip_grad_norm_(parameters, CLIP_NORM)
+        optimizer.step()
+        optimizer.zero_grad()  # Replays write their gradients to the same place in the graph's own pool.
+
+    run = update
+    for step in range(1, len(job.batches) // accumulate):
+        for slot in slots:
+            for fixed, tensor in zip(slot, next(batches), strict=True):
+                fixed.copy_(tensor, non_blocking=True)
+        rate.fill_(first_rate * decay(step - 1))
+        run()
+        if step == _UNCAPTURED_STEPS and device == "cuda":
+            run = _captured(update)
+        if step % LOG_EVERY == 0:
+            job.stopwatch.losses[step] = last_loss.item()
+        job.stopwatch.after(step)
