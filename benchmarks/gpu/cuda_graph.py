@@ -1,9 +1,11 @@
 """The limit: a hand-written loop whose whole update is one CUDA graph, with no guard and no framework."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.fitting import LOG_EVERY
 from benchmarks.gpu.job import CLIP_NORM, Job
@@ -24,6 +26,15 @@ def _captured(update: Callable[[], None]) -> Callable[[], None]:
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
         update()
     return graph.replay
+
+
+class _NoHostValues(TorchDispatchMode):
+    """Stands in for a capture in a rehearsal. It refuses what would break one: a read, or an upload."""
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operator.overloadpacket in (torch.ops.aten._local_scalar_dense, torch.ops.aten.lift_fresh):
+            raise RuntimeError(f"A CUDA graph cannot hold {operator}.")
+        return operator(*args, **kwargs or {})
 
 
 def _build_no_masks(model: torch.nn.Module) -> None:
@@ -76,7 +87,9 @@ def train(job: Job, *, is_compiled: bool = False) -> None:
             for fixed, tensor in zip(slot, next(batches), strict=True):
                 fixed.copy_(tensor, non_blocking=True)
         rate.fill_(first_rate * decay(step - 1))
-        run()
+        is_checked = device == "cpu" and step > _UNCAPTURED_STEPS and not is_compiled
+        with _NoHostValues() if is_checked else contextlib.nullcontext():
+            run()
         if step == _UNCAPTURED_STEPS and device == "cuda":
             run = _captured(update)
         if step % LOG_EVERY == 0:

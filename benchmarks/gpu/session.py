@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import ddpx
+from benchmarks.gpu import STARTED
 from benchmarks.gpu import host as hosts
 from benchmarks.gpu.host import Host
 from benchmarks.gpu.pool import Outcome, Pool, Task
@@ -40,6 +41,8 @@ _ENVIRONMENT = {
     # The pool counts one core for each process.
     "OMP_NUM_THREADS": "1",
     "PYTHONUNBUFFERED": "1",
+    # multiprocessing cleans up after the processes that the pool kills, and need not say so.
+    "PYTHONWARNINGS": "ignore:resource_tracker",
 }
 
 
@@ -172,19 +175,11 @@ class _Results:
             draft.replace(self._folder / name)
 
 
-def _age() -> float:
-    """Seconds since this process began. Importing torch counts against the time limit."""
-    ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
-    age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
-    return age if ticks and age > 0 else 0.0  # A sandbox's kernel may keep no start time.
-
-
 def run(command: Sequence[str], options: argparse.Namespace, host: Host, sections: Sequence[Section]) -> int:
     """Return 1 if a row failed, 3 if none did but some were cut off, and otherwise 0."""
-    seconds_left = 60 * (options.minutes or (_REHEARSAL_MINUTES if host.is_rehearsal else _MINUTES)) - _age()
-    deadline = time.monotonic() + seconds_left - _CLOSING_SECONDS
+    end = STARTED + 60 * (options.minutes or (_REHEARSAL_MINUTES if host.is_rehearsal else _MINUTES))
     # The last resort, should this process itself be stuck. The workers end when it does.
-    faulthandler.dump_traceback_later(max(seconds_left - 1, _CLOSING_SECONDS), exit=True)
+    faulthandler.dump_traceback_later(max(end - time.monotonic() - 1, _CLOSING_SECONDS), exit=True)
     folder = options.output or Path("outputs/gpu", f"{datetime.now():%Y-%m-%d-%H-%M-%S}")
     try:
         results = _Results(folder, f"`{shlex.join(command)}`. {host.heading()}", sections)
@@ -197,7 +192,7 @@ def run(command: Sequence[str], options: argparse.Namespace, host: Host, section
     parts = [part for section in sections for part in section.parts if not part.lacks]
     with tempfile.TemporaryDirectory(prefix="ddpx-gpu-", ignore_cleanup_errors=True) as scratch:
         cores = options.jobs or host.cores
-        pool = Pool(_context(host, parts), Path(scratch), cores, host.free_gigabytes, deadline)
+        pool = Pool(_context(host, parts), Path(scratch), cores, host.free_gigabytes, end - _CLOSING_SECONDS)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: pool.stop("the run was interrupted"))
         for outcome in pool.run([part.task for part in parts]):

@@ -92,7 +92,8 @@ def _adamw(rate: float) -> Any:
     return partial(torch.optim.AdamW, lr=rate)
 
 
-_sgd = partial(torch.optim.SGD, lr=1e-2, momentum=0.9)
+# The rates are low, so that rounding does not drive the contenders' losses apart within 20 steps.
+_sgd = partial(torch.optim.SGD, lr=1e-3, momentum=0.9)
 _resnet = partial(from_torchvision, zero_init_residual=True)
 _photos = partial(labelled, (128, 3, 224, 224))
 _workload = partial(Workload, precision="bf16-mixed")

@@ -14,7 +14,7 @@ from tests.gpu.training import Model, fit, trainer_for
 
 # Late enough for the step to be replayed, and for its sequence of calls to have repeated.
 _FAULT_AT = 5
-_MARK = "Rank 1 goes wrong now."
+MARK = "Rank 1 goes wrong now."
 
 
 class _Faulty(L.Callback):
@@ -25,7 +25,7 @@ class _Faulty(L.Callback):
         require_kind(module.device, self.kind)
         is_culprit = trainer.global_step == _FAULT_AT and trainer.global_rank == 1
         if is_culprit:
-            print(_MARK, flush=True)
+            print(MARK, flush=True)
         self.fault(module.device, is_culprit)
 
 
@@ -53,7 +53,7 @@ def rank_skips(setup):
 
 def judge(outcome):
     first, culprit = outcome.exits
-    if outcome.has_hung or _MARK not in culprit.log:
+    if outcome.has_hung or MARK not in culprit.log:
         return FAIL, outcome.fault() or "rank 1 never went wrong"
     # Where a rank is stuck in its device, ddpx prints the error and exits without raising it.
     named = re.search(r"DDPXError: (.*\brank 1\b.*)", first.error or first.log, re.DOTALL)

@@ -44,7 +44,7 @@ def train(setup, recipe):
     if status := subprocess.call(command, env=os.environ | {"PYTHONPATH": paths}, stdin=subprocess.DEVNULL):
         for log in Path("run").glob("*.log"):
             print(log.read_text())
-        errors = [path.read_text() for path in Path("run").glob("error*")]
+        errors = [path.read_text() for path in Path("run").glob("error.txt")]
         raise AssertionError(" ".join([f"ddpx.train exited with code {status}.", *errors]))
     return judged(json.loads(Path("run/summary.json").read_text()), setup, recipe)
 

@@ -16,7 +16,7 @@ from benchmarks.workloads import schedule
 
 STEPS, BATCH, LENGTH, WIDTH, CLASSES = 8, 8, 16, 32, 5
 # Between the steps' smallest and largest gradient norms, so that both clipping and averaging show.
-CLIP_NORM = 0.5
+CLIP_NORM = 0.7
 DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
