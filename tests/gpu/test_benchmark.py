@@ -1,17 +1,22 @@
 """What the GPU benchmark does only with a card, on a made-up one."""
 
 import os
+from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
+from benchmarks.gpu import cuda_graph, stopwatch
 from benchmarks.gpu import host as hosts
-from benchmarks.gpu import stopwatch
 from benchmarks.gpu.backends import require_kind
 from benchmarks.gpu.benchmark import Benchmark
+from benchmarks.gpu.job import Job
 from benchmarks.gpu.session import FAIL, NOT_RUN, PASS, Row
-from benchmarks.gpu.workloads import WORKLOADS, step_flops
+from benchmarks.gpu.workloads import WORKLOADS, WithLoss, step_flops
+from benchmarks.workloads import Batches, labelled
 
 pytestmark = pytest.mark.eager
 
@@ -86,6 +91,16 @@ def test_the_stopwatch_leaves_out_pauses_and_waits(monkeypatch, step_seconds, ti
 def test_a_run_on_the_cpu_cannot_pass_for_one_on_a_gpu():
     with pytest.raises(AssertionError, match="it ran on a CPU, not on a GPU"):
         require_kind(torch.device("cpu"), "gpu")
+
+
+@pytest.mark.parametrize("touch", [lambda x: float(x.detach().sum()), lambda x: torch.tensor(1.0)])
+def test_the_rehearsal_refuses_a_step_that_a_cuda_graph_could_not_hold(touch):
+    model = torch.nn.Linear(2, 10)
+    model.register_forward_hook(lambda module, inputs, output: output * touch(output))
+    workload = replace(WORKLOADS["bert"], batch=partial(labelled, (4, 2)))
+    given = {"model": WithLoss(model), "batches": Batches(workload, 0, steps=9), "stopwatch": mock.Mock()}
+    with pytest.raises(RuntimeError, match="A CUDA graph cannot hold"):
+        cuda_graph.train(Job(workload=workload, device_type="cpu", **given))
 
 
 # Millions of parameters, and a step's teraflops, from the models' shapes.
