@@ -68,7 +68,7 @@ class _LlamaWithLora(nn.Module):
         return self.model(input_ids=tokens, use_cache=False).logits
 
 
-def _vit(**sizes: int) -> nn.Module:
+def _vit(**sizes: Any) -> nn.Module:
     import timm
 
     return timm.create_model("vit_base_patch16_224", **sizes)
@@ -122,7 +122,7 @@ WORKLOADS = {
 }
 _words, _thumbnails = partial(text, rows=2, length=8), partial(labelled, (4, 3, 16, 16))
 _BERT_SIZES = {"num_hidden_layers": 1, "hidden_size": 24, "intermediate_size": 32, "vocab_size": 1000}
-_TINY = {
+_TINY: dict[str, tuple[Any, Any]] = {
     "lora": (partial(_LlamaWithLora, layers=1, head_size=4, vocabulary=1000), _words),
     "bert": (partial(_Bert, **_BERT_SIZES), partial(_sentences, 2, 8)),
     "resnet18": (partial(_shallow_resnet, "BasicBlock"), _thumbnails),
