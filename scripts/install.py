@@ -24,6 +24,7 @@ PINNED = ("--constraint", "constraints.txt")
 NEEDED_FOR = {
     "tpu": "training on a TPU and planning for one",
     "gpu": "training on a GPU and planning for one",
+    "gpu-cuda13": "training on a GPU with CUDA 13",
     "plan": "planning",
     "text": "the language-model recipe",
     "sweep": "sweeps with Optuna or on SLURM",

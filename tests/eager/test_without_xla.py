@@ -24,17 +24,18 @@ for ask in (ddpx.init, ddpx.DDPXStrategy, lambda: lightning.Trainer(strategy="dd
 
 
 @pytest.mark.parametrize(
-    ("system", "machine", "has_xla"),
+    ("system", "machine", "python", "has_xla"),
     [
-        ("linux", "x86_64", True),
-        ("linux", "aarch64", False),
-        ("darwin", "arm64", False),
-        ("darwin", "x86_64", False),
+        ("linux", "x86_64", "3.12", True),
+        ("linux", "x86_64", "3.13", False),
+        ("linux", "aarch64", "3.12", False),
+        ("darwin", "arm64", "3.12", False),
+        ("darwin", "x86_64", "3.12", False),
     ],
 )
-def test_the_xla_stack_is_asked_for_only_where_it_has_a_wheel(system, machine, has_xla):
+def test_the_xla_stack_is_asked_for_only_where_it_works(system, machine, python, has_xla):
     listed = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
-    place = {"sys_platform": system, "platform_machine": machine}
+    place = {"sys_platform": system, "platform_machine": machine, "python_version": python}
     asked = [each for each in listed if each.marker is None or each.marker.evaluate(place)]
     assert ("torch_xla" in [each.name for each in asked]) == has_xla
     assert all("2.14.1" in each.specifier for each in asked if each.name == "torch") != has_xla
