@@ -4,7 +4,10 @@ import os
 import re
 import signal
 import socket
+import sys
+import threading
 import time
+from traceback import extract_stack
 
 import pytest
 import torch
@@ -133,7 +136,10 @@ def stuck_in_the_device(rank, event):
 
     def never_end(inputs, outputs):
         if event == "Ctrl-C":
-            time.sleep(0.5)  # For the main thread to start waiting.
+            main = threading.main_thread().ident
+            while "wait_for_device" not in [each.name for each in extract_stack(sys._current_frames()[main])]:
+                time.sleep(0.05)
+            time.sleep(0.5)
             os.kill(os.getpid(), signal.SIGINT)
         time.sleep(LONG)
 

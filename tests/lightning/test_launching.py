@@ -147,6 +147,7 @@ assert module.loss((inputs, labels)) < DefinedHere().loss((inputs, labels))
 """
 
 
+@pytest.mark.slow
 def test_a_notebook_trains_on_two_replicas(tmp_path, monkeypatch):
     import nbclient
     import nbformat

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ddpx  # noqa: F401  Loads libpython for torch_xla.
 
@@ -64,17 +65,18 @@ def place(case: Case, values: list[Any], device: str, dtype: torch.dtype) -> lis
     ]
 
 
-def check(cases: list[Case], dtype: torch.dtype = torch.float32, order: int = 1) -> None:
+def check(
+    cases: list[Case], dtype: torch.dtype = torch.float32, order: int = 1, against_same_dtype: bool = False
+) -> None:
     """Compare with float64 eager PyTorch on the same inputs, relative to each result's largest value."""
     tolerance = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 2**-7}[dtype]
     actual, expected = [], []
     metrics.clear_counters()
     for number, item in enumerate(cases):
         values = [torch.randn(spec).to(dtype) if isinstance(spec, tuple) else spec for spec in item.inputs]
-        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-            expected.append(
-                derivatives(item.function, place(item, values, "cpu", torch.float64), order, dtype)
-            )
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION if against_same_dtype else SDPBackend.MATH):
+            inputs = place(item, values, "cpu", dtype if against_same_dtype else torch.float64)
+            expected.append([each.double() for each in derivatives(item.function, inputs, order, dtype)])
         actual.append(derivatives(item.function, place(item, values, "xla", dtype), order, dtype))
         used = kernels_in(actual[-1])
         assert item.kernel in used if item.kernel else not used, f"case {number} ran {used}"

@@ -220,24 +220,27 @@ ONE_OF_EACH = [*CONVOLUTIONS[:2], *POOLS[:2], *PRODUCTS[:2], SHORT[0], FLASH[0],
 ONE_OF_EACH += RECURRENT[:1]
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
-def test_other_types(dtype: torch.dtype) -> None:
-    check(ONE_OF_EACH, dtype)
+def test_float64() -> None:
+    check(ONE_OF_EACH, torch.float64)
 
 
-def test_a_processor_with_bfloat16_instructions_gets_bfloat16_operands(monkeypatch) -> None:
+@pytest.mark.parametrize("has_instructions", [False, True])
+def test_bfloat16_with_and_without_instructions_for_it(monkeypatch, has_instructions) -> None:
     """ATen's bfloat16 kernels run on any processor, if slowly."""
     for family in (cpu_kernels.attention, cpu_kernels.convolution, cpu_kernels.matmul):
-        monkeypatch.setattr(family, "multiplies_in", lambda dtype: True)
-    cases = [
-        CONVOLUTIONS[0],
-        CONVOLUTIONS[3],
-        *PRODUCTS[:2],
-        Case(FLASH[0].kernel, SHORT[0].function, SHORT[0].inputs),
-    ]
+        monkeypatch.setattr(family, "multiplies_in", lambda dtype: has_instructions)
+    cases = [CONVOLUTIONS[3], *ONE_OF_EACH]
+    if has_instructions:
+        # These two would round their sums to bfloat16.
+        instead = {id(CONVOLUTIONS[1]): DIRECT, id(SHORT[0]): FLASH[0].kernel}
+        cases = [Case(instead.get(id(each), each.kernel), each.function, each.inputs) for each in cases]
+        # ATen's attention rounds its weights then, by the processor's own code. Eager has that very kernel.
+        attention = [each for each in cases if each.kernel == FLASH[0].kernel]
+        cases = [each for each in cases if each.kernel != FLASH[0].kernel]
+        check(attention, torch.bfloat16, against_same_dtype=True)
     check(cases, torch.bfloat16)
     x = torch.zeros(130, 130, dtype=torch.bfloat16, device="xla")
-    assert "f32[" not in torch_xla._XLAC._get_xla_tensors_hlo([F.linear(x, x)])
+    assert ("f32[" not in torch_xla._XLAC._get_xla_tensors_hlo([F.linear(x, x)])) == has_instructions
 
 
 def as_maps(function):
