@@ -41,9 +41,10 @@ def choose_device(name: str, requested: str) -> str:
     kind = hardware.choose_device(requested)
     has_plugin = {"tpu": hardware.has_libtpu, "gpu": cuda_plugin.is_installed}.get(kind)
     if name == "xla" and has_plugin and not has_plugin():
+        extra = cuda_plugin.extra() if kind == "gpu" else kind
         raise DDPXError(
             f"This host has a {kind.upper()}, but not its XLA plugin. "
-            f"In the ddpx checkout run `pip install '.[{kind}]'`, or use device=cpu."
+            f"In the ddpx checkout run `pip install '.[{extra}]'`, or use device=cpu."
             + (f" {_USE_EAGER}" if kind == "gpu" else "")
         )
     return kind

@@ -17,6 +17,7 @@ from ddpx.errors import DDPXError
 from ddpx.host import hardware
 from ddpx.membership import identity
 from ddpx.patches import Changes
+from ddpx.xla import cuda_plugin
 
 Row = tuple[str, str, str]
 _CPU_REPLICAS = 2
@@ -34,10 +35,12 @@ _SETTINGS = (
     "SLURM_STEP_",
 )
 # These speak one version of the PJRT interface, and ddpx relies on their private parts.
-_PINNED = {
-    "cpu": {"torch": "2.9.0", "torch_xla": "2.9.0", "lightning": "2.6"},
-    "tpu": {"libtpu": "0.0.21"},
-    "gpu": {"jax-cuda12-pjrt": "0.7.1"},
+_PINNED = {"torch": "2.9.0", "torch_xla": "2.9.0", "lightning": "2.6"}
+# By the extra that brings each.
+_PLUGINS = {
+    "tpu": ("libtpu", "0.0.21"),
+    "gpu": ("jax-cuda12-pjrt", "0.7.1"),
+    "gpu-cuda13": ("jax-cuda13-pjrt", "0.7.2"),
 }
 
 
@@ -124,12 +127,13 @@ def _last_line(error: Exception) -> str:
 
 
 def _rows(backend: str, device: str, devices: int | None, timeout: float) -> list[Row]:
-    rows = [_version_row(*pin) for pin in _PINNED["cpu"].items()]
+    rows = [_version_row(*pin) for pin in _PINNED.items()]
     if backend == "eager":
         rows = [("torch", "pass", metadata.version("torch")), rows[-1]]
     try:
         kind = backends.choose_device(backend, device)
-        rows += [_version_row(*pin) for pin in _PINNED[kind].items() if kind != "cpu" and backend == "xla"]
+        if kind != "cpu" and backend == "xla":
+            rows.append(_version_row(*_PLUGINS[cuda_plugin.extra() if kind == "gpu" else kind]))
         return rows + _device_rows(backend, kind, devices, timeout)
     except (DDPXError, ImportError) as error:
         return [*rows, ("start", "FAIL", _last_line(error))]

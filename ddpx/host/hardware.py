@@ -1,4 +1,4 @@
-"""What this host has, found without importing torch or touching the network."""
+"""What this host has, found without touching the network, and as a rule without importing torch."""
 
 import importlib.util
 import os
@@ -37,9 +37,21 @@ def has_libtpu() -> bool:
     return bool(os.environ.get("TPU_LIBRARY_PATH") or importlib.util.find_spec("libtpu"))
 
 
+def _gpus_that_torch_sees() -> int:
+    """WSL2 and ROCm have one device file for all GPUs. Without one, torch is not worth its import."""
+    has_driver = any((_DEVICE_FILES / name).exists() for name in ("dxg", "kfd"))
+    if not sys.modules.get("torch") and not (has_driver and importlib.util.find_spec("torch")):
+        return 0
+    import torch
+
+    return torch.cuda.device_count()
+
+
 def gpus() -> int:
-    """Count the NVIDIA GPUs that this process may use."""
+    """Count the GPUs that this process may use."""
     present = len(list(_DEVICE_FILES.glob("nvidia[0-9]*")))
+    if not present:
+        return _gpus_that_torch_sees()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None:
         return present

@@ -5,12 +5,13 @@ import enum
 from collections.abc import Callable
 from typing import Any
 
+from ddpx.xla import pointers
+
 # Each takes a pointer to its arguments, and returns an error or null.
 Function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 # Every entry's arguments start with their own size and a pointer to extensions.
 _HEADER_WORDS = 2
 _WORD = ctypes.sizeof(ctypes.c_size_t)
-_installed: list[Any] = []
 
 
 class Entry(enum.IntEnum):
@@ -60,8 +61,7 @@ def replace(library: str, entry: Entry, function: Callable[[int], int | None]) -
     """Put `function` in the entry's place for the life of the process, and return what was there."""
     table = _table(library)
     original = Function(table[entry])
-    _installed.append(Function(function))
-    table[entry] = ctypes.cast(_installed[-1], ctypes.c_void_p).value
+    pointers.overwrite(ctypes.addressof(table.contents) + entry * _WORD, Function(function))
     return original
 
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import stat
+import time
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ import torch
 
 import ddpx
 from ddpx.collectives import job
+from ddpx.host import processes
+from ddpx.xla import pjrt_table, stand_in
 from ddpx.xla.caching import compile_cache
 from tests.devices import fakes
 from tests.harness import assert_close, run_ranks
@@ -53,7 +56,12 @@ def awkward_places(_):
         fakes.fit(strategy=ddpx.DDPXStrategy(cache_dir="home/x"), accelerator="gpu")
 
     os.environ["DDPX_CACHE_DIR"] = "memory://cache"
+    processes.GRACE_SECONDS = 600  # On a busy machine, the compile would be taken for one that is stuck.
     device, read = ddpx.init("gpu"), compile_cache.Cache.read
+    # The graph is still to start, and needs Python, when the interrupted process exits.
+    execute = pjrt_table.replace(
+        stand_in.library(), pjrt_table.Entry.EXECUTE, lambda address: time.sleep(1) or execute(address)
+    )
     compile_cache.Cache.read = lambda *given: signal.raise_signal(signal.SIGINT) or read(*given)
     with pytest.raises(KeyboardInterrupt):
         (torch.ones(3).to(device) * 5).cpu()

@@ -1,4 +1,5 @@
 import ctypes
+import mmap
 import os
 import threading
 import time
@@ -8,10 +9,12 @@ import torch
 import torch_xla
 
 import ddpx
+from ddpx import backends
 from ddpx.cli import compose, device_leases, placement
 from ddpx.host import hardware
-from ddpx.membership.identity import free_port
-from ddpx.xla import lazy, native_ops, pjrt_table, stand_in
+from ddpx.membership.identity import Placement, free_port
+from ddpx.xla import cuda_plugin, lazy, native_ops, pjrt_table, pointers, stand_in
+from ddpx.xla.devices import gpu
 from tests.devices import fakes
 from tests.harness import assert_close, environments, run_processes, run_ranks, show
 
@@ -145,3 +148,62 @@ def test_a_sweeps_jobs_get_devices_of_their_own_or_wait(tmp_path, monkeypatch):
             assert not later
         waiting.join(30)
     assert [first["CUDA_VISIBLE_DEVICES"], second["CUDA_VISIBLE_DEVICES"], *later] == ["4", "5,7", "5,7"]
+
+
+def test_a_gpu_with_no_nvidia_device_files_is_found_through_torch(monkeypatch, tmp_path):
+    """As under WSL2 and ROCm."""
+    monkeypatch.setattr(hardware, "_DEVICE_FILES", tmp_path)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert [backends.choose_device("eager", each) for each in ("auto", "gpu")] == ["gpu", "gpu"]
+    assert hardware.own_gpu(1, 2, may_be_confined=False) == 1
+
+
+@pytest.mark.parametrize(
+    ("plugins", "runtimes", "version"),
+    [([12], [12], 12), ([13], [13], 13), ([13], [], 13), ([12, 13], [13], 13), ([12, 13], [12, 13], 12)],
+)
+def test_the_plugin_is_the_one_whose_cuda_is_installed(monkeypatch, tmp_path, plugins, runtimes, version):
+    folders = {12: ("cuda_runtime", "cuda_nvcc"), 13: ("cu13", "cu13")}
+    files = [f"jax_plugins/xla_cuda{each}/xla_cuda_plugin.so" for each in plugins]
+    files += [f"nvidia/{folders[each][0]}/lib/libcudart.so.{each}" for each in runtimes]
+    files += [f"nvidia/{folders[each][1]}/nvvm/libdevice/libdevice.10.bc" for each in runtimes]
+    for name in [*files, "nvidia/nccl/lib/libnccl.so.2"]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    loaded = []
+    monkeypatch.setattr(
+        cuda_plugin, "_in_package", lambda name, pattern: sorted((tmp_path / name).glob(pattern))
+    )
+    monkeypatch.setattr(ctypes, "CDLL", lambda path: loaded.append(os.path.basename(path)))
+    cuda_plugin.load_nvidia_libraries()
+    assert cuda_plugin.library().parent.name == f"xla_cuda{version}"
+    assert loaded == [f"libcudart.so.{version}"] * bool(runtimes) + ["libnccl.so.2"]
+    data = f"--xla_gpu_cuda_data_dir={tmp_path}/nvidia/{folders[version][1]}"
+    assert (data in cuda_plugin.xla_flags().split()) == bool(runtimes)
+
+
+@pytest.mark.parametrize(
+    ("given", "share"), [("", 0.9), ("0.4", 0.4), ("40%", None), ("0", None), ("nan", None)]
+)
+def test_the_share_of_memory_is_the_users_to_set(monkeypatch, given, share):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", given)
+    if share is None:
+        with pytest.raises(ddpx.DDPXError, match=f"XLA_PYTHON_CLIENT_MEM_FRACTION={given} is not"):
+            gpu._Plugin("", Placement(), 0)
+    else:
+        assert gpu._Plugin("", Placement(), 0).client_create_options()["memory_fraction"] == share
+
+
+def replace_in_a_read_only_table(_):
+    library = stand_in.library()
+    entry = ctypes.addressof(pjrt_table._table(library).contents) + 8 * pjrt_table.Entry.PLATFORM_NAME
+    pointers._protect(entry - entry % mmap.PAGESIZE, mmap.PROT_READ)
+    pjrt_table.rename_platform(library, "renamed")
+    name = ctypes.string_at(*pjrt_table.call(library, pjrt_table.Entry.PLATFORM_NAME, 0, results=2))
+    protection = pointers._protection(entry)
+    pointers._protect(entry - entry % mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE)
+    return name, protection
+
+
+def test_a_plugins_table_may_lie_in_read_only_memory():
+    assert run_ranks(replace_in_a_read_only_table, 1, join=False) == [(b"renamed", mmap.PROT_READ)]

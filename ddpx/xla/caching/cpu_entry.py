@@ -6,13 +6,12 @@ address for it as a first argument, and one that takes an object by value is giv
 
 import ctypes
 import functools
-import mmap
 from ctypes import CFUNCTYPE, c_size_t, c_void_p
 from typing import Any
 
 from ddpx.errors import DDPXError
 from ddpx.host import hardware
-from ddpx.xla import symbols
+from ddpx.xla import pointers, symbols
 from ddpx.xla.caching import compile_cache
 
 _CLIENT = "_ZN3xla13PjRtCpuClient"
@@ -32,7 +31,6 @@ _PROTO_OFFSET = 8
 _EMPTY_BYTES = 2**16
 _Compile = CFUNCTYPE(c_void_p, c_void_p, c_void_p, c_void_p, c_void_p)
 _libc = ctypes.CDLL(None)
-_installed: list[Any] = []
 
 
 def _method(name: str, arguments: int) -> Any:
@@ -51,11 +49,10 @@ def _take_string(address: int) -> bytes:
 def _install(function: Any, in_place_of: int) -> None:
     methods = (c_size_t * _MOST_METHODS).from_address(symbols.address_of(_METHODS))
     position = list(methods).index(in_place_of)
-    page = (ctypes.addressof(methods) + 8 * position) // mmap.PAGESIZE * mmap.PAGESIZE
-    if _libc.mprotect(c_void_p(page), mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE):
-        raise DDPXError("This system does not let ddpx reach XLA's CPU compiler. Leave cache_dir unset.")
-    _installed.append(function)
-    methods[position] = ctypes.cast(function, c_void_p).value or 0
+    try:
+        pointers.overwrite(ctypes.addressof(methods) + 8 * position, function)
+    except OSError as error:
+        raise DDPXError(f"The compile cache cannot be used: {error}. Leave cache_dir unset.") from error
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """What TPUs and GPUs share: a client that spans the job, and that is checked once it has started."""
 
+import atexit
+import contextlib
 from abc import abstractmethod
 
 from ddpx.collectives.group import Group
@@ -9,6 +11,12 @@ from ddpx.log import log
 from ddpx.xla import lazy, native_ops
 from ddpx.xla.caching import plugin_entry
 from ddpx.xla.devices.base import Device
+
+
+def _finish_running_graphs() -> None:
+    """torch_xla's own exit hook runs next, and waits with the GIL held, which the plugin's callbacks need."""
+    with contextlib.suppress(RuntimeError):
+        lazy.wait_for_device()
 
 
 class Accelerator(Device):
@@ -39,7 +47,7 @@ class Accelerator(Device):
             own, in_job = native_ops.device_counts()
         except DDPXError:
             raise
-        except RuntimeError as error:
+        except (RuntimeError, OSError) as error:
             cause = str(error).strip().splitlines()[0].rstrip(".")
             raise DDPXError(f"XLA could not start on the {name}: {cause}. {self.hint()}") from error
         # With any other count, collectives would silently leave ranks out or wait for ever.
@@ -49,6 +57,7 @@ class Accelerator(Device):
                 f"one in each of {placement.world_size} processes."
             )
         lazy.follow_matmul_precision()
+        atexit.register(_finish_running_graphs)
 
     def route_compiles(self) -> None:
         try:

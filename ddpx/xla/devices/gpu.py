@@ -18,6 +18,7 @@ class _Plugin(plugins.DevicePlugin):
     def __init__(self, path: str, placement: Placement, index: int) -> None:
         super().__init__()
         self._path, self._placement, self._index = path, placement, index
+        self._memory_share = cuda_plugin.memory_share()
 
     def library_path(self) -> str:
         return self._path
@@ -26,7 +27,7 @@ class _Plugin(plugins.DevicePlugin):
         return {
             "platform_name": "gpu",
             "visible_devices": [self._index],
-            "memory_fraction": cuda_plugin.GPU_MEMORY_SHARE,
+            "memory_fraction": self._memory_share,
             # To the plugin, each process is a node.
             "node_id": self._placement.rank,
             "num_nodes": self._placement.world_size,
@@ -67,4 +68,7 @@ class Gpu(Accelerator):
         lazy.start()
 
     def hint(self) -> str:
-        return "Check that nvidia-smi lists a free GPU and a driver for CUDA 12, or use device=cpu."
+        return (
+            f"Check that nvidia-smi lists a free GPU and a driver for CUDA {cuda_plugin.cuda_version()}, "
+            "or use device=cpu."
+        )
