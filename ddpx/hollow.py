@@ -1,11 +1,23 @@
 """Tensors that hold no values of their own."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from ddpx.errors import DDPXError
+
+
+class AroundField(property):
+    """A field of `Tensor` with another setter, which differs only for hollow values.
+
+    Replay's observer accounts for it as for the field itself.
+    """
+
+    def __init__(self, field: Any, assign: Callable[[Tensor, Any], None]) -> None:
+        super().__init__(field.__get__, assign)
+        self.field = field
 
 
 class Hollow(Tensor):

@@ -18,6 +18,16 @@ COMBINE: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """Its values, in order, in the memory itself. A conjugate view only has a flag."""
+    return tensor.resolve_conj().resolve_neg().contiguous()
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """The memory of a dense tensor. A single element is contiguous with any stride, so this sets it."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
 @dataclass(frozen=True)
 class Members:
     """Who takes part in a collective, in the order of their data."""
@@ -81,4 +91,7 @@ class Transport(ABC):
         return None
 
     def close(self, has_failed: bool) -> None:  # noqa: B027
-        """This rank is about to leave the job."""
+        """This rank is about to leave the job. Unless it has failed, let the launched calls end."""
+
+    def disconnect(self, has_failed: bool) -> None:  # noqa: B027
+        """The other ranks have been told that this one left, so this may wait for them to leave too."""

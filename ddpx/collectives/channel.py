@@ -19,13 +19,14 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
+from ddpx.collectives.history import CallHistory
 from ddpx.collectives.shared_memory import SMALLEST_BYTES, SharedMemory
 from ddpx.errors import DDPXError
 from ddpx.host.processes import without_stdout
 from ddpx.membership.monitor import Monitor
 from ddpx.membership.rendezvous import Meeting, in_background, name_ranks
 from ddpx.membership.waiting import POLL_SECONDS, Wait
-from ddpx.transport import COMBINE, Collective
+from ddpx.transport import COMBINE, Collective, as_bytes
 
 _HEADER_BYTES = 256
 _POLL = timedelta(seconds=POLL_SECONDS)
@@ -46,12 +47,15 @@ def list_by_rank(ranks: Sequence[int], values: Sequence[Any]) -> str:
     return "".join(f"\n  {name_ranks(group)}: {value}" for value, group in holders.items())
 
 
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(-1).view(torch.uint8)
+def _different(ranks: Sequence[int], calls: Sequence[str | None]) -> str:
+    return (
+        f"the ranks called different collectives.{list_by_rank(ranks, calls)}\n"
+        "A rank skipped one, passed another shape or dtype, or ran out of batches early."
+    )
 
 
-def _header(description: str) -> bytes:
-    text = description.encode()
+def _header(number: int, description: str) -> bytes:
+    text = f"{number} {description}".encode()
     if len(text) > _HEADER_BYTES:
         text = text[: _HEADER_BYTES - 16] + b"... #%08x" % zlib.crc32(text)
     return text.ljust(_HEADER_BYTES)
@@ -74,6 +78,7 @@ class Channel:
         self._gloo: Any = None
         self._shared: SharedMemory | None = None
         self._has_tried_sharing = False
+        self._admitted = CallHistory()
 
     @property
     def is_connected(self) -> bool:
@@ -85,6 +90,19 @@ class Channel:
     def barrier(self, description: str) -> None:
         self._agree("barrier", description)
 
+    def admit(self, description: str) -> Wait:
+        """Return once a device may launch this call, with the wait that is to watch it.
+
+        The call that the history predicts needs no header, since all ranks have the same history. A rank that
+        means another one launches nothing before all have sent a header, so different calls never meet.
+        """
+        if description == self._admitted.expected:
+            wait = Wait(self._monitor, description, self.ranks, self._timeout(), has_header=False)
+        else:
+            wait = self._agree("barrier", description)
+        self._admitted.add(description)
+        return wait
+
     def all_reduce(self, description: str, tensor: torch.Tensor, result: torch.Tensor, op: str) -> None:
         wait = self._agree("all_reduce", description)
         if shared := self._shared_for(wait, tensor):
@@ -93,7 +111,7 @@ class Channel:
             shared.fill_in(parts, meet)
         elif self.size == 2 and op == "sum" and result is not tensor:
             # One exchange where gloo's ring takes two. A sum of two is the same bits in either order.
-            self._swap(wait, _bytes(tensor), _bytes(result))
+            self._swap(wait, as_bytes(tensor), as_bytes(result))
             result.add_(tensor)
         else:
             self._reduce(wait, result.copy_(tensor), op)
@@ -104,21 +122,21 @@ class Channel:
         if self.index == source:
             result.copy_(tensor)
         if result.numel():
-            self._move(wait, self._gloo.broadcast, options, [_bytes(result)])
+            self._move(wait, self._gloo.broadcast, options, [as_bytes(result)])
 
     def all_gather(self, description: str, tensor: torch.Tensor, result: torch.Tensor) -> None:
         wait = self._agree("all_gather", description)
         if shared := self._shared_for(wait, result):
-            parts = _bytes(result).tensor_split(self.size)
-            parts[self.index].copy_(_bytes(tensor))
+            parts = as_bytes(result).tensor_split(self.size)
+            parts[self.index].copy_(as_bytes(tensor))
             shared.fill_in(parts, partial(self._numbers, wait, [0]))
         elif self.size == 2:
             # The peer's half arrives in place, where gloo's all-gather would go through two more copies.
-            own, other = _bytes(result[self.index].copy_(tensor)), _bytes(result[1 - self.index])
+            own, other = as_bytes(result[self.index].copy_(tensor)), as_bytes(result[1 - self.index])
             self._swap(wait, own, other)
         elif result.numel():
             self._move(
-                wait, self._gloo._allgather_base, c10d.AllgatherOptions(), _bytes(result), _bytes(tensor)
+                wait, self._gloo._allgather_base, c10d.AllgatherOptions(), as_bytes(result), as_bytes(tensor)
             )
 
     def reduce_scatter(self, description: str, tensor: torch.Tensor, result: torch.Tensor, op: str) -> None:
@@ -128,7 +146,7 @@ class Channel:
             shared.reduce_scatter(parts, result.view(-1), op, partial(self._numbers, wait, [0]))
         elif self.size == 2:
             # gloo's reduce-scatter is an all-reduce, which moves twice the data.
-            self._swap(wait, _bytes(tensor[1 - self.index]), _bytes(result))
+            self._swap(wait, as_bytes(tensor[1 - self.index]), as_bytes(result))
             COMBINE[op](result, tensor[self.index], out=result)
         else:
             result.copy_(self._reduce(wait, tensor.clone(), op)[self.index])
@@ -150,7 +168,7 @@ class Channel:
                 f"rank {self.ranks[receiver]}, which expects {sizes[receiver, 1, sender]}."
             )
         sent, received = ([count * tensor.itemsize for count in counts] for counts in (sent, received))
-        self._exchange(wait, _bytes(tensor), _bytes(result), sent, received)
+        self._exchange(wait, as_bytes(tensor), as_bytes(result), sent, received)
 
     def _numbers(self, wait: Wait, own: list[int]) -> torch.Tensor:
         """A row from each rank."""
@@ -196,18 +214,33 @@ class Channel:
         wait = Wait(self._monitor, description, self.ranks, self._timeout())
         if self._gloo is None:
             self._connect(wait)
-        own = _header(description)
+        own = _header(wait.number, description)
         headers = bytearray(self.size * _HEADER_BYTES)
         tensors = (torch.frombuffer(memory, dtype=torch.uint8) for memory in (headers, bytearray(own)))
         self._finish(wait, self._gloo._allgather_base(*tensors), has_deadline=True)
         if headers != own * self.size:
-            starts = range(0, len(headers), _HEADER_BYTES)
-            calls = [headers[i : i + _HEADER_BYTES].decode(errors="replace").strip() for i in starts]
-            raise wait.error(
-                f"the ranks called different collectives.{list_by_rank(self.ranks, calls)}\n"
-                "A rank skipped one, passed another shape or dtype, or ran out of batches early."
-            )
+            raise self._mismatch(wait, headers)
         return wait
+
+    def _mismatch(self, wait: Wait, headers: bytearray) -> DDPXError:
+        starts = range(0, len(headers), _HEADER_BYTES)
+        rows = [headers[i : i + _HEADER_BYTES].decode(errors="replace").strip().split(" ", 1) for i in starts]
+        numbers, calls = [int(row[0]) for row in rows], [row[-1] for row in rows]
+        if (first := min(numbers)) == max(numbers):
+            return wait.error(_different(self.ranks, calls))
+        # The ranks that are ahead launched the predicted call, which can never end now.
+        launched = self._admitted.earlier(wait.number - first) or self._admitted.expected
+        calls = [
+            call if number == first else str(launched) for number, call in zip(numbers, calls, strict=True)
+        ]
+        return wait.fail(_different(self.ranks, calls))
+
+    def _raise_if_left_behind(self, wait: Wait) -> None:
+        """A rank that launched the predicted call may be waiting for its device, and never send a header."""
+        if (ahead := self._monitor.rank_past(wait.group, wait.number)) is not None:
+            raise wait.fail(
+                _different([self._monitor.rank, ahead], [wait.description, self._admitted.expected])
+            )
 
     def _move(self, wait: Wait, operation: Callable[..., Any], options: Any, *arguments: Any) -> None:
         # gloo's own timeout ends the operation, so it cannot write to the buffers after they are freed.
@@ -219,7 +252,10 @@ class Channel:
             try:
                 return work.wait(_POLL)
             except RuntimeError:
-                return work.is_completed() and work.wait()
+                if work.is_completed():
+                    return work.wait()
+            self._raise_if_left_behind(wait)
+            return False
 
         try:
             wait.until(is_done, has_deadline)

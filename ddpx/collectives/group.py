@@ -11,6 +11,7 @@ import torch
 
 from ddpx import trace
 from ddpx.backend import Backend
+from ddpx.collectives import repeats
 from ddpx.collectives.channel import REDUCE_OPS, Channel, describe
 from ddpx.collectives.host import HostTransport
 from ddpx.errors import DDPXError
@@ -115,8 +116,19 @@ class Group:
 
     def all_gather(self, tensor: torch.Tensor, label: str | None = None) -> torch.Tensor:
         """The members' tensors, stacked along a new first dimension."""
+        if label is None and (evened := repeats.all_gather(self, tensor)) is not None:
+            return evened
+        return self.begin_gathering(tensor, label)()
+
+    def begin_gathering(
+        self, tensor: torch.Tensor, label: str | None = None, in_background: bool = False
+    ) -> Callable[[], torch.Tensor]:
+        """Start an `all_gather`, and return what waits for its result."""
         label = label or f"all_gather of {describe(tensor)}"
-        return self._move(Collective("all_gather", label, self.members, (self.size, *tensor.shape)), tensor)
+        call = Collective("all_gather", label, self.members, (self.size, *tensor.shape))
+        if in_background and self.size > 1:
+            return self._transport(call, tensor).begin(call, tensor)
+        return _ready(self._move(call, tensor))
 
     def all_to_all(self, tensor: torch.Tensor) -> torch.Tensor:
         """Send `tensor[i]` to the member at position `i`, and stack what arrives."""
@@ -132,7 +144,7 @@ class Group:
     def barrier(self, label: str = "barrier") -> None:
         if self.size > 1:
             if watcher := _watcher.get():
-                watcher(None)
+                watcher(())
             self._prepare_host()
             self.channel_of(self.ranks).barrier(label)
 

@@ -6,7 +6,7 @@ import torch
 
 from ddpx.backend import Backend
 from ddpx.collectives.channel import Channel
-from ddpx.transport import Collective, Transport
+from ddpx.transport import Collective, Transport, dense
 
 
 class HostTransport(Transport):
@@ -18,5 +18,5 @@ class HostTransport(Transport):
     def run(self, call: Collective, tensor: torch.Tensor) -> torch.Tensor:
         (values,) = self._backend.read([tensor])
         result = values if call.may_overwrite else torch.empty(call.shape, dtype=values.dtype, device="cpu")
-        self._channel_of(call.members.ranks).run(call, values.contiguous(), result)
+        self._channel_of(call.members.ranks).run(call, dense(values), result)
         return result if tensor.is_cpu else self._backend.upload([result])[0]

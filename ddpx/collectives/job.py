@@ -144,8 +144,10 @@ class Job:
             return
         for transport in self.transports.values():
             transport.close(self.has_failed)
-        monitor = self.monitor
+        monitor, has_failed = self.monitor, self.has_failed
         monitor.leave(f"rank {monitor.rank} has exited", is_failure=False)
+        for transport in self.transports.values():
+            transport.disconnect(has_failed or monitor.first_failure() is not None)
         # Rank 0 holds the store and passes on the news, which the others need for as long as they run.
         deadline = time.monotonic() + self.timeout
         while monitor.rank == 0 and time.monotonic() < deadline and monitor.first_failure() is None:

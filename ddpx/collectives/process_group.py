@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from ddpx.collectives import job
+from ddpx.collectives import job, repeats
 from ddpx.collectives.channel import describe
 from ddpx.collectives.group import Group
 from ddpx.errors import DDPXError
@@ -96,7 +96,8 @@ class ProcessGroup(dist.ProcessGroup):
         (parts,), (tensor,) = outputs, inputs
         shapes = [tuple(part.shape) for part in parts]
         if len(parts) == self.group.size and set(shapes) == {tuple(tensor.shape)}:
-            return _done(parts, self.group.all_gather(tensor).unbind())
+            repeats.make_room(parts, tensor, rows := self.group.all_gather(tensor))
+            return _done(parts, rows.unbind())
         label = f"all_gather of {tensor.dtype} into {shapes}"
         # A rank whose own part is wrong makes a call that cannot match, so that every rank hears of it.
         if len(parts) != self.group.size or parts[self.group.index].numel() != tensor.numel():
@@ -108,7 +109,8 @@ class ProcessGroup(dist.ProcessGroup):
         return _done(parts, [row[: part.numel()] for row, part in zip(rows, parts, strict=True)])
 
     def _allgather_base(self, output: torch.Tensor, input: torch.Tensor, opts: Any = None) -> Any:
-        return _done([output], [self.group.all_gather(input)])
+        repeats.make_room([output], input, rows := self.group.all_gather(input))
+        return _done([output], [rows])
 
     def allgather_into_tensor_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Any:
         return _done(outputs, [self.group.all_gather(tensor) for tensor in inputs])

@@ -1,61 +1,46 @@
-"""A tensor that looks whole, of which each rank holds a part. Using it gathers it, so no use sees a part."""
+"""A tensor that looks whole, of which each rank holds a part. Using it gathers it, so no use sees a part.
+
+The part is what storage is to a plain tensor: views and ties share it, and assigning `data` replaces it.
+"""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch import Tensor, nn
 
 from ddpx import trace
-from ddpx.collectives import in_checkpoints
+from ddpx.collectives import in_checkpoints, mirrors, sharded_calls
+from ddpx.collectives.probe import Path, follow
 from ddpx.collectives.shards import Shards
 from ddpx.errors import DDPXError
-from ddpx.hollow import Hollow
-
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_NEED_NO_VALUES = _names("""
-    size dim ndimension numel nelement element_size stride storage_offset is_contiguous is_floating_point
-    is_complex is_signed is_conj is_neg is_inference get_device __len__ __hash__ __dir__ requires_grad_
-    retain_grad register_hook register_post_accumulate_grad_hook
-""")
-_ADDRESSES = _names("data_ptr untyped_storage _typed_storage storage")
-_CONVERSIONS = _names("to type_as float double half bfloat16 contiguous")
-_VIEWS = _names("""
-    __getitem__ T mT H mH t view view_as reshape flatten unflatten transpose permute movedim narrow select
-    squeeze unsqueeze expand diagonal chunk split unbind
-""")
-_OPERATORS_IN_PLACE = _names("__setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ipow__")
-_OVERWRITING = _names("copy_ fill_ zero_ normal_ uniform_ constant_ kaiming_uniform_")
-# They act on each element, and leave the padding at 0. The last two do so only with another sharded tensor.
-_ON_PARTS = _names("zero_ mul_ div_ lerp_ add_ sub_")
+from ddpx.hollow import AroundField, Hollow
+from ddpx.patches import Changes, Span, patch
 
 
 class Reader(Protocol):
     """Gathers a model's parameters a block at a time."""
 
-    def whole(self, parameter: "Sharded", operator: str) -> Tensor: ...
+    def whole(self, parameter: "Sharded", may_be_lowered: bool) -> Tensor: ...
 
     # The wholes whose address the block at work has taken. None outside a block.
     addressed: list[Tensor] | None
 
     def forget(self) -> None: ...
 
+    def finish_averaging(self) -> None: ...
+
     def saving_no_weights(self) -> contextlib.AbstractContextManager[None]: ...
 
 
-class _Linked(torch.autograd.Function):
-    """The gradient of the whole goes to the parameter, where the layout picks it up."""
+class _InPlaceOf(torch.autograd.Function):
+    """Gives `make()`, whose gradient goes to `tensor`."""
 
     @staticmethod
-    def forward(context: Any, parameter: Tensor, whole: Tensor) -> Tensor:
-        return whole
+    def forward(context: Any, tensor: Tensor, make: Callable[[], Tensor]) -> Tensor:
+        return make()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -64,16 +49,27 @@ class _Linked(torch.autograd.Function):
 
 class Sharded(Hollow):
     shards: Shards
-    # The "value" and the "grad", on this rank. A tensor's views share it.
+    # The "value" and the "grad", on this rank.
     parts: dict[str, Any]
-    # For a view: what it is a view of, and how it follows from that tensor's whole.
+    # For a view: the tensor that it was taken from, that tensor's whole on "meta", and the way from there.
     source: "Sharded | None" = None
-    derive: Callable[[Tensor], Tensor]
+    whole_outline: Tensor | None = None
+    path: Path = ()
+    # As for a plain tensor, autograd does not count what is written through `data`.
+    shares_version = True
+    # For a gradient: the `parts` of its parameter.
+    gradient_in: dict[str, Any] | None = None
     reader: Reader | None = None
     label = "a tensor"
+    writes = 0
+
+    def __new__(cls, data: Tensor, requires_grad: bool = True, **attributes: Any) -> Any:
+        """Libraries rebuild a parameter as `type(old)(data, **vars(old))`."""
+        return nn.Parameter(data, requires_grad)
 
     @classmethod
     def of(cls, part: Tensor, shape: Any, shards: Shards) -> "Sharded":
+        _assigning_data.keep()
         # A plan's parts are on "meta" until they are uploaded.
         made = cls.shaped(shape, part.dtype, torch.device("cpu") if part.is_meta else part.device)
         made.shards, made.parts = shards, {"value": part, "grad": None}
@@ -81,99 +77,223 @@ class Sharded(Hollow):
 
     @property
     def base(self) -> "Sharded":
-        return self if self.source is None else self.source
+        return self if self.source is None or self.is_parameter else self.source
+
+    @property
+    def is_parameter(self) -> bool:
+        return "_is_param" in vars(self)
 
     @property
     def is_entire(self) -> bool:
-        return self.source is None or self.derive is _itself
+        return not self.path
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return tuple(self.shape if self.whole_outline is None else self.whole_outline.shape)
 
     def part(self, name: str = "value") -> Any:
         trace.uses(self.base)
-        if "_is_param" in vars(self.base):
+        if self.is_parameter:
             trace.state(self.parts, name)
-        else:  # It may be as new as the step, and keeps one part for good.
+        else:  # It may be as new as the step, so a recording takes the part itself and not its place.
             trace.uses(self.parts[name])
+            trace.guard("a sharded tensor's `data`", functools.partial(getattr, self.shards, "assignments"))
+        if name == "value":
+            mirrors.before_use(self.parts[name], self.base.label)
         return self.parts[name]
 
     def hold(self, part: Tensor, shape: Any = None) -> Tensor:
-        """Take a part of another device or dtype. Return the self that was, for `become`."""
-        before, self.parts["value"] = (
-            Sharded.of(part, self.shape if shape is None else shape, self.shards),
-            part,
-        )
+        """Take a part of another device, dtype or shape. Return the self that was, for `become`."""
+        before = Sharded.of(part, self.shape if shape is None else shape, self.shards)
+        self.parts["value"], self.whole_outline, self.path = part, None, ()
         become(self, before)
         return before
 
+    # The whole of which this is a view, or this tensor's own
+
+    def _gather(self, part: Tensor) -> Tensor:
+        return self.shards.gather([part], [self.whole_shape], self.base.label)[0]
+
     def on_host(self) -> Tensor:
-        """The whole, detached. It compiles nothing."""
-        (part,), base = self.shards.backend.read([self.part()]), self.base
-        (whole,) = self.shards.gather([part], [tuple(base.shape)], base.label)
-        return whole if self.source is None else self.derive(whole)
+        """This tensor's values, detached. It compiles nothing."""
+        return follow(self.path, self._gather(self.shards.backend.read([self.part()])[0]))
 
     def gathered(self) -> Tensor:
-        """The whole of `base`, detached, on the device of its part."""
-        backend, base, part = self.shards.backend, self.base, self.part()
+        """A new whole, detached, on the device of the part."""
+        backend, part = self.shards.backend, self.part()
         if backend.holds(part) and backend.prefers_host:
-            return backend.upload([base.on_host()])[0]
-        return self.shards.gather([part], [tuple(base.shape)], base.label)[0]
+            return backend.upload([self._gather(backend.read([part])[0])])[0]
+        return self._gather(part)
+
+    def whole(self, may_be_lowered: bool = False) -> Tensor:
+        """The whole that the block at work has, if it has one. With `may_be_lowered`, in autocast's dtype."""
+        base = self.base
+        if base.reader is None or base.parts["value"] is not self.part():
+            return self.gathered()
+        return base.reader.whole(base, may_be_lowered and self._keeps_dtype())
+
+    def _keeps_dtype(self) -> bool:
+        outline = self.whole_outline
+        return outline is None or all(
+            follow(self.path[: length + 1], outline).dtype == outline.dtype
+            for length in range(len(self.path))
+        )
+
+    def within(self, whole: Tensor) -> Tensor:
+        """This tensor as a view of `whole`, with its place in autograd's graph."""
+        values = follow(self.path, whole)
+        if self.requires_grad and torch.is_grad_enabled():
+            return _InPlaceOf.apply(self, lambda: values.view_as(values))
+        return values
 
     def keep(self, whole: Tensor) -> None:
-        """Write this rank's part of a new value of `base`."""
+        """Write this rank's part of a new whole."""
         backend = self.shards.backend
         self.write(self.shards.own_part(backend.read([whole])[0] if backend.prefers_host else whole))
 
     def write(self, part: Tensor) -> None:
         own, backend = self.part(), self.shards.backend
-        backend.write(own, part.to(own.dtype)) if backend.holds(own) else own.copy_(part)
-        self._note_write()
+        backend.write(own, part.to(own.dtype)) if backend.holds(own) else own.detach().copy_(part)
+        self.note_write()
 
-    def _note_write(self) -> None:
-        torch.autograd.graph.increment_version(self.base)
+    def note_write(self) -> None:
+        if self.shares_version or self.is_parameter:
+            torch.autograd.graph.increment_version(self.base)
+        self._note_new_values()
+
+    def _note_new_values(self) -> None:
+        self.base.writes += 1
         if (reader := self.base.reader) is not None:
             reader.forget()
 
-    def _view(self, like: Tensor, derive: Callable[[Tensor], Tensor]) -> "Sharded":
-        view = Sharded.shaped(like.shape, self.dtype, self.device)
-        view.shards, view.parts, view.source = self.shards, self.parts, self.base
-        view.derive = derive if self.is_entire else lambda whole: derive(self.derive(whole))
+    # Views
+
+    def outline(self) -> Tensor:
+        """A meta tensor with this one's layout."""
+        return follow(self.path, self._outline_of_whole()).detach()
+
+    def _outline_of_whole(self) -> Tensor:
+        if self.whole_outline is not None:
+            return self.whole_outline
+        with torch.inference_mode(False):
+            return torch.empty(self.shape, dtype=self.dtype, device="meta")
+
+    def _view(self, path: Path, like: Tensor) -> "Sharded":
+        """`path` starts at the whole."""
+        with torch._C.DisableTorchFunction():
+            layout: Any = {"strides": like.stride(), "storage_offset": like.storage_offset()}
+            view = Tensor._make_wrapper_subclass(
+                Sharded, like.shape, dtype=like.dtype, device=self.device, **layout
+            )
+        view.shards, view.parts, view.source = self.shards, {"value": self.part(), "grad": None}, self.base
+        view.path, view.shares_version = path, self.shares_version or self.is_parameter
+        view.whole_outline = self._outline_of_whole() if path else None
         return view
 
-    def _whole(self, operator: str) -> Tensor:
-        reader = self.base.reader
-        whole = self.gathered() if reader is None else reader.whole(self.base, operator)
-        whole = whole if self.source is None else self.derive(whole)
-        return _Linked.apply(self, whole) if self.requires_grad and torch.is_grad_enabled() else whole
+    def view_by(self, path: Path, like: Tensor) -> "Sharded":
+        """The view to which `path` leads, laid out as `like`. It gathers nothing."""
+        if not path:
+            return self
+        if self.requires_grad and torch.is_grad_enabled():
+            # Autograd's own nodes for these views, which save no values.
+            linked = follow(path, _InPlaceOf.apply(self, self._without_values))
+            if linked.requires_grad:
+                return _InPlaceOf.apply(linked, lambda: self._view((*self.path, *path), like))
+        return self._view((*self.path, *path), like)
 
-    # What a tensor has
+    def _without_values(self) -> Tensor:
+        return follow(self.path, torch.empty_like(self._outline_of_whole(), device=self.device))
+
+    def view_of_whole(self, view: Tensor, like: Tensor) -> "Sharded":
+        """What stands for `view`, which lies in this tensor's whole as `like` says."""
+
+        def step(tensor: Tensor) -> Tensor:
+            return tensor.as_strided(
+                like.shape, like.stride(), tensor.storage_offset() + like.storage_offset()
+            )
+
+        made = self._view((step,), like)
+        return _InPlaceOf.apply(view, lambda: made) if view.requires_grad else made
 
     def detach(self) -> "Sharded":
-        return self._view(self, _itself)
+        return self._view(self.path, self)
+
+    def array(self, make: Callable[[Tensor], Any]) -> Any:
+        """For `numpy()`. What is written to the array arrives, until the tensor itself changes."""
+        whole = self.gathered()
+        array = make(self.within(whole))
+        mirrors.follow_array(array, self.part(), functools.partial(self.shards.own_part, whole))
+        return array
+
+    # Assignments
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
-        return self.detach()
+        view = self.detach()
+        view.shares_version = False
+        return view
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if isinstance(value, Sharded) and value.parts is self.parts and value.is_entire:
-            return
-        whole = value.clone() if isinstance(value, Sharded) else value
-        if (whole.shape, whole.dtype, whole.device) == (self.shape, self.dtype, self.device):
-            return self.keep(whole)
-        trace.prevent_replay("changes a sharded tensor's shape, dtype or device. Do that outside the step")
-        self.hold(self.shards.own_part(whole), whole.shape)
-        return self._note_write()
+        old = self.parts["value"]
+        if not isinstance(value, Sharded):
+            backend = self.shards.backend
+            is_read = backend.holds(value) and backend.prefers_host
+            part = self.shards.own_part(backend.read([value])[0] if is_read else value)
+            part = backend.upload([part])[0] if is_read else part
+            mirrors.refuse_later_writes(value, part)
+        elif value.is_entire and value.shards.holders.ranks == self.shards.holders.ranks:
+            part = value.part()
+        elif value.parts["value"] is old:
+            part = self.shards.own_part(value.detach().clone())
+            mirrors.retire(old)
+        else:
+            raise DDPXError(
+                f"{self.base.label} is sharded, and cannot share the memory of a view of {value.base.label}. "
+                "Assign the view's clone()."
+            )
+        if part is not old or not self.is_entire:
+            self._take(part, value.shape)
+
+    def _take(self, part: Tensor, shape: Any) -> None:
+        old = self.parts["value"]
+        if self.gradient_in is not None and self.gradient_in["grad"] is old:
+            trace.state(self.gradient_in, "grad")
+            self.gradient_in["grad"] = part
+        elif self.is_parameter:
+            trace.state(self.parts, "value")
+        else:
+            self.shards.assignments += 1
+        if self.is_entire and (shape, part.dtype, part.device) == (self.shape, old.dtype, old.device):
+            self.parts["value"] = part
+        else:
+            trace.prevent_replay(
+                "changes a sharded tensor's shape, dtype or device. Do that outside the step"
+            )
+            self.hold(part, shape)
+        self._note_new_values()
+
+    def set_(self, source: Any = None, *layout: Any, **options: Any) -> Tensor:  # type: ignore[override]
+        if not isinstance(source, Tensor) or layout or options:
+            raise DDPXError(f"{self.base.label} is sharded, so its set_() takes a tensor and nothing else.")
+        self.data = source
+        return self
 
     @property  # type: ignore[override]
     def grad(self) -> Tensor | None:
-        part = self.part("grad") if self.source is None else None
+        if self.reader is not None:
+            self.reader.finish_averaging()
+        part = self.part("grad")
         if part is None or isinstance(part, Hollow):
             return whole_gradient(self) if part is None else part
-        (gradient := Sharded.of(part, self.shape, self.shards)).label = f"the gradient of {self.label}"
+        gradient = Sharded.of(part, self.shape, self.shards)
+        gradient.label, gradient.gradient_in = f"the gradient of {self.label}", self.parts
         return gradient
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
+        if self.reader is not None:
+            self.reader.finish_averaging()
         trace.state(self.parts, "grad")
         if isinstance(value, Sharded):
             value = value.part() if value.is_entire else self.shards.own_part(value.clone())
@@ -181,6 +301,8 @@ class Sharded(Hollow):
             value = self.shards.own_part(value)
         self.parts["grad"] = value
         whole_gradient(self, clear=True)
+
+    # Copies
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if not self.is_entire:
@@ -191,8 +313,7 @@ class Sharded(Hollow):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         whole = self.on_host()
-        is_parameter = isinstance(self, torch.nn.Parameter)
-        return (torch.nn.Parameter(whole, self.requires_grad) if is_parameter else whole).__reduce_ex__(
+        return (nn.Parameter(whole, self.requires_grad) if self.is_parameter else whole).__reduce_ex__(
             protocol
         )
 
@@ -213,140 +334,46 @@ class Sharded(Hollow):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = func.__name__, kwargs or {}
-        is_property = name in ("__get__", "__set__", "__delete__")
-        name = getattr(func.__self__, "__name__", "") if is_property else name
-        if name in _NEED_NO_VALUES or (is_property and name not in (*_VIEWS, "real", "imag")):
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **kwargs)
-        if name == "data_ptr" and (reader := args[0].base.reader) and reader.addressed is not None:
-            reader.addressed.append(args[0]._whole(name))
-            return reader.addressed[-1].data_ptr()
-        if name in _ADDRESSES:
-            raise DDPXError(f"A sharded tensor has no {name}(). Pass its cpu(), taken on every rank.")
-        first = args[0] if args else next(iter(kwargs.values()))
-        if (name.endswith("_") and not name.endswith("__")) or name in _OPERATORS_IN_PLACE:
-            return _in_place(name, func, first, args, kwargs)
-        if "out" in kwargs:
-            return _in_place(name, func, kwargs["out"], args, kwargs)
-        if isinstance(first, cls) and (result := _ungathered(name, func, first, args, kwargs)) is not None:
-            return result
-        return _on_wholes(name, func, args, kwargs)
+        return sharded_calls.call(Sharded, func, args, kwargs or {})
+
+    def gradient_edge(self) -> Any:
+        """What `torch.autograd.grad` takes in this tensor's place."""
+        with torch.enable_grad():
+            output = _InPlaceOf.apply(self, lambda: torch.empty((), device="cpu"))
+        return torch.autograd.graph.GradientEdge(*output.grad_fn.next_functions[0])
 
 
-def _itself(whole: Tensor) -> Tensor:
-    return whole
+def turn_into(tensor: Tensor, sharded: Sharded) -> None:
+    """In place, so that ties, optimizers and hooks still refer to it."""
+    is_parameter = isinstance(tensor, nn.Parameter)
+    attributes = vars(sharded) | ({"_is_param": True} if is_parameter else {})
+    become(tensor, sharded)
+    vars(tensor).update(attributes)
 
 
-def _among(value: Any) -> list[Sharded]:
-    return list({id(each): each for each in tree_leaves(value) if isinstance(each, Sharded)}.values())
+@patch(
+    "`Tensor.data`, from the first sharded tensor",
+    Span.PROCESS,
+    "torch would give a plain tensor the memory of a sharded one, which has none. They can outlive a run",
+)
+def _assigning_data(changes: Changes) -> None:
+    stock: Any = torch._C.TensorBase.data
 
-
-def _call(func: Any, args: Any, kwargs: Any, replace: Callable[[Any], Any]) -> Any:
-    args, kwargs = tree_map_only(Sharded, replace, (args, kwargs))
-    return func(*args, **kwargs)
-
-
-def _on_wholes(name: str, func: Any, args: Any, kwargs: Any) -> Any:
-    sharded = _among((args, kwargs))
-    if not sharded:
-        raise DDPXError(f"{name} got a sharded tensor inside an object. Pass its clone().")
-    wholes = {id(each): each._whole(name) for each in sharded}
-    versions = [each._version for each in wholes.values() if not each.is_inference()]
-    reader = sharded[0].base.reader
-    with reader.saving_no_weights() if reader else contextlib.nullcontext():
-        result = _call(func, args, kwargs, lambda each: wholes[id(each)])
-    if versions != [each._version for each in wholes.values() if not each.is_inference()]:
-        raise DDPXError(f"{name} changes {sharded[0].base.label}, which is sharded. Use copy_ for that.")
-    return result
-
-
-def _ungathered(name: str, func: Any, first: Sharded, args: Any, kwargs: Any) -> Any:
-    """The result, if it needs no whole on the device."""
-    if name == "_has_compatible_shallow_copy_type":
-        return True
-    if name == "detach":
-        return first.detach()
-    if name.endswith("_like") or name.startswith("new_"):
-        return _call(func, args, kwargs, lambda each: each.part().new_zeros(()).expand(each.shape))
-    if name in _CONVERSIONS:
-        empty = torch.empty(0, dtype=first.dtype, device=first.device)
-        converted = _call(func, args, kwargs, lambda each: empty if each is first else each.new_empty(0))
-        if (converted.dtype, converted.device) == (first.dtype, first.device):
-            return first
-    if first.requires_grad and torch.is_grad_enabled():
-        return None
-    if name == "cpu":
-        return first.on_host()
-    if name in _VIEWS and not any(isinstance(each, Tensor) for each in tree_leaves((args[1:], kwargs))):
-        return _lazy_view(first, lambda whole: func(whole, *args[1:], **kwargs))
-    order = (*args[1:], *(value for value in kwargs.values() if value is not None and value is not False))
-    if name in ("norm", "linalg_vector_norm") and order in ((), (2,), ("fro",)) and first.is_entire:
-        return _norm(first)
-    return None
-
-
-def _norm(tensor: Sharded) -> Tensor:
-    backend, own = tensor.shards.backend, tensor.part()
-    part = backend.read([own])[0] if backend.prefers_host else own
-    squares = part.to(torch.promote_types(part.dtype, torch.float32)).abs().square().sum()
-    return tensor.shards.holders.all_reduce(squares).sqrt().to(own.device, part.dtype.to_real())
-
-
-def _lazy_view(tensor: Sharded, derive: Callable[[Tensor], Any]) -> Any:
-    """A view of a gathered copy would lose what is written to it."""
-    with torch.inference_mode(False):
-        made = derive(outline := torch.empty(tensor.shape, device="meta"))
-    if isinstance(made, Tensor):
-        return tensor._view(made, derive) if made is outline or made._base is outline else None
-    return tuple(tensor._view(each, lambda whole, i=i: derive(whole)[i]) for i, each in enumerate(made))  # type: ignore[misc]
-
-
-def _in_place(name: str, func: Any, written: Any, args: Any, kwargs: Any) -> Any:
-    if not (targets := _among(written)):
-        return _on_wholes(name, func, args, kwargs)
-    if isinstance(written, Sharded) and written.is_entire and _write_parts(name, func, written, args, kwargs):
-        return written
-    wholes: dict[int, Tensor] = {}
-    for target in (each for each in targets if id(each.parts) not in wholes):
-        if name in _OVERWRITING and target.is_entire:
-            device = "cpu" if target.shards.backend.prefers_host else target.device
-            wholes[id(target.parts)] = torch.empty(target.shape, dtype=target.dtype, device=device)
+    def assign(tensor: Tensor, value: Tensor) -> None:
+        if isinstance(value, Sharded):
+            trace.prevent_replay("assigns a sharded tensor to a plain one's data. Do that outside the step")
+            turn_into(tensor, value.data)  # type: ignore[arg-type]
         else:
-            wholes[id(target.parts)] = target.gathered()
+            stock.__set__(tensor, value)
 
-    def whole_of(tensor: Sharded) -> Tensor:
-        whole = wholes[id(tensor.parts)] if id(tensor.parts) in wholes else tensor.gathered()
-        return whole if tensor.source is None else tensor.derive(whole)
-
-    with torch.no_grad():
-        _call(func, args, kwargs, whole_of)
-    for target in targets:
-        target.keep(wholes[id(target.parts)])
-    return written
+    changes.set(Tensor, "data", AroundField(stock, assign))
 
 
-def _write_parts(name: str, func: Any, target: Sharded, args: Any, kwargs: Any) -> bool:
-    """Whether it could be done with no gather."""
-    others = [each for each in tree_leaves((args[1:], kwargs)) if isinstance(each, Tensor)]
-    alike = [
-        each
-        for each in _among(others)
-        if each.is_entire
-        and each.shape == target.shape
-        and each.shards.holders.ranks == target.shards.holders.ranks
-    ]
-    if name == "copy_" and others[0].shape == target.shape and (alike or not _among(others)):
-        target.write(alike[0].part().clone()) if alike else target.keep(others[0])
-        return True
-    are_scalars = (each.dim() == 0 and not isinstance(each, Sharded) for each in others)
-    fits = sum(are_scalars) + len(alike) == len(others) and args and name in _ON_PARTS
-    if not fits or bool(alike) != (name in ("add_", "sub_", "lerp_")):
-        return False
-    with torch.no_grad():
-        _call(func, args, kwargs, Sharded.part)
-    target._note_write()
-    return True
+def turn_plain(parameter: Sharded, whole: Tensor) -> None:
+    """The reverse of `turn_into`."""
+    become(parameter, nn.Parameter(whole, requires_grad=False))
+    for name in {*vars(Sharded), *Sharded.__annotations__, "_is_param"} & vars(parameter).keys():
+        del vars(parameter)[name]
 
 
 def whole_gradient(parameter: Tensor, clear: bool = False) -> Tensor | None:
@@ -367,15 +394,3 @@ def become(tensor: Tensor, other: Tensor) -> None:
         for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
             if getattr(tensor, hooks):
                 setattr(tensor, hooks, getattr(tensor, hooks))
-
-
-@contextlib.contextmanager
-def parts_on_host(tensors: list[Sharded]) -> Iterator[None]:
-    """Meanwhile their uses gather on the host."""
-    with contextlib.ExitStack() as stack:
-        for tensor in tensors:
-            part = tensor.part()
-            before = tensor.hold(tensor.shards.backend.read([part])[0])
-            stack.callback(tensor.parts.update, value=part)
-            stack.callback(functools.partial(become, tensor, before))
-        yield

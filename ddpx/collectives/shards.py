@@ -4,8 +4,10 @@ The cut depends on the shape and the number of ranks alone. It runs along one di
 block of the whole, as checkpoints and safetensors have them. The last parts are padded with zeros.
 """
 
+import contextlib
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ from torch import Tensor
 
 from ddpx.collectives.group import Group, watching
 from ddpx.errors import DDPXError
+from ddpx.transport import as_bytes
 
 Shape = tuple[int, ...]
 # Where no call overlaps, a part of this many elements travels alone, which saves two copies.
@@ -31,6 +34,13 @@ def _joined(tensors: list[Tensor], dim: int) -> Tensor:
     return torch.cat(tensors, dim) if len(tensors) > 1 else tensors[0]
 
 
+@contextlib.contextmanager
+def _as_plain_tensors() -> Iterator[None]:
+    """Those made in inference mode have no version counter, by which a write to them would show."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
 class Shards:
     """Neighbouring ranks, `size` of them, hold one copy between them. The other groups repeat it."""
 
@@ -43,6 +53,8 @@ class Shards:
         self.holders = everyone.subgroup(grid.tolist()).queued()
         self.replicas = everyone.subgroup(grid.T.tolist()).queued()
         self._own_row = self.backend.row_picker(self.holders.index)
+        # How often a tensor that is no parameter has been given another part. Recordings are guarded by it.
+        self.assignments = 0
 
     def __deepcopy__(self, memo: object) -> "Shards":
         return self
@@ -73,42 +85,80 @@ class Shards:
         return part
 
     def gather(self, parts: Sequence[Tensor], shapes: Sequence[Shape], name: str) -> list[Tensor]:
-        """The whole tensors, none of them a view."""
-        wholes: dict[int, Tensor] = {}
-        for batch in self._batches(parts):
-            flat = _joined([parts[index].reshape(-1) for index in batch], 0)
-            label = (
-                f"gathering {name} (every rank must use sharded tensors together), {len(flat)} {flat.dtype}"
-            )
-            with watching(None):
-                rows = self.holders.all_gather(flat, label)
-            for index, own in zip(batch, rows.split([parts[i].numel() for i in batch], 1), strict=True):
-                wholes[index] = self._whole(own, shapes[index])
-        return [wholes[index] for index in range(len(parts))]
+        return self.begin_gathering(parts, shapes, name)()
 
-    def average(self, wholes: Sequence[Tensor], name: str) -> list[Tensor]:
-        """This rank's part of each tensor's mean over all ranks."""
-        rows = list(map(self._rows, wholes))
-        parts: dict[int, Tensor] = {}
-        for batch in self._batches(
-            [torch.empty(each.shape[1], dtype=each.dtype, device="meta") for each in rows]
-        ):
+    def begin_gathering(
+        self, parts: Sequence[Tensor], shapes: Sequence[Shape], name: str
+    ) -> Callable[[], list[Tensor]]:
+        """Return what waits for the whole tensors. None is a view, and each has a version counter."""
+        # XLA cannot view one dtype as another.
+        batches = self._batches(parts, by_dtype=parts[0].device.type == "xla")
+        with _as_plain_tensors():
+            begun = [self._begin_one_gather([parts[index] for index in batch], name) for batch in batches]
+
+        def finish() -> list[Tensor]:
+            with _as_plain_tensors():
+                rows = (each for wait in begun for each in wait())
+                by_index = dict(zip(itertools.chain(*batches), rows, strict=True))
+                return [self._whole(by_index[index], shape) for index, shape in enumerate(shapes)]
+
+        return finish
+
+    def _begin_one_gather(self, parts: list[Tensor], name: str) -> Callable[[], list[Tensor]]:
+        """Parts of several dtypes, the widest first, travel as bytes."""
+        dtypes = [part.dtype for part in parts]
+        flats = [as_bytes(part) if len(set(dtypes)) > 1 else part.reshape(-1) for part in parts]
+        sizes = list(map(len, flats))
+        if len(set(dtypes)) > 1:  # Each rank's row must start where the widest dtype may.
+            flats.append(flats[0].new_zeros(-sum(sizes) % dtypes[0].itemsize))
+        flat = _joined(flats, 0)
+        label = f"gathering {name} (every rank must use sharded tensors together), {len(flat)} {flat.dtype}"
+        with watching(None):
+            wait = self.holders.begin_gathering(flat, label, in_background=self.overlaps)
+        lengths = list(map(len, flats))
+
+        def finish() -> list[Tensor]:
+            rows = zip(wait().split(lengths, 1), dtypes, strict=False)
+            return [each if each.dtype == dtype else each.view(dtype) for each, dtype in rows]
+
+        return finish
+
+    def begin_averaging(self, wholes: Sequence[Tensor], name: str) -> Callable[[], list[Tensor]]:
+        """Return what waits for this rank's part of each tensor's mean over all ranks."""
+        rows, shapes = list(map(self._rows, wholes)), [self.cut(whole.shape).part for whole in wholes]
+        outlines = [torch.empty(each.shape[1], dtype=each.dtype, device="meta") for each in rows]
+        begun = []
+        for batch in self._batches(outlines, by_dtype=True):
             sent = _joined([rows[index] for index in batch], 1)
             label = f"averaging {name} (every rank must use the same parameters), {sent.numel()} {sent.dtype}"
-            total = self.holders.begin_reducing("reduce_scatter", sent, label=label)()
-            total = self.replicas.all_reduce(total) if self.replicas.size > 1 else total
-            mean = total.div_(total.new_full((), self.everyone.size))
-            shapes = [self.cut(wholes[index].shape).part for index in batch]
-            parts.update(zip(batch, self.backend.split(mean, shapes), strict=True))
-        return [parts[index] for index in range(len(wholes))]
+            wait = self.holders.begin_reducing(
+                "reduce_scatter", sent, in_background=self.overlaps, label=label
+            )
+            begun.append((batch, wait))
 
-    def _batches(self, parts: Sequence[Tensor]) -> list[list[int]]:
+        def finish() -> list[Tensor]:
+            parts: dict[int, Tensor] = {}
+            for batch, wait in begun:
+                total = self.replicas.all_reduce(wait()) if self.replicas.size > 1 else wait()
+                mean = total.div_(total.new_full((), self.everyone.size))
+                parts.update(zip(batch, self.backend.split(mean, [shapes[i] for i in batch]), strict=True))
+            return [parts[index] for index in range(len(shapes))]
+
+        return finish
+
+    @property
+    def overlaps(self) -> bool:
+        return self.holders.transport.overlaps
+
+    def _batches(self, parts: Sequence[Tensor], by_dtype: bool) -> list[list[int]]:
         """Those that travel together, with the most last. Of a chain of calls, only the last can overlap."""
-        largest = math.inf if self.holders.transport.overlaps else _LARGE
+        largest = math.inf if self.overlaps else _LARGE
         together: dict[object, list[int]] = {}
         for index, part in enumerate(parts):
-            together.setdefault(index if part.numel() >= largest else part.dtype, []).append(index)
-        return sorted(together.values(), key=lambda batch: sum(parts[index].nbytes for index in batch))
+            key = index if part.numel() >= largest else part.dtype if by_dtype else None
+            together.setdefault(key, []).append(index)
+        batches = [sorted(batch, key=lambda index: -parts[index].itemsize) for batch in together.values()]
+        return sorted(batches, key=lambda batch: sum(parts[index].nbytes for index in batch))
 
     def _rows(self, whole: Tensor) -> Tensor:
         """Each rank's part, flat."""

@@ -12,7 +12,7 @@ from ddpx.collectives.job import Job
 from ddpx.eager.gloo import BackgroundTransport
 from ddpx.eager.nccl import NcclTransport
 from ddpx.errors import DDPXError
-from ddpx.host import hardware, threads
+from ddpx.host import hardware, processes, threads
 from ddpx.membership import identity
 from ddpx.membership.identity import Placement
 from ddpx.patches import Changes
@@ -25,6 +25,7 @@ class EagerBackend(Backend):
     def __init__(self, kind: str) -> None:
         self.kind, self._is_cuda = kind, kind == "gpu"
         self.device = torch.device("cuda" if self._is_cuda else "cpu")
+        self._nccl: NcclTransport | None = None
 
     def start(self, job: Job) -> Transport:
         if not self._is_cuda:
@@ -38,10 +39,13 @@ class EagerBackend(Backend):
         index = hardware.own_gpu(here.local_rank, here.local_world_size, identity.may_be_confined())
         self.device = torch.device("cuda", index)
         torch.cuda.set_device(self.device)
-        return NcclTransport(job, self.device)
+        self._nccl = NcclTransport(job, self.device)
+        return self._nccl
 
     def prepare_run(self, run: Changes, placement: Placement, **options: Any) -> None:
         run.enter_context(threads.shared_cores.applied(placement.local_world_size))
+        if self._nccl is not None and placement.world_size > 1:
+            run.enter_context(processes.exit_on_interrupt.applied(self._nccl.blocked_since))
 
     def runner(self, step: Step) -> Callable[[Call], Any]:
         return Call.run

@@ -1,6 +1,7 @@
 """Lend the host an object whose tensors are on the device, for code that cannot be a graph."""
 
 import contextlib
+import functools
 import logging
 import types
 from collections import UserDict
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from ddpx import trace
 from ddpx.backend import Backend
-from ddpx.collectives.sharded import Sharded, parts_on_host
+from ddpx.collectives.sharded import Sharded, become
 from ddpx.nested import TiedCopies
 from ddpx.patches import Changes
 
@@ -66,6 +67,18 @@ def _like(original: Tensor, value: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
+def _parts_on_host(tensors: list[Sharded]) -> Iterator[None]:
+    """Meanwhile their uses gather on the host."""
+    with contextlib.ExitStack() as stack:
+        for tensor in tensors:
+            part = tensor.part()
+            before = tensor.hold(tensor.shards.backend.read([part])[0])
+            stack.callback(tensor.parts.update, value=part)
+            stack.callback(functools.partial(become, tensor, before))
+        yield
+
+
+@contextlib.contextmanager
 def visiting_host(work: str, root: Any, backend: Backend) -> Iterator[None]:
     """Put copies on the host in the places of all the device's tensors that `root` reaches.
 
@@ -78,12 +91,12 @@ def visiting_host(work: str, root: Any, backend: Backend) -> Iterator[None]:
         if (step := trace.current()) is not None:
             changes.set(step, "host_work", work)
         values = list(map(TiedCopies().share, originals, backend.read(originals)))
-    sharded = list({id(each.base): each.base for each in before if isinstance(each, Sharded)}.values())
+    sharded = [each for each in before if isinstance(each, Sharded) and each.is_entire]
     copies = list(map(_like, originals, values))
     versions = [copy._version for copy in copies]
     _replace(places, dict(zip(map(id, originals), copies, strict=True)))
     try:
-        with backend.on_host(), parts_on_host(sharded):
+        with backend.on_host(), _parts_on_host(sharded):
             yield
     finally:
         for original, copy, version in zip(originals, copies, versions, strict=True):

@@ -9,6 +9,7 @@ table only to a rank that has given up waiting, so its work grows no faster than
 """
 
 import asyncio
+import collections
 import contextlib
 import json
 import math
@@ -37,6 +38,7 @@ class Peer:
 
     entered: dict[str, int] = field(default_factory=dict)
     compiling: bool = False
+    last_header: dict[str, int] = field(default_factory=dict)
     heard_at: float = field(default_factory=time.monotonic)
 
 
@@ -51,6 +53,20 @@ def encode(message: Message) -> bytes:
     return json.dumps(message).encode() + b"\n"
 
 
+def _past_a_header(states: list[tuple[int, Peer]]) -> list[Any] | None:
+    """A group, the number of a call for which some rank sent a header, and a rank that went on without."""
+    headers = collections.defaultdict(set)
+    for _, state in states:
+        for group, number in state.last_header.items():
+            headers[group].add(number)
+    for rank, state in states:
+        for group, last in state.last_header.items():
+            if (entered := state.entered.get(group, 0)) > last:
+                for number in (each for each in headers[group] if last < each <= entered):
+                    return [group, number, rank]
+    return None
+
+
 class Monitor:
     def __init__(self, rank: int, links: dict[int, socket.socket], is_compiling: Callable[[], bool]) -> None:
         self.rank = rank
@@ -59,6 +75,8 @@ class Monitor:
         self.departures: dict[int, Departure] = {}
         # How many collectives this rank has entered in each group.
         self.entered: dict[str, int] = {}
+        # The number of the latest for which it sent a header.
+        self._last_header: dict[str, int] = {}
         self.handlers: dict[str, Callable[[Message], None]] = {"left": self._on_left}
         self.on_tick: Callable[[], None] = lambda: None
         self._is_compiling = is_compiling
@@ -87,6 +105,19 @@ class Monitor:
             self._loop.call_soon_threadsafe(sent.set)
             if threading.current_thread().name != "ddpx-monitor":
                 sent.wait(1)
+
+    def enter(self, group: str, has_header: bool) -> int:
+        """Count a collective of this rank's, and return its number."""
+        number = self.entered.get(group, 0) + 1
+        if has_header:  # First, since another thread copies `entered` first.
+            self._last_header[group] = number
+        self.entered[group] = number
+        return number
+
+    def rank_past(self, group: str, number: int) -> int | None:
+        """A rank that made this call with no header, though another rank sent one."""
+        found = self._summary.get("past")
+        return found[2] if found and found[:2] == [group, number] else None
 
     def silent_ranks(self) -> list[int]:
         """The first few from which nothing has been heard for a while. News of the others comes through 0."""
@@ -136,10 +167,14 @@ class Monitor:
                 self._sum_up(is_compiling)
             elif is_compiling != was_compiling or time.monotonic() - reported_at >= self._interval:
                 reported_at, was_compiling = time.monotonic(), is_compiling
-                report = {"kind": "report", "entered": dict(self.entered), "compiling": is_compiling}
-                self._send(0, encode(report))
+                own = self._own_state()
+                report = {"entered": own.entered, "last_header": own.last_header, "compiling": is_compiling}
+                self._send(0, encode({"kind": "report", **report}))
             self.on_tick()
             await asyncio.sleep(TICK_SECONDS)
+
+    def _own_state(self) -> Peer:
+        return Peer(dict(self.entered), last_header=dict(self._last_header))
 
     @property
     def _silence_seconds(self) -> float:
@@ -155,6 +190,7 @@ class Monitor:
             "kind": "summary",
             "compiling": is_compiling or any(peer.compiling and peer.heard_at > since for _, peer in present),
             "silent": [rank for rank, peer in present if peer.heard_at <= since][:_MOST_NAMED],
+            "past": _past_a_header([(0, self._own_state()), *present]),
             "interval": self._interval,
         }
         self._table = b""
@@ -171,7 +207,7 @@ class Monitor:
     def _receive(self, peer: int, message: Message) -> None:
         kind = message["kind"]
         if kind == "report":
-            self.peers[peer] = Peer(message["entered"], message["compiling"])
+            self.peers[peer] = Peer(message["entered"], message["compiling"], message.get("last_header", {}))
             self._send(peer, encode(self._summary))
         elif kind == "summary":
             self._summary, self._interval = message, message.get("interval", self._interval)

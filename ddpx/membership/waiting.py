@@ -21,10 +21,14 @@ class Wait:
     description: str
     ranks: tuple[int, ...]
     timeout: float
+    # Whether the ranks exchange a description of this call.
+    has_header: bool = True
+    # What to try if all ranks have arrived and no data moves.
+    hint: str = ""
 
     def __post_init__(self) -> None:
-        self._group = ",".join(map(str, self.ranks)) if len(self.ranks) < 9 else str(hash(self.ranks))
-        self._number = self.monitor.entered[self._group] = self.monitor.entered.get(self._group, 0) + 1
+        self.group = ",".join(map(str, self.ranks)) if len(self.ranks) < 9 else str(hash(self.ranks))
+        self.number = self.monitor.enter(self.group, self.has_header)
         if (own := self.monitor.departures.get(self.monitor.rank)) is not None:
             raise self.error(f"the job has already failed: {own.reason}")
 
@@ -34,35 +38,38 @@ class Wait:
         try:
             while not is_done():
                 if cause := self._departure(_LAST_WORDS_SECONDS):
-                    raise self._fail(cause)
+                    raise self.fail(cause)
                 if self.monitor.is_any_peer_compiling():
                     deadline = time.monotonic() + self.timeout
                 if has_deadline and time.monotonic() > deadline:
-                    raise self._fail(f"after {self.timeout:g} s, {self._latecomers()}")
+                    raise self.fail(f"after {self.timeout:g} s, {self._latecomers()}")
         except DDPXError:
             raise
         except RuntimeError as error:
-            # gloo learns of a closed connection a moment before the monitor learns why.
-            patience = time.monotonic() + 5 * TICK_SECONDS
-            while not (cause := self._departure(0)) and time.monotonic() < patience:
-                time.sleep(0.01)
-            raise self._fail(cause or f"{self._latecomers()} ({error})") from None
+            raise self.explain(error) from None
         except KeyboardInterrupt:
             self.monitor.leave(f"rank {self.monitor.rank} was interrupted", is_failure=True)
             raise
 
+    def explain(self, error: RuntimeError) -> DDPXError:
+        """gloo and NCCL learn of a closed connection a moment before the monitor learns why."""
+        patience = time.monotonic() + 5 * TICK_SECONDS
+        while not (cause := self._departure(0)) and time.monotonic() < patience:
+            time.sleep(0.01)
+        return self.fail(cause or f"{self._latecomers()} ({error})")
+
     def error(self, cause: str) -> DDPXError:
         return DDPXError(f"{self.description} failed on rank {self.monitor.rank}: {cause}")
 
-    def _fail(self, cause: str) -> DDPXError:
-        """gloo's connections are in an unknown state now, so this rank is out of the job."""
+    def fail(self, cause: str) -> DDPXError:
+        """The connections are in an unknown state now, so this rank is out of the job."""
         error = self.error(cause)
         self.monitor.leave(str(error), is_failure=True)
         return error
 
     def _has_entered(self, rank: int) -> bool:
         peer = self.monitor.peers.get(rank)
-        return peer is not None and peer.entered.get(self._group, 0) >= self._number
+        return peer is not None and peer.entered.get(self.group, 0) >= self.number
 
     def _departure(self, at_least_seconds_ago: float) -> str | None:
         for rank, gone in list(self.monitor.departures.items()):
@@ -85,4 +92,4 @@ class Wait:
             return (
                 f"{name_ranks(absent)} had not called it. Every rank must call the same collectives in order."
             )
-        return f"the connection to {name_ranks(others)} is not carrying data."
+        return f"the connection to {name_ranks(others)} is not carrying data. {self.hint}".rstrip()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ddpx.collectives.group import Group
-from ddpx.collectives.sharded import Sharded, become
+from ddpx.collectives.sharded import Sharded, become, turn_into, turn_plain
 from ddpx.collectives.shards import Shards
 from ddpx.errors import DDPXError
 from ddpx.patches import Changes
@@ -19,17 +19,13 @@ _INITIALIZERS = ("reset_parameters", "_reset_parameters", "init_weights")
 
 
 def shard(parameter: Tensor, part: Tensor, shards: Shards) -> None:
-    """In place, so that ties, optimizers and hooks still refer to it."""
-    become(parameter, made := Sharded.of(part, parameter.shape, shards))
-    vars(parameter).update(vars(made), _is_param=True)
+    turn_into(parameter, Sharded.of(part, parameter.shape, shards))
 
 
 def unshard(parameter: Sharded) -> None:
     gradient = parameter.grad
     gradient = gradient.on_host() if isinstance(gradient, Sharded) else None
-    become(parameter, nn.Parameter(parameter.on_host(), requires_grad=False))
-    for name in ("shards", "parts", "reader", "label", "_is_param"):
-        vars(parameter).pop(name, None)
+    turn_plain(parameter, parameter.on_host())
     parameter.grad = gradient
 
 
@@ -73,8 +69,9 @@ def _initialize(module: Any) -> None:
 
 def _was_written(tensor: Tensor, version: int) -> bool:
     """A write through a plain tensor's `data` leaves its version as it was."""
-    has_values = not isinstance(tensor, Sharded) and tensor.is_floating_point() and not tensor.isnan().any()
-    return has_values or tensor._version != version
+    if isinstance(tensor, Sharded):
+        return tensor.writes > 0
+    return tensor._version != version or (tensor.is_floating_point() and not tensor.isnan().any())
 
 
 def materialize(model: nn.Module, group: Group, shards: Shards | None, will_load: bool = False) -> None:

@@ -51,16 +51,17 @@ def _refuse_what_cannot_be_sharded(model: nn.Module) -> None:
             raise DDPXError(
                 f"FSDP cannot shard {name}, whose max_norm rewrites the rows that one rank reads."
             )
+    if ignored := sorted(replicas.ignored_names(model) & dict(model.named_parameters()).keys()):
+        raise DDPXError(f"FSDP cannot shard {ignored[0]}, which the model asks DDP to leave to each rank.")
     owners: dict[int, str] = {}
     for name, parameter in model.named_parameters():
         if type(parameter) not in (nn.Parameter, Sharded):
             raise DDPXError(f"FSDP cannot shard {name}, a {type(parameter).__name__}.")
         if isinstance(parameter, Sharded):
-            is_alias = parameter.source is not None
+            address = id(parameter.part())
         else:
             address = parameter.data_ptr() if parameter.is_cpu else 0
-            is_alias = address != 0 and owners.setdefault(address, name) != name
-        if is_alias:
+        if address != 0 and owners.setdefault(address, name) != name:
             raise DDPXError(f"FSDP cannot shard {name}, a view of another parameter. Tie them as one object.")
 
 
@@ -71,6 +72,8 @@ def shard_on_host(model: nn.Module, shards: Shards, will_load: bool = False) -> 
     for parameter in model.parameters():
         if isinstance(parameter, Sharded) and parameter.shards.holders.ranks != shards.holders.ranks:
             building.unshard(parameter)
+        if isinstance(parameter, Sharded) and not parameter.is_entire:
+            parameter.data = parameter.detach().clone()
         if isinstance(parameter, Sharded):
             parameter.shards = shards
         elif not parameter.is_meta:
@@ -96,7 +99,7 @@ class FullySharded(Layout):
         self.gatherer = Gatherer(model, blocks, shards, changes)
         self._sharded: list[Sharded] = list(self.parameters.values())  # type: ignore[arg-type]
         if self.backend.host != "meta":
-            replicas.broadcast(list(model.buffers()), self.group)
+            replicas.broadcast(replicas.shared_buffers(model), self.group)
         for parameter in self._sharded:
             (part,) = self.backend.read([parameter.part()])
             if shards.replicas.size > 1 and not part.is_meta:
@@ -124,6 +127,20 @@ class FullySharded(Layout):
         with Changes() as changes:
             changes.set(self.gatherer, "record", calls)
             yield
+
+    @contextlib.contextmanager
+    def announcing_gathers(self, announce: Callable[[Any], None]) -> Iterator[None]:
+        with Changes() as changes:
+            changes.set(self.gatherer, "announce", announce)
+            yield
+
+    def join_gather(self, description: Any) -> None:
+        labels, dtypes, name = description
+        parameters: list[Any] = [self.parameters[label] for label in labels]
+        if dtypes is None:
+            parameters[0].gathered()
+        else:
+            self.gatherer.begin_gathering(parameters, dtypes, name, None)()
 
     def leave_device(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         for parameter in self._sharded:
@@ -160,6 +177,13 @@ class FullySharded(Layout):
         self.clip_parts(list(map(self.gradient_of, parameters)), limit, by_norm)
 
     def finish_update(self, parts: dict[Any, Tensor]) -> dict[nn.Parameter, Tensor]:
+        owners: dict[Tensor, Sharded] = {}
+        for parameter in parts:
+            if (other := owners.setdefault(parameter.part(), parameter)) is not parameter:
+                raise DDPXError(
+                    f"FSDP cannot update both {other.label} and {parameter.label}, which share their data. "
+                    "Tie them as one object, or assign a clone()."
+                )
         for parameter, part in parts.items():
             parameter.write(part)
         return {}

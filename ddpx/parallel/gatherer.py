@@ -10,7 +10,7 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,8 +23,6 @@ from ddpx.hollow import Hollow
 from ddpx.parallel.blocks import Forward
 from ddpx.patches import Changes
 
-# Autocast gives these its own dtype. Any other operator gets a weight in the weight's.
-_AUTOCAST_OPERATORS = ("linear", "conv", "matmul", "__matmul__", "addmm", "mm", "bmm", "multi_head_attention")
 # The dtype in which matrices travel, if it is not their own.
 Precision = torch.dtype | None
 
@@ -61,102 +59,139 @@ def _is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+class _Work(NamedTuple):
+    """The unit at work, the tensor whose arrival set it to work, and the precision of its forward pass."""
+
+    unit: Unit | None = None
+    anchor: Tensor | None = None
+    precision: Precision = None
+
+
+def _autocast_dtype(parameter: Tensor) -> Precision:
+    kind = parameter.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def _lowered(parameter: Tensor, precision: Precision) -> torch.dtype:
+    is_lowered = precision is not None and parameter.dtype == torch.float32 and parameter.dim() > 1
+    return precision if precision and is_lowered else parameter.dtype
+
+
+def _keep_apart() -> None:
+    """Stands for `flatten_parameters`, which on CUDA joins a recurrent layer's weights in one buffer."""
+
+
 class Gatherer:
+    """Under autocast a unit's matrices travel in the lower precision. A use that is not known to round one
+    anyway gets the exact values, if need be by a gather of its own."""
+
     def __init__(self, model: nn.Module, blocks: list[nn.Module], shards: Shards, changes: Changes) -> None:
         self._shards, self._changes, self._hooked = shards, changes, set[Tensor]()
-        # The unit at work, and the tensor whose arrival set it to work.
-        self._unit: Unit | None = None
-        self._anchor: Tensor | None = None
-        self._wholes: dict[tuple[Unit, Precision], dict[Tensor, Tensor]] = {}
+        self._work = _Work()
+        # For each unit whose gather has begun, what waits for its wholes.
+        self._wholes: dict[Unit, Callable[[], dict[Tensor, Tensor]]] = {}
+        self._needed_exact: set[Tensor] = set()
         self._arrived: dict[Sharded, None] = {}
+        self._averaging: tuple[list[Sharded], Callable[[], list[Tensor]]] | None = None
         self._queued_for = -1
         self.addressed: list[Tensor] | None = None
         # While it is a list, it takes a call that repeats each gather.
         self.record: list[Callable[[], Any]] | None = None
+        # Told of each gather before it is made, so that a rank with no batch can join it.
+        self.announce: Callable[[Any], None] | None = None
         for module, unit in _units(model, blocks).items():
             changes.set(module, "forward", Forward(module, functools.partial(self._forward, unit)))
+        for module in model.modules():
+            if isinstance(module, nn.RNNBase):
+                changes.set(module, "flatten_parameters", _keep_apart)
 
     # Gathering
 
-    def whole(self, parameter: Sharded, operator: str) -> Tensor:
+    def whole(self, parameter: Sharded, may_be_lowered: bool) -> Tensor:
         if parameter.requires_grad and parameter not in self._hooked:
             self._hooked.add(parameter)
             self._changes.callback(parameter.register_post_accumulate_grad_hook(self._on_gradient).remove)
-        precision = self._precision(parameter)
-        whole = self._whole(parameter, precision)
-        whole = whole if operator.startswith(_AUTOCAST_OPERATORS) else whole.to(parameter.dtype)
-        vars(whole)["gathered_from"] = parameter, precision, parameter._version
+        whole = self._whole(
+            parameter, _lowered(parameter, _autocast_dtype(parameter) if may_be_lowered else None)
+        )
+        vars(whole)["gathered_from"] = parameter, parameter._version
         return whole
 
     def forget(self) -> None:
         self._wholes.clear()
 
-    def _precision(self, parameter: Tensor) -> Precision:
-        kind = parameter.device.type
-        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-
-    def _whole(self, parameter: Sharded, precision: Precision) -> Tensor:
-        unit = self._unit
-        # In a region with autocast off, one exact weight is needed, and not the block's all over again.
-        is_exception = precision is None and any(each is unit and lower for each, lower in self._wholes)
-        if unit is None or is_exception or not any(each is parameter for each in unit.parameters):
-            if precision is None and self._shards.backend.prefers_host:
+    def _whole(self, parameter: Sharded, dtype: torch.dtype) -> Tensor:
+        unit, is_exact = self._work.unit, dtype == parameter.dtype
+        if unit is None or not any(each is parameter for each in unit.parameters):
+            if is_exact and self._shards.backend.prefers_host:
+                if self.announce is not None:
+                    self.announce(([parameter.label], None, parameter.label))
                 return parameter.gathered()
-            return self._gather([parameter], precision, parameter.label, None)[0]
-        self._fetch(unit, precision)
+            return self.begin_gathering([parameter], [dtype], parameter.label, None)()[0]
+        if is_exact and not self._shards.backend.compiles:  # A graph must not differ from the step before.
+            self._needed_exact.add(parameter)
+        self._fetch(unit, exact=parameter if is_exact else None)
         if unit.after and self._is_ahead(unit) and not _is_in_backward():
-            self._fetch(unit.after, precision)
-        return self._wholes[unit, precision][parameter]
+            self._fetch(unit.after)
+        wholes = self._wholes[unit]()
+        if wholes[parameter].dtype not in (dtype, parameter.dtype):
+            (wholes[parameter],) = self.begin_gathering(
+                [parameter], [parameter.dtype], parameter.label, None
+            )()
+        return wholes[parameter].to(dtype)
 
     def _is_ahead(self, unit: Unit) -> bool:
         """Where a gather overlaps no work, an early one would only hold memory."""
-        return self._shards.holders.transport.overlaps and not unit.parameters[0].is_cpu
+        return self._shards.overlaps and unit.parameters[0].device.type == self._shards.backend.device.type
 
-    def _fetch(self, unit: Unit, precision: Precision) -> None:
-        if (unit, precision) not in self._wholes:
-            wholes = self._gather(unit.parameters, precision, unit.name, self._anchor)
-            self._wholes[unit, precision] = dict(zip(unit.parameters, wholes, strict=True))
+    def _fetch(self, unit: Unit, exact: Sharded | None = None) -> None:
+        if unit not in self._wholes:
+            dtypes = [
+                each.dtype
+                if each is exact or each in self._needed_exact
+                else _lowered(each, self._work.precision)
+                for each in unit.parameters
+            ]
+            wait = self.begin_gathering(unit.parameters, dtypes, unit.name, self._work.anchor)
+            self._wholes[unit] = _Once(lambda: dict(zip(unit.parameters, wait(), strict=True)))
 
-    def _gather(
-        self, parameters: list[Sharded], precision: Precision, name: str, anchor: Tensor | None
-    ) -> list[Tensor]:
+    def begin_gathering(
+        self, parameters: list[Sharded], dtypes: list[torch.dtype], name: str, anchor: Tensor | None
+    ) -> Callable[[], list[Tensor]]:
         if self.record is not None:
-            self.record.append(functools.partial(self._gather, parameters, precision, name, None))
+            self.record.append(lambda: self.begin_gathering(parameters, dtypes, name, None)())
+        if self.announce is not None:
+            self.announce(([each.label for each in parameters], dtypes, name))
         parts = [parameter.part() for parameter in parameters]
         with torch.no_grad(), torch.autocast(parts[0].device.type, enabled=False):
             if anchor is not None and anchor.device == parts[0].device:
                 parts = self._shards.holders.transport.hold_back(anchor, parts)
-            parts = [
-                part.to(precision) if precision and part.dtype == torch.float32 and each.dim() > 1 else part
-                for part, each in zip(parts, parameters, strict=True)
-            ]
-            return self._shards.gather(parts, [tuple(each.shape) for each in parameters], name)
+            parts = [part.to(dtype) for part, dtype in zip(parts, dtypes, strict=True)]
+            return self._shards.begin_gathering(parts, [tuple(each.shape) for each in parameters], name)
 
     def _keep_only(self, *units: Unit | None) -> None:
-        self._wholes = {key: wholes for key, wholes in self._wholes.items() if key[0] in units}
+        self._wholes = {unit: wholes for unit, wholes in self._wholes.items() if unit in units}
 
     # The forward pass
 
     def _forward(self, unit: Unit, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        outer, is_recomputed = (self._unit, self._anchor), _is_in_backward()
-        if not is_recomputed or self._unit is not unit:
-            self._unit, self._anchor = unit, _first_tensor((args, kwargs))
+        outer, is_recomputed, precision = self._work, _is_in_backward(), _autocast_dtype(unit.parameters[0])
+        if not is_recomputed or outer.unit is not unit:
+            self._work = _Work(unit, _first_tensor((args, kwargs)), precision)
         try:
             with self.saving_no_weights(), Changes() as changes:
                 changes.set(self, "addressed", [])
                 output = trace.call(forward, *args, **kwargs)
         finally:
-            self._unit, self._anchor = outer
+            self._work = outer
             if is_recomputed:
                 self._queue_the_end()
-                self._keep_only(outer[0], unit, unit.before)
+                self._keep_only(outer.unit, unit, unit.before)
             else:
-                self._keep_only(outer[0], unit.after)
+                self._keep_only(outer.unit, unit.after)
         for each in tree_leaves(output):
             if isinstance(each, Tensor) and each.grad_fn is not None:
-                each.register_hook(
-                    functools.partial(self._begin_backward, unit, self._precision(unit.parameters[0]))
-                )
+                each.register_hook(functools.partial(self._begin_backward, unit, precision))
         return output
 
     @contextlib.contextmanager
@@ -173,7 +208,7 @@ class Gatherer:
         if (origin := vars(base).get("gathered_from")) is None:
             kept = tensor if isinstance(tensor, Hollow) else tensor.detach()
             return functools.partial(_unchanged, kept, kept._version)
-        (parameter, precision, version), dtype = origin, base.dtype
+        (parameter, version), dtype = origin, base.dtype
         if tensor is base:
             view: Any = Tensor.detach
         elif tensor.device.type == "xla":  # It has no strides to go by, and holds no memory.
@@ -181,19 +216,19 @@ class Gatherer:
         else:
             layout = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
             view = functools.partial(_strided, *layout)
-        return lambda: view(self._whole(_unchanged(parameter, version), precision).to(dtype))
+        return lambda: view(self._whole(_unchanged(parameter, version), dtype))
 
     # The backward pass
 
     def _begin_backward(self, unit: Unit, precision: Precision, gradient: Tensor) -> None:
         self._queue_the_end()
-        if self._unit is not unit:
+        if self._work.unit is not unit:
             self._keep_only(unit, unit.before)
-            self._unit, self._anchor = unit, _first_tensor(gradient)
+            self._work = _Work(unit, _first_tensor(gradient), precision)
             if unit.before and self._is_ahead(unit):  # First, since the averaging waits for more.
-                self._fetch(unit, precision)
-                self._fetch(unit.before, precision)
-            self._average()
+                self._fetch(unit)
+                self._fetch(unit.before)
+            self._begin_averaging()
 
     def _on_gradient(self, parameter: Any) -> None:
         self._arrived[parameter] = None
@@ -206,11 +241,13 @@ class Gatherer:
             torch.autograd.Variable._execution_engine.queue_callback(self.finish_backward)
 
     def finish_backward(self) -> None:
-        self._unit = self._anchor = None
+        self._work = _Work()
         self.forget()
-        self._average()
+        self._begin_averaging()
+        self.finish_averaging()
 
-    def _average(self) -> None:
+    def _begin_averaging(self) -> None:
+        """One unit's gradients travel while the next unit's are computed."""
         # `zero_grad` may have dropped those that a failed pass left.
         present = (each for each in self._arrived if whole_gradient(each) is not None)
         arrived, self._arrived = sorted(present, key=lambda each: each.label), {}
@@ -220,11 +257,34 @@ class Gatherer:
         name = f"the gradients of {arrived[0].label} and {len(arrived) - 1} more ({digest})"
         wholes: list[Any] = [whole_gradient(each, clear=True) for each in arrived]
         with torch.no_grad(), torch.autocast(arrived[0].device.type, enabled=False):
-            for parameter, part in zip(arrived, self._shards.average(wholes, name), strict=True):
+            wait = self._shards.begin_averaging(wholes, name)
+        self.finish_averaging()
+        self._averaging = arrived, wait
+        if self._shards.backend.compiles or not self._shards.overlaps:
+            self.finish_averaging()
+
+    def finish_averaging(self) -> None:
+        if self._averaging is None:
+            return
+        (parameters, wait), self._averaging = self._averaging, None
+        with torch.no_grad(), torch.autocast(parameters[0].device.type, enabled=False):
+            for parameter, part in zip(parameters, wait(), strict=True):
                 if (earlier := parameter.part("grad")) is None:
                     parameter.parts["grad"] = part
                 else:
                     earlier.add_(part)
+
+
+class _Once:
+    """Calls a function at most once, and then lets go of it and of the buffers that it holds."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self._function: Callable[[], Any] | None = function
+
+    def __call__(self) -> Any:
+        if self._function is not None:
+            self._result, self._function = self._function(), None
+        return self._result
 
 
 def _strided(shape: Any, strides: Any, offset: Any, base: Tensor) -> Tensor:

@@ -80,7 +80,8 @@ class Bucketed:
         self.optimizer.zero_grad()
 
     def read(self):
-        state = sum(each["exp_avg"].numel() for each in self.optimizer.state.values())
+        averages = [each["exp_avg"] for each in self.optimizer.state.values()]
+        state = sum(getattr(each, "shard", each).numel() for each in averages)
         return lazy.download(list(self.model.parameters())), len(self.layout.plan), state
 
 

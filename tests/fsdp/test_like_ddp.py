@@ -152,7 +152,8 @@ def own_loop(rank):
         assert_close(norm, step(reference, optimizers[1], *batch))
     assert not is_xla() or (counts.compiles, counts.executions) == (1, 5)
     assert_close(model.state_dict(), reference.state_dict())
-    assert optimizers[0].state[model.first.weight]["momentum_buffer"].numel() == 7 * 4
+    momentum = optimizers[0].state[model.first.weight]["momentum_buffer"]
+    assert getattr(momentum, "shard", momentum).numel() == 7 * 4
     job.current().world.barrier()
     if rank == 0:
         with pytest.raises(ddpx.DDPXError, match=r"gathering first.weight \(every rank must use"):

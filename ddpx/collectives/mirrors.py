@@ -1,0 +1,76 @@
+"""Plain tensors and arrays that would share a sharded tensor's memory, if it had any.
+
+What is written to a numpy array arrives. A tensor that was assigned to `data` is copied, so a later write to
+it is refused.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ddpx import trace
+from ddpx.errors import DDPXError
+
+# For a part: what to call before each use of it, with the name of the tensor that uses it.
+_before_use = WeakIdKeyDictionary()
+
+
+def before_use(part: Tensor, label: str) -> None:
+    if _before_use and (action := _before_use.get(part)):
+        action(part, label)
+
+
+def follow_array(array: Any, part: Tensor, own_part: Callable[[], Tensor]) -> None:
+    """Until the part is written in another way, when the array is out of date and becomes read-only."""
+    alive, version = weakref.ref(array), part._version
+
+    def take(*_: Any) -> None:
+        if part._version == version:
+            part.data.copy_(own_part())
+        elif (stale := alive()) is not None:
+            stale.flags.writeable = False
+
+    def finish() -> None:
+        take()
+        if _before_use.get(part) is take:
+            del _before_use[part]
+
+    _before_use[part] = take
+    weakref.finalize(array, finish).atexit = False
+
+
+def refuse_later_writes(plain: Tensor, part: Tensor) -> None:
+    if plain.is_inference():  # It has no version counter.
+        return
+    alive, version = weakref.ref(plain if plain._base is None else plain._base), plain._version
+
+    def is_changed() -> bool:
+        return (owner := alive()) is not None and owner._version != version
+
+    def check(part: Tensor, label: str) -> None:
+        if alive() is None:
+            del _before_use[part]
+            return
+        trace.guard("a tensor that was assigned to a sharded one", is_changed)
+        if is_changed():
+            raise DDPXError(
+                f"A tensor was assigned to the data of {label}, and then changed in place. "
+                "A sharded tensor cannot follow that: assign a clone(), or write with copy_()."
+            )
+
+    _before_use[part] = check
+
+
+def retire(part: Tensor) -> None:
+    """For the part that a tensor had before its data became a view of itself."""
+
+    def refuse(part: Tensor, label: str) -> None:
+        raise DDPXError(
+            f"This shares the memory that {label} had before its data became a view of itself. "
+            "A sharded tensor cannot follow that: assign the view's clone()."
+        )
+
+    _before_use[part] = refuse
