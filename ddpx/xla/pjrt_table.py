@@ -2,6 +2,7 @@
 
 import ctypes
 import enum
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,9 @@ Function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 # Every entry's arguments start with their own size and a pointer to extensions.
 _HEADER_WORDS = 2
 _WORD = ctypes.sizeof(ctypes.c_size_t)
+# The latest minor version of PJRT whose options for a launch are no longer than torch_xla's.
+_VERSION_OF_TORCH_XLA = 75
+_VERSION_OFFSET, _PADDED_OPTIONS_BYTES = 36, 512
 
 
 class Entry(enum.IntEnum):
@@ -63,6 +67,31 @@ def replace(library: str, entry: Entry, function: Callable[[int], int | None]) -
     original = Function(table[entry])
     pointers.overwrite(ctypes.addressof(table.contents) + entry * _WORD, Function(function))
     return original
+
+
+@functools.cache
+def pad_launch_options(library: str) -> bool:
+    """A newer plugin refuses torch_xla's options as too short, so give it zeros for the fields added since.
+
+    Return whether it needs that. Each launch then calls Python.
+    """
+    version = ctypes.c_int.from_address(ctypes.addressof(_table(library).contents) + _VERSION_OFFSET)
+    if version.value <= _VERSION_OF_TORCH_XLA:
+        return False
+
+    def execute(address: int) -> int | None:
+        arguments, padded = fields(address, 2), ctypes.create_string_buffer(_PADDED_OPTIONS_BYTES)
+        short = arguments[1]
+        ctypes.memmove(padded, short, ctypes.c_size_t.from_address(short).value)
+        ctypes.c_size_t.from_buffer(padded).value = _PADDED_OPTIONS_BYTES
+        arguments[1] = ctypes.addressof(padded)
+        try:
+            return original(address)
+        finally:
+            arguments[1] = short
+
+    original = replace(library, Entry.EXECUTE, execute)
+    return True
 
 
 def rename_platform(library: str, name: str) -> None:

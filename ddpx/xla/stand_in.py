@@ -4,7 +4,6 @@ torch_xla chooses some lowerings by the platform's name, so only a client of tha
 accelerator would.
 """
 
-import ctypes
 import functools
 import importlib.util
 from pathlib import Path
@@ -12,7 +11,6 @@ from pathlib import Path
 from ddpx.xla import pjrt_table
 
 _PACKAGE = "xla_plugins.xla_cpu_pjrt"
-_OPTIONS_OFFSET, _NEWER_OPTIONS_SIZE = 24, 112
 CLIENT_OPTIONS = {"cpu_device_count": 1}
 
 
@@ -22,26 +20,13 @@ def is_installed() -> bool:
 
 @functools.cache
 def library() -> str:
-    """The plugin's path. It speaks a newer PJRT than torch_xla, whose options for a launch it finds short."""
+    """The plugin's path."""
     from ddpx.xla import reads
 
-    reads.access.launches_need_python = True
     spec = importlib.util.find_spec(_PACKAGE)
     assert spec is not None and spec.origin is not None
     path = str(Path(spec.origin).with_name("xla_cpu_pjrt.so"))
-
-    def execute(address: int) -> int | None:
-        options = ctypes.c_void_p.from_address(address + _OPTIONS_OFFSET)
-        short, padded = options.value or 0, ctypes.create_string_buffer(_NEWER_OPTIONS_SIZE)
-        ctypes.memmove(padded, short, ctypes.c_size_t.from_address(short).value)
-        ctypes.c_size_t.from_buffer(padded).value = _NEWER_OPTIONS_SIZE
-        options.value = ctypes.addressof(padded)
-        try:
-            return original(address)
-        finally:
-            options.value = short
-
-    original = pjrt_table.replace(path, pjrt_table.Entry.EXECUTE, execute)
+    reads.access.launches_need_python = pjrt_table.pad_launch_options(path)
     return path
 
 

@@ -1,6 +1,7 @@
 import ctypes
 import mmap
 import os
+import re
 import threading
 import time
 
@@ -207,3 +208,26 @@ def replace_in_a_read_only_table(_):
 
 def test_a_plugins_table_may_lie_in_read_only_memory():
     assert run_ranks(replace_in_a_read_only_table, 1, join=False) == [(b"renamed", mmap.PROT_READ)]
+
+
+def sizes_of_launch_options(_):
+    sizes = []
+    fakes.use_gpu_stand_in()
+
+    def execute(address):
+        sizes.append(ctypes.c_size_t.from_address(pjrt_table.fields(address, 2)[1]).value)
+        return original(address)
+
+    original = pjrt_table.replace(stand_in.library(), pjrt_table.Entry.EXECUTE, execute)
+    assert (torch.ones(1).to(ddpx.init("gpu")) + 1).item() == 2
+    # The real plugin checks the size before it looks at the executable, and says what it wants.
+    real, options = str(cuda_plugin._plugins()[12]), (ctypes.c_size_t * 1)(8)
+    with pytest.raises(RuntimeError, match="PJRT_ExecuteOptions size") as raised:
+        pjrt_table.call(real, pjrt_table.Entry.EXECUTE, 0, ctypes.addressof(options), results=8)
+    assert not pjrt_table.pad_launch_options(real)
+    return sizes[0], int(re.search(r"expected \D*(\d+)", str(raised.value))[1])
+
+
+def test_the_pinned_plugin_takes_torch_xlas_launch_options_as_they_are():
+    ((given, wanted),) = run_ranks(sizes_of_launch_options, 1, join=False)
+    assert given >= wanted

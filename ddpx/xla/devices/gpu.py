@@ -59,6 +59,7 @@ class Gpu(Accelerator):
         cuda_plugin.load_nvidia_libraries()
         # torch_xla aborts on a platform named `cuda`, and runs one of any name that it does not know.
         pjrt_table.rename_platform(path, "gpu")
+        reads.access.launches_need_python |= pjrt_table.pad_launch_options(path)
         plugins.use_dynamic_plugins()
         plugins.register_plugin("GPU", _Plugin(path, here, index))
         xr.set_device_type("GPU")
