@@ -35,6 +35,11 @@ class BestCheckpoint(Callback):
         else:
             set_aside(self._path, "This run cannot compare itself with")
 
+    def on_load_checkpoint(
+        self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self._validated_step = checkpoint.get(KEY, {}).get("validated_step")
+
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         if not trainer.sanity_checking:
             self._validated_step = trainer.global_step

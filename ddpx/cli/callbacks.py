@@ -9,26 +9,39 @@ from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from tqdm import tqdm
 
 from ddpx import storage
+from ddpx.checkpoint.reading import KEY
+from ddpx.cli.metrics_file import MetricsFile
 from ddpx.cli.resuming import set_aside_unless_resumed
 from ddpx.cli.run_folder import RunFolder
 from ddpx.errors import DDPXError
+from ddpx.lightning.internals import steps_logged
+from ddpx.lightning.strategy import DDPXStrategy
 from ddpx.log import log
 
 
 class LastCheckpoint(ModelCheckpoint):
-    """Keeps `last.ckpt`, written only at the points from which Lightning resumes exactly.
+    """Keeps `last.ckpt`, written only at the points from which Lightning's own strategies resume too.
 
     Those are the end of an epoch, and the end of any batch but the epoch's last. When a limit ends a run
     mid-epoch, Lightning counts the epoch as over, so that save is made at the batch's end instead.
     """
 
     def __init__(self, folder: storage.Place, every_n_steps: int | None) -> None:
-        super().__init__(dirpath=str(folder))
+        super().__init__()
+        self.dirpath = str(folder)  # Given a URL, Lightning would open a client that has no deadline.
         self._path, self._interval, self._saved_step = folder / "last.ckpt", every_n_steps, 0
         self.saves = 0
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Lightning's would ask the store from every rank, with no retry, and make a missing bucket."""
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        is_latest = str(storage.at(trainer.ckpt_path or "")) == str(self._path)
+        for logger in trainer.loggers:
+            if isinstance(logger, MetricsFile):
+                logger.resume_after(steps_logged(checkpoint), is_latest)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_step = trainer.global_step
@@ -42,17 +55,18 @@ class LastCheckpoint(ModelCheckpoint):
             or trainer.should_stop
             or (self._interval and step % self._interval == 0)
         )
-        if due and not trainer.is_last_batch:
+        if due and not trainer.is_last_batch and step != self._saved_step:
             self._save(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         pass
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save(trainer)
+        if trainer.is_last_batch or trainer.global_step != self._saved_step:
+            self._save(trainer)
 
     def _save(self, trainer: Trainer) -> None:
-        if trainer.global_step != self._saved_step and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+        if not trainer.fast_dev_run:  # type: ignore[attr-defined]
             self._saved_step, self.saves = trainer.global_step, self.saves + 1
             trainer.save_checkpoint(str(self._path), weights_only=False)
 
@@ -77,6 +91,23 @@ class LastValidation(Callback):
     """Notes which weights were last validated."""
 
     step: int | None = None
+    _step_in_checkpoint: int | None = None
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        # Only ddpx's strategy gives a resumed run the scores, and not those of a stop's extra validation.
+        if isinstance(trainer.strategy, DDPXStrategy) and not trainer.should_stop:
+            checkpoint.setdefault(KEY, {})["validated_step"] = self.step
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if isinstance(trainer.strategy, DDPXStrategy):
+            self._step_in_checkpoint = checkpoint.get(KEY, {}).get("validated_step")
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.step = self._step_in_checkpoint
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.step = trainer.global_step

@@ -2,6 +2,9 @@
 
 import csv
 import io
+import itertools
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +13,24 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from ddpx.cli.csv_text import as_text
 from ddpx.cli.run_folder import write_whole
+from ddpx.lightning.log_rows import whole_rows
+
+Row = dict[str, Any]
 
 
 class MetricsFile(Logger):
-    """Each row is on disk once it is logged. Rows of steps that a resumed run takes again are dropped."""
+    """Each row is on disk once it is logged.
+
+    The first one replaces what the file holds beyond the run's checkpoint, which with no checkpoint is all.
+    """
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self._path = folder / "metrics.csv"
         self._columns: list[str] = []
+        self._count = 0
+        self._keep: Callable[[list[Row]], list[Row]] = lambda rows: []
+        self._copies_before_dropping = True
 
     @property
     def name(self) -> str:
@@ -35,25 +47,56 @@ class MetricsFile(Logger):
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """The run's `config.yaml` holds them."""
 
+    def resume_after(self, steps: int, is_latest_checkpoint: bool) -> None:
+        """For a checkpoint that does not say how many rows there were. `keep_rows` overrules this."""
+
+        def is_earlier(row: Row) -> bool:
+            # A row with no epoch has a step of another count, such as validation's batches.
+            return not row.get("epoch") or int(row["step"]) < steps
+
+        self._keep = lambda rows: list(itertools.takewhile(is_earlier, rows))
+        self._copies_before_dropping = not is_latest_checkpoint
+
+    def rows_name(self) -> str:
+        return self._path.name
+
+    def count_rows(self) -> int:
+        return self._count if self._columns else len(self._keep(self._rows()))
+
+    def keep_rows(self, is_kept: Callable[[int], bool]) -> None:
+        self._keep = lambda rows: [row for number, row in enumerate(rows) if is_kept(number)]
+
     @rank_zero_only
     def log_metrics(self, metrics: dict[str, float], step: int | None = None) -> None:
         row = {"step": step or 0} | {as_text(name): float(value) for name, value in metrics.items()}
         if "epoch" in row:
             row["epoch"] = int(row["epoch"])
         if not self._columns:
-            self._rewrite([old for old in self._rows() if int(old["step"]) < row["step"]] + [row])
+            self._rewrite([*self._kept_rows(), row])
         elif row.keys() - self._columns:
             self._rewrite([*self._rows(), row])
         else:
             with open(self._path, "a", encoding="utf-8", newline="") as file:
                 csv.DictWriter(file, self._columns).writerow(row)
+            self._count += 1
 
-    def _rows(self) -> list[dict[str, Any]]:
-        text = self._path.read_text(encoding="utf-8") if self._path.exists() else ""
-        # A kill may have cut the last line short.
-        return list(csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1])))
+    def _rows(self) -> list[Row]:
+        return whole_rows(self._path.read_text(encoding="utf-8") if self._path.exists() else "")
 
-    def _rewrite(self, rows: list[dict[str, Any]]) -> None:
+    def _kept_rows(self) -> list[Row]:
+        kept = self._keep(rows := self._rows())
+        if len(kept) < len(rows) and self._copies_before_dropping:
+            names = (self._path.with_name(f"{self._path.name}.kept-{n}") for n in itertools.count(1))
+            copy = next(name for name in names if not name.exists())
+            write_whole(copy, self._path.read_bytes().decode("utf-8"))
+            print(
+                f"This run does not go on from the end of {self._path}, which is kept as {copy.name}.",
+                file=sys.stderr,
+            )
+        return [{name: value for name, value in row.items() if value != ""} for row in kept]
+
+    def _rewrite(self, rows: list[Row]) -> None:
+        self._count = len(rows)
         self._columns = ["step", *sorted({name for row in rows for name in row} - {"step"})]
         text = io.StringIO()
         writer = csv.DictWriter(text, self._columns)

@@ -12,6 +12,7 @@ from lightning.pytorch.trainer import setup
 from lightning.pytorch.trainer import trainer as trainer_module
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 
+from ddpx.lightning.requeue import CheckpointConnector
 from ddpx.patches import Changes
 
 
@@ -49,6 +50,8 @@ def choose_for_trainer(
         return init_precision(self)
 
     def with_device_info(trainer: pl.Trainer) -> None:
+        if backend_of(trainer.strategy):  # This is the first call that has both the Trainer and its strategy.
+            trainer._checkpoint_connector = CheckpointConnector(trainer)
         with warnings.catch_warnings():
             if backend_of(trainer.strategy):  # Lightning knows only its own accelerators.
                 warnings.filterwarnings("ignore", f"{trainer.accelerator.name().upper()} available but not")

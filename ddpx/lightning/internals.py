@@ -12,7 +12,7 @@ from lightning.fabric.strategies.launchers.subprocess_script import (
     _hydra_subprocess_cmd,
 )
 from lightning.fabric.utilities import imports, move_data_to_device
-from lightning.pytorch.callbacks import DeviceStatsMonitor
+from lightning.pytorch.callbacks import DeviceStatsMonitor, Timer
 from lightning.pytorch.loops.fetchers import _DataFetcherWrapper
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.strategies.launchers.launcher import _Launcher
@@ -43,28 +43,14 @@ def recover_results(trainer: pl.Trainer, collected: Any) -> Any:
     return collected.trainer_results
 
 
-def loader_states(checkpoint: dict[str, Any], remove: bool = False) -> list[dict[str, Any]]:
-    state = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
-    return (state.pop if remove else state.get)("combined_loader", [])
-
-
-def reopen_unfinished_epoch(checkpoint: dict[str, Any]) -> None:
-    """Lightning counts an epoch that `max_steps` cut short as done, and resumes in the next one's order."""
+def steps_logged(checkpoint: dict[str, Any]) -> int:
+    """The loggers' number for the first step that a run which resumes from this checkpoint takes."""
     loop = checkpoint.get("loops", {}).get("fit_loop", {})
-    batches = loop.get("epoch_loop.batch_progress")
-    if batches and batches["current"]["ready"] and not batches["is_last_batch"]:
-        for epochs in loop["epoch_progress"].values():
-            epochs["processed"] = epochs["completed"] = epochs["started"] - 1
-
-
-def _validation_progress(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    return checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.val_loop.batch_progress", {})
-
-
-def is_in_validation(checkpoint: dict[str, Any]) -> bool:
-    """Whether it was saved in a validation step, which Lightning takes as a validation to run on resuming."""
-    batches = _validation_progress(checkpoint).get("total")
-    return batches is not None and batches["processed"] == batches["started"] - 1
+    if "epoch_loop.batch_progress" not in loop:
+        return 0
+    batches, epochs = loop["epoch_loop.batch_progress"]["current"], loop["epoch_progress"]["current"]
+    is_uncounted = bool(batches["processed"]) and epochs["started"] > epochs["processed"]
+    return loop["epoch_loop.state_dict"].get("_batches_that_stepped", 0) + is_uncounted
 
 
 class _FetchingToDevice(_DataFetcherWrapper):
@@ -112,8 +98,8 @@ class Loops:
         self.wrap(owner, name, wrapper)
 
     def _after(self, owner: Any, name: str, action: Callable[[], Any]) -> None:
-        def wrapper(original: Callable[..., Any], *args: Any) -> None:
-            original(*args)
+        def wrapper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+            original(*args, **kwargs)
             action()
 
         self.wrap(owner, name, wrapper)
@@ -146,10 +132,6 @@ class Loops:
     @property
     def batches_trained(self) -> int:
         return self._epoch.total_batch_idx
-
-    @property
-    def batches_done_in_epoch(self) -> int:
-        return self._epoch.batch_progress.current.ready
 
     @property
     def evaluation_batch_idx(self) -> int:
@@ -280,38 +262,70 @@ class Loops:
     def before_validation(self, action: Callable[[], None]) -> None:
         self._before(self._epoch.val_loop, "run", action)
 
-    def end_epoch_as_usual(self) -> None:
-        """Lightning steps no plateau scheduler after a resumed epoch, lest its metric be missing."""
-        self._fit._restarting = False
+    def before_batch(self, action: Callable[[], None]) -> None:
+        """Call `action` before each training batch is fetched."""
+        self._before(self._epoch, "advance", action)
 
-    def leave_finished_epoch(self) -> None:
-        """Resuming from an epoch's last batch, Lightning starts a new one only if it knows the length."""
-        if self._epoch.restarted_on_train_batch_end and self._epoch.batch_progress.is_last_batch:
-            self._epoch.batch_progress.reset_on_run()
+    def before_epoch_end(self, action: Callable[[], None]) -> None:
+        self._before(self._fit, "on_advance_end", action)
+
+    def around_fit_loop(self, wrapper: Callable[[Callable[[], None]], None]) -> None:
+        self.wrap(self._fit, "run", wrapper)
+
+    def check_time_between_updates(self) -> None:
+        """So that `max_time` leaves no batch trained on in vain."""
+
+        def check(stock: Callable[[pl.Trainer], None], trainer: pl.Trainer) -> None:
+            if not self.is_accumulating:
+                stock(trainer)
+
+        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, Timer):
+                self.wrap(callback, "_check_time_remaining", check)
 
     def write_step_metrics(self) -> None:
         """After a training batch's hooks, which is before Lightning has written them."""
         if self.trainer.training and self._logging._first_loop_iter is not None:
             self._logging.update_train_step_metrics()
 
-    def training_epoch_metrics(self) -> dict[str, Any]:
-        """What callbacks would see if the epoch ended now. Every rank calls this."""
-        return self._logging._callback_metrics | self.training_results.metrics(on_step=False)["callback"]
+    def callback_metrics(self) -> dict[str, Any]:
+        """Unlike the Trainer's property, this computes no epoch's value, which could be a collective."""
+        self.catch_up_on_metrics()
+        return {name: each for name, each in self._logging._callback_metrics.items() if torch.is_tensor(each)}
 
-    def validate_from_the_start(self, checkpoint: dict[str, Any], metrics: dict[str, Any]) -> None:
-        """Lightning would validate on only as many batches as were left."""
-        progress = _validation_progress(checkpoint)
-        progress.update(current=dict.fromkeys(progress["current"], 0), is_last_batch=False)
-        pending = [metrics]
+    def restore_callback_metrics(self, metrics: dict[str, Any]) -> None:
+        self._logging._callback_metrics.update(metrics)
 
-        def before_first_validation() -> None:
-            if pending and not self.trainer.sanity_checking:
-                self._logging._callback_metrics.update(pending.pop())
-                self.end_epoch_as_usual()
-                # Or the batch that was begun would mark every later checkpoint of this epoch.
-                self._epoch.val_loop.batch_progress.total.reset_on_restart()
+    def metrics_logged_in_validation(self) -> set[str]:
+        """The names, in the module, of the torchmetrics metrics that the end of a validation resets."""
+        items = self._epoch.val_loop._results.values()
+        return {item.meta.metric_attribute for item in items if not item.is_tensor}
 
-        self.before_validation(before_first_validation)
+    def saver_state(self, saver: Any, is_saving: bool) -> dict[str, Any]:
+        """The attributes by which a `ModelCheckpoint` decides when to save, and which it does not keep."""
+        step = self.trainer.global_step if is_saving else saver._last_global_step_saved
+        is_deferring = not is_saving and getattr(saver, "_defer_save_until_validation", False)
+        return {"_last_global_step_saved": step, "_defer_save_until_validation": is_deferring}
+
+    def loader_states(self) -> dict[str, Any]:
+        """Those that Lightning has loaded from a checkpoint."""
+        return {"states": self._fit._combined_loader_states_to_load}
+
+    def skip_sanity_check(self) -> None:
+        self._epoch.val_loop.restarting = True
+
+    def after_loading(self, action: Callable[[], None]) -> None:
+        """Call `action` once the Trainer has read its checkpoint, or knows that it has none."""
+        self._after(self.trainer._checkpoint_connector, "resume_start", action)
+
+    def after_restoring_counters(self, action: Callable[[], None]) -> None:
+        self._after(self.trainer._checkpoint_connector, "restore_loops", action)
+
+    def around_restoring_after_tuning(self, wrapper: Callable[[Callable[[], None]], None]) -> None:
+        def restore(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            wrapper(functools.partial(stock, *args, **kwargs))
+
+        self.wrap(self.trainer._checkpoint_connector, "restore", restore)
 
     def around_checkpoint_choice(self, choose: Callable[[Any], Any]) -> None:
         """The Trainer loads `choose(path)` where it would have loaded `path`, which may be None."""
@@ -319,17 +333,3 @@ class Loops:
         self.wrap(
             connector, "resume_start", lambda start, path=None, **options: start(choose(path), **options)
         )
-
-    def before_loader_starts(self, action: Callable[[], None]) -> None:
-        """Call `action` right before each new iterator over the training data is made."""
-
-        def on_epoch_start() -> None:
-            if self.trainer.current_epoch > 0 and not self._fit.is_resuming and not self._epoch.restarting:
-                action()
-
-        self._before(self._fit, "_load_combined_loader_states", action)
-        self._before(self._epoch, "on_run_start", on_epoch_start)
-
-    def after_epoch_setup(self, action: Callable[[], None]) -> None:
-        """Call `action` when an epoch's samplers are set and its first batch is next."""
-        self._after(self._epoch, "on_run_start", action)

@@ -1,5 +1,6 @@
 """On SIGTERM or SLURM's requeue signal to any one rank, stop all ranks at the same step and save."""
 
+import itertools
 import math
 import os
 import signal
@@ -9,6 +10,7 @@ from typing import Any
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from ddpx import storage
 from ddpx.collectives.group import Group
 from ddpx.collectives.job import Job
 from ddpx.host import workers
@@ -20,12 +22,21 @@ from ddpx.log import log
 SECONDS_TO_FINISH_VALIDATING = 5.0
 
 
+def _identity(path: Any) -> str:
+    """A link is not what it points to: replacing one loses nothing of the other."""
+    if "://" in str(path):
+        return str(path)
+    folder, name = os.path.split(os.path.expanduser(path))
+    return os.path.join(os.path.realpath(folder), name)
+
+
 class Preemption:
     """A signal's handler only takes note. It may run in the middle of a step, or of a collective."""
 
     def __init__(self, loops: Loops, job: Job, group: Group) -> None:
         self._loops, self._trainer, self._job, self._group = loops, loops.trainer, job, group
         self._signalled_at, self._must_requeue = math.inf, False
+        self._saved: set[str] = set()
         self._is_fitting = self._trainer.state.fn == "fit"
         strategy: Any = self._trainer.strategy
         requeue_signal = getattr(strategy.cluster_environment, "requeue_signal", None)
@@ -41,8 +52,11 @@ class Preemption:
 
     def before_shared_validation_batch(self) -> None:
         """Call before each batch that all ranks are known to have."""
-        if self._is_fitting and not self._trainer.sanity_checking and not self._loops.is_accumulating:
+        if self._is_fitting and not self._trainer.sanity_checking:
             self._stop_if_agreed(SECONDS_TO_FINISH_VALIDATING)
+
+    def note_saved(self, path: Any) -> None:
+        self._saved.add(_identity(path))
 
     def _note_signal(self) -> None:
         self._signalled_at = min(self._signalled_at, time.monotonic())
@@ -60,7 +74,7 @@ class Preemption:
         return trainer.global_step == trainer.max_steps or trainer.current_epoch == trainer.max_epochs
 
     def _after_batch(self) -> None:
-        # Gradients are not saved, and an epoch's last batch is followed by work that a resume would skip.
+        # Gradients would swell the checkpoint, and an epoch's last hooks may need lists that it lacks.
         if not (self._loops.is_accumulating or self._trainer.is_last_batch or self._has_finished):
             self._stop_if_agreed()
 
@@ -73,14 +87,37 @@ class Preemption:
         if self._job.stop.should_stop(wants_to, self._job.timeout) if self._group.size > 1 else wants_to:
             self._save_and_exit()
 
+    def _last_checkpoint(self) -> str:
+        """`last.ckpt`. If another run has that name, then `last-v1.ckpt` and so on, as in Lightning."""
+        trainer = self._trainer
+        savers = [each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
+        saver = next((each for each in savers if each.dirpath), None)
+        keeps_last = saver is not None and saver.save_last
+        own = [trainer.ckpt_path, *(each.last_model_path for each in savers if each.save_last)]
+        path = ""
+        if trainer.is_global_zero:
+            io, replaceable = trainer.strategy.checkpoint_io, self._saved | {_identity(p) for p in own if p}
+            place = io.place if isinstance(io, AtomicCheckpointIO) else storage.at
+            if (namer := saver) is None:
+                (namer := ModelCheckpoint()).dirpath = trainer.default_root_dir
+            numbers: Any = {"epoch": trainer.current_epoch, "step": trainer.global_step}
+            for version in itertools.count(namer.STARTING_VERSION - 1):
+                suffix = version if version >= namer.STARTING_VERSION else None
+                path = namer.format_checkpoint_name(numbers, namer.CHECKPOINT_NAME_LAST, ver=suffix)
+                is_told_to = keeps_last and not namer._enable_version_counter
+                if is_told_to or _identity(path) in replaceable or not place(path).exists():
+                    break
+        path = self._group.broadcast_object(path)
+        if saver is not None and keeps_last:  # So that the resumed run goes on replacing this file.
+            saver.last_model_path = path
+        return path
+
     def _save_and_exit(self) -> None:
         trainer = self._trainer
         self._loops.write_step_metrics()
         if isinstance(io := trainer.strategy.checkpoint_io, AtomicCheckpointIO):
             io.teardown()  # So that these saves are not left to the background.
-        savers = [saver for saver in trainer.checkpoint_callbacks if isinstance(saver, ModelCheckpoint)]
-        folder = next((saver.dirpath for saver in savers if saver.dirpath), trainer.default_root_dir)
-        trainer.save_checkpoint(path := os.path.join(folder, "last.ckpt"))
+        trainer.save_checkpoint(path := self._last_checkpoint())
         if must_requeue := any(self._group.gather_objects(self._must_requeue, "stopping on a signal")):
             self._requeue(True)
         # No rank may exit sooner: a launcher would end the one that writes.

@@ -21,6 +21,8 @@ from ddpx.lightning import named_sync
 from ddpx.lightning.internals import Loops, ResultCollection
 
 _LONGEST_QUEUE = 1024
+_OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "metric_attribute")
+_TOTALS, _CACHES = ("value", "cumulated_batch_size"), ("_forward_cache", "_computed")
 
 
 @dataclass
@@ -59,6 +61,8 @@ class DeferredResults(ResultCollection):
         self._captured: list[Entry] | None = None
         self._synced: torch.Tensor | None = None
         self._sync_on_host: Any = None
+        # Those from a checkpoint. Each gives way to the run's own first call, which has all its options.
+        self._restored: dict[str, Any] = {}
 
     def __bool__(self) -> bool:
         return bool(self._queue or self._captured) or len(self) > 0
@@ -170,6 +174,47 @@ class DeferredResults(ResultCollection):
             self._flush()
         super().reset(metrics, fx)
 
+    def state(self) -> list[dict[str, Any]]:
+        """What the epoch has logged so far, in types that `weights_only=True` loads."""
+        self._flush()
+        saved = []
+        for _, item in self.valid_items():
+            meta, names = item.meta, _TOTALS + _CACHES if item.is_tensor else _CACHES
+            values = {name: each for name in names if torch.is_tensor(each := getattr(item, name, None))}
+            options = {name: getattr(meta, name) for name in _OPTIONS} | {
+                "reduce_fx": meta.reduce_fx.__name__,
+                "sync_dist": meta.sync.should,
+                "rank_zero_only": meta.sync.rank_zero_only,
+            }
+            on_host = [each.clone() for each in self._group.backend.read(list(values.values()))]
+            values = dict(zip(values, on_host, strict=True))
+            saved.append({"options": options, "is_metric": not item.is_tensor, "values": values})
+        return saved
+
+    def restore(self, saved: list[dict[str, Any]], module: torch.nn.Module, reduce: Any) -> None:
+        self._flush()
+        self._sync_on_host, modules = reduce, dict(module.named_modules())
+        for entry in saved:
+            options, zero = entry["options"], torch.zeros((), device="cpu")
+            value = modules.get(options["metric_attribute"]) if entry["is_metric"] else zero
+            if isinstance(value, Metric | torch.Tensor):
+                self.pop(key := f"{options['fx']}.{options['name']}", None)
+                self._synced = zero
+                super().log(value=value, **options, sync_dist_fn=self._sync, batch_size=1)
+                self._synced, self._restored[key] = None, self[key]
+                vars(self[key]).update({name: each.clone() for name, each in entry["values"].items()})
+
+    def update_metrics(self, key: str, value: Any, batch_size: int) -> None:
+        item, before = self[key], self._restored.pop(key, None)
+        if (
+            before is not None
+            and item.is_tensor
+            and before.is_tensor
+            and before.meta.reduce_fx is item.meta.reduce_fx
+        ):
+            vars(item).update({name: getattr(before, name) for name in _TOTALS if hasattr(before, name)})
+        super().update_metrics(key, value, batch_size)
+
     def _get_cache(self, result_metric: Any, on_step: bool) -> torch.Tensor | None:  # type: ignore[override]
         value = ResultCollection._get_cache(result_metric, on_step)
         return None if value is None else self._group.backend.read([value])[0]
@@ -196,6 +241,8 @@ class DeferredResults(ResultCollection):
                 self.dataloader_idx = call.dataloader_idx
                 self._synced = None if synced is None else named_sync.checked(call.name, read[id(synced)])
                 value = read.get(id(value), value)
+                if (key := f"{call.fx}.{call.name}") in self._restored:
+                    del self[key]
                 super().log(call.fx, call.name, value if call.metric is None else call.metric, **call.options)
                 if call.metric is not None:
                     Loops.set_latest_value(

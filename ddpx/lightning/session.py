@@ -19,7 +19,7 @@ from ddpx.lightning.options import Options
 from ddpx.lightning.padding import Buckets
 from ddpx.lightning.preemption import Preemption
 from ddpx.lightning.report import RunClock
-from ddpx.lightning.resume import DataPosition
+from ddpx.lightning.resume import Resume
 from ddpx.lightning.steps import Steps
 from ddpx.optim import updates
 from ddpx.parallel import building, replicas
@@ -39,16 +39,17 @@ class Session:
         self.journal = Journal(strict=options.strict, speaks=group.index == 0)
         self.clock = RunClock(self.journal, self.backend, self._folder(options.profile_dir))
         self.steps = Steps(self.loops, group, self.journal, options.replay, self._folder(options.hlo_dir))
-        self.position = DataPosition(self.loops, self.backend)
         self.shards = Shards(group, options.fsdp_group_size) if options.fsdp else None
         self.layout: Layout | None = None
         self.synchronizer: Synchronizer | None = None
         self.skipped_before: list[int] = []
-        # Only rank 0 need have the files from which Lightning picks "last" or "best".
-        self.loops.around_checkpoint_choice(group.broadcast_object)
         self.loops.around_fetch(self.clock.start_fetch, self.clock.end_fetch)
         self.loops.publish_training_metrics_lazily()
-        self.steps.before_shared_batch = Preemption(self.loops, job, group).before_shared_validation_batch
+        self._resume = Resume(self.loops, group) if self.is_fitting else None
+        # Only rank 0 need have the files from which Lightning picks "last" or "best".
+        self.loops.around_checkpoint_choice(group.broadcast_object)
+        self.preemption = Preemption(self.loops, job, group)
+        self.steps.before_shared_batch = self.preemption.before_shared_validation_batch
 
     def _folder(self, folder: Any) -> Path | None:
         return None if folder is None else Path(folder, f"rank{self.group.index}")
@@ -118,19 +119,15 @@ class Session:
         skipped = sum(self.skipped_steps()) if self.options.skip_nonfinite else None
         return self.clock.report(self.synchronizer.layout.buckets if self.synchronizer else [], skipped)
 
-    def resume_state(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    def resume_state(self) -> dict[str, Any]:
         """What a checkpoint needs besides Lightning's own state. Every rank calls this."""
-        own = self.position.of_this_rank(checkpoint) | {"seed": self.steps.seed}
-        return {
-            "ranks": self.group.gather_objects(own, "saving a checkpoint"),
-            "skipped_steps": self.skipped_steps(),
-        }
+        assert self._resume is not None
+        return self._resume.section(self.steps.seed) | {"skipped_steps": self.skipped_steps()}
 
-    def resume(self, checkpoint: dict[str, Any], saved: dict[str, Any]) -> None:
-        ranks = saved.get("ranks", [])
-        own = ranks[self.group.index] if len(ranks) == self.group.size else None
-        self.position.load(checkpoint, own)
-        self.steps.seed = own["seed"] if own else self.steps.seed
+    def resume(self, saved: dict[str, Any], path: str) -> None:
+        assert self._resume is not None
+        if (seed := self._resume.load(saved, path)) is not None:
+            self.steps.seed = seed
         self.skipped_before = saved.get("skipped_steps", [])
 
     def finish(self) -> dict[str, Any]:
@@ -141,7 +138,7 @@ class Session:
         optimizers = self.trainer.optimizers if self.synchronizer else []
         # After an error the loaders may be broken, and asking for their state would hide that error.
         if self.synchronizer and not self.trainer.interrupted:
-            state = self.resume_state({"loops": {"fit_loop": self.trainer.fit_loop.state_dict()}})
+            state = self.resume_state()
         for optimizer in optimizers:
             if (update := updates.update_of(optimizer)) is not None:
                 update.release(optimizer)

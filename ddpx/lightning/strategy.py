@@ -21,7 +21,7 @@ from ddpx.checkpoint.reading import KEY, is_folder, read, require_state_dict
 from ddpx.checkpoint.writing import snapshot
 from ddpx.collectives import job
 from ddpx.errors import DDPXError
-from ddpx.lightning import checkpoints, report
+from ddpx.lightning import checkpoints, report, requeue
 from ddpx.lightning.accelerator import DDPXAccelerator
 from ddpx.lightning.launcher import Launcher
 from ddpx.lightning.options import Folder, Options
@@ -250,13 +250,12 @@ class DDPXStrategy(RankedStrategy):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         own: dict[str, Any] = {"world_size": self.world_size}
+        session = self._session
+        if session is not None:
+            session.preemption.note_saved(filepath)
         if "optimizer_states" in checkpoint:
-            session = self._session
-            own |= (
-                session.resume_state(checkpoint)
-                if session and session.is_fitting
-                else self._last_resume_state
-            )
+            state = session.resume_state() if session and session.is_fitting else self._last_resume_state
+            checkpoint = checkpoint | {KEY: checkpoint.get(KEY, {}) | state}
         else:
             self.barrier("saving a checkpoint")  # Where a rank that met a bad value says so.
         if self._writes_folders:
@@ -307,7 +306,7 @@ class DDPXStrategy(RankedStrategy):
         if isinstance(loaded, DDPXError):
             raise loaded
         if self._session is not None and self._session.is_fitting:
-            self._session.resume(loaded, loaded.get(KEY, {}))
+            self._session.resume(loaded.get(KEY, {}), self._loaded_path)
         return loaded
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
@@ -334,6 +333,7 @@ class DDPXStrategy(RankedStrategy):
     # Taking down
 
     def on_train_end(self) -> None:
+        requeue.note_finished_fit(self._running.trainer)
         self._running.backend.wait()
         self.last_report = self._running.report()
         if self.is_global_zero:

@@ -9,6 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
+from ddpx.cli.metrics_file import MetricsFile
 from tests.cli.commands import TRAIN, rows, run, summary
 from tests.harness import environments
 
@@ -65,6 +66,69 @@ def test_preemption_and_a_killed_rank_change_nothing(tmp_path):
         [row | {"run/samples_per_second": 0} for row in rows(f / "metrics.csv")] for f in (whole, broken)
     ]
     assert untimed[0] == untimed[1]
+
+
+MODULE = """
+import lightning as L, torch
+
+class Model(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Linear(4, 1)
+    def training_step(self, x):
+        self.log("train/loss", loss := self.net(x).square().mean(), on_epoch=True)
+        return loss
+    def validation_step(self, x):
+        self.log("val/loss", self.net(x).square().mean(), on_step=True)
+    def test_step(self, x):
+        self.log("test/loss", self.net(x).square().mean(), on_step=True)
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(torch.randn(16, 4), 4, shuffle=True)
+    def val_dataloader(self):
+        return torch.utils.data.DataLoader(torch.eye(4), 2)
+    test_dataloader = val_dataloader
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.eager
+def test_a_run_that_is_extended_and_then_repeated_has_the_unbroken_runs_rows(tmp_path):
+    (tmp_path / "mine.py").write_text(MODULE)
+    (tmp_path / "mine.yaml").write_text("task: {_target_: mine.Model}\ntrainer: {log_every_n_steps: 1}\n")
+
+    def train(folder, steps):
+        job = ["recipe=mine.yaml", "strategy.backend=eager", "trainer.devices=1", "resume=auto"]
+        run(*TRAIN, *job, f"run_dir={folder}", f"trainer.max_steps={steps}", cwd=tmp_path)
+        untimed = [row | {"run/samples_per_second": 0} for row in rows(tmp_path / folder / "metrics.csv")]
+        return untimed, summary(tmp_path / folder)["metrics"]
+
+    expected = train("whole", 12)
+    train("broken", 6)
+    assert train("broken", 12) == expected
+    assert train("broken", 12) == expected
+    assert not list(tmp_path.glob("broken/*.kept-*"))
+
+
+@pytest.mark.eager
+def test_rows_are_dropped_by_their_place_and_kept_aside_unless_the_run_goes_on(tmp_path):
+    def logged(prepare):
+        prepare(file := MetricsFile(tmp_path))
+        file.log_metrics({"val": 9}, 0)
+        return [int(row["step"]) for row in rows(tmp_path / "metrics.csv")]
+
+    first = MetricsFile(tmp_path)
+    for step, metrics in enumerate([{"epoch": 0}, {"val": 1}, {"epoch": 0}, {"epoch": 1}, {"epoch": 1}]):
+        first.log_metrics(metrics, step if "epoch" in metrics else 7)
+    assert logged(lambda file: file.resume_after(4, is_latest_checkpoint=True)) == [0, 7, 2, 3, 0]
+    assert not list(tmp_path.glob("*.kept-*"))
+    for number, (prepare, steps) in enumerate(
+        [(lambda file: file.resume_after(2, is_latest_checkpoint=False), [0, 7, 0]), (id, [0])], 1
+    ):
+        before = (tmp_path / "metrics.csv").read_bytes()
+        assert logged(prepare) == steps
+        assert (tmp_path / f"metrics.csv.kept-{number}").read_bytes() == before
 
 
 @pytest.mark.eager

@@ -6,7 +6,8 @@ import torch_xla
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
 
 from ddpx.lightning.internals import Loops
-from ddpx.lightning.loaders import TrainingLoaders
+from ddpx.lightning.loaders import Loaders
+from ddpx.lightning.position import Tracker
 from tests.harness import ROOT
 from tests.lightning.modules import trainer
 
@@ -32,11 +33,15 @@ def test_every_hook_finds_its_place_in_lightning_and_is_undone():
         loops.on_requeue_signal,
         loops.before_epoch,
         loops.before_validation,
-        TrainingLoaders(loops).hold_back_while,
-        loops.before_loader_starts,
-        loops.after_epoch_setup,
+        loops.before_batch,
+        loops.before_epoch_end,
+        loops.around_fit_loop,
+        loops.after_loading,
+        loops.after_restoring_counters,
+        loops.around_restoring_after_tuning,
     ):
         hook(print)
+    Tracker(loops, print), Loaders(loops, None)
     loops.around_fetch(print, print)
     loops.publish_training_metrics_lazily()
     loops.use_results(_ResultCollection)

@@ -1,5 +1,6 @@
 """Signals that reach every process of a rank, its loaders' workers too, as torchrun's and SLURM's do."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -15,9 +16,8 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader
 
 from ddpx.lightning import preemption
-from ddpx.lightning.internals import is_in_validation
 from tests.harness import assert_close, environments, is_xla, run_processes, run_ranks, show
-from tests.lightning.modules import REPLAYED, Dropping, dataset, trainer
+from tests.lightning.modules import REPLAYED, Dropping, Evaluated, dataset, loader, trainer
 
 
 class Scheduled(Dropping):
@@ -86,7 +86,8 @@ def stops_and_resumes(_):
         assert step in steps and batches in validated, (stage, step, batches)
         saver = ModelCheckpoint(stage + str(patience), "{epoch}", save_top_k=-1)
         assert_close(fit(saver, source="last.ckpt", enable_checkpointing=True), expected, 0)
-    assert not is_in_validation(torch.load("validation0/epoch=1.ckpt", weights_only=True))
+    loop = torch.load("validation0/epoch=1.ckpt", weights_only=True)["loops"]["fit_loop"]
+    assert len(set(loop["epoch_loop.val_loop.batch_progress"]["total"].values())) == 1  # For `ddp` to resume.
     assert multiprocessing.Process.start is stock_start
 
 
@@ -118,6 +119,66 @@ def test_slurms_requeue_signal_to_one_rank_stops_all_at_one_step():
     ]
     outcomes = run_processes(requeued, tasks)
     assert outcomes[0].result == outcomes[1].result in range(15, 18), show(outcomes)
+
+
+class SignallingAt(L.Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step + 1 == self.step:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def spares_other_runs(_):
+    def run(folder, stop_at, source=None, **saving):
+        callbacks = [SignallingAt(stop_at), *([ModelCheckpoint(folder, **saving)] if saving else [])]
+        options = {"callbacks": callbacks, "enable_checkpointing": bool(saving), "default_root_dir": folder}
+        with contextlib.suppress(SIGTERMException):
+            trainer(REPLAYED, 1, max_epochs=3, **options).fit(Dropping(), loader(16), ckpt_path=source)
+        return {file.stem: torch.load(file)["global_step"] for file in Path(folder).glob("last*")}
+
+    for folder, saving in {
+        "no saver": {},
+        "saver": {"save_top_k": 1},
+        "last": {"save_last": True},
+        "link": {"save_last": "link"},
+    }.items():
+        assert run(folder, 7, **saving) == {"last": 7}, folder
+        assert run(folder, 2, **saving) == {"last": 7, "last-v1": 2}, folder
+        assert run(folder, 6, f"./{folder}/last-v1.ckpt", **saving) == {"last": 7, "last-v1": 6}, folder
+        assert run(folder, 10, f"{folder}/last.ckpt", **saving) == {"last": 10, "last-v1": 6}, folder
+
+
+@pytest.mark.eager
+def test_sigterm_replaces_only_the_runs_own_last_checkpoint():
+    run_ranks(spares_other_runs, 1)
+
+
+def after_a_requeue(_):
+    def slurm_trainer(**options):
+        return trainer(REPLAYED, 1, plugins=[SLURMEnvironment()], **options)
+
+    (first := slurm_trainer()).fit(Evaluated(), loader(8))
+    first.save_checkpoint("hpc_ckpt_1.ckpt")
+    (fitter := slurm_trainer(max_epochs=4)).fit(module := Evaluated(), loader(8))
+    assert fitter.ckpt_path.endswith("hpc_ckpt_1.ckpt")
+    trained = {name: each.clone() for name, each in module.state_dict().items()}
+    for evaluate in (fitter.validate, fitter.test, fitter.predict, slurm_trainer().validate):
+        evaluate(module, loader(8))
+        assert_close(module.state_dict(), trained, 0)
+    (another := slurm_trainer(max_epochs=4)).fit(Evaluated(), loader(8))
+    assert another.ckpt_path is None
+    fitter.validate(module, loader(8), ckpt_path="hpc")
+    assert_close(module.state_dict(), torch.load("hpc_ckpt_1.ckpt")["state_dict"], 0)
+
+
+@pytest.mark.eager
+def test_the_checkpoint_of_a_requeue_serves_the_one_fit_that_resumes():
+    job = {"SLURM_JOB_ID": "77", "SLURM_JOB_NAME": "train", "SLURM_NTASKS": "1"}
+    job |= dict.fromkeys(("SLURM_NODEID", "SLURM_PROCID", "SLURM_LOCALID"), "0")
+    outcomes = run_processes(after_a_requeue, [environments(1)[0] | job])
+    assert outcomes[0].exit_code == 0, show(outcomes)
 
 
 def ends_when_its_parent_says(_, method):
