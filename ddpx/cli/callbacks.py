@@ -14,7 +14,7 @@ from ddpx.cli.metrics_file import MetricsFile
 from ddpx.cli.resuming import set_aside_unless_resumed
 from ddpx.cli.run_folder import RunFolder
 from ddpx.errors import DDPXError
-from ddpx.lightning.internals import steps_logged
+from ddpx.lightning.internals import Loops, steps_logged
 from ddpx.lightning.strategy import DDPXStrategy
 from ddpx.log import log
 
@@ -56,6 +56,9 @@ class LastCheckpoint(ModelCheckpoint):
             or (self._interval and step % self._interval == 0)
         )
         if due and not trainer.is_last_batch and step != self._saved_step:
+            if isinstance(trainer.strategy, DDPXStrategy):
+                # Or a resumed run would send the trackers this row again.
+                Loops(trainer).write_step_metrics()
             self._save(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -48,7 +48,6 @@ class AtomicCheckpointIO(CheckpointIO):
     ) -> dict[str, Any]:
         self.wait()
         if is_folder(place := self.place(path)):
-            folder_reading.verify(place)
             return folder_reading.read(place, weights_only is not False)
         return read(place, weights_only is not False)
 

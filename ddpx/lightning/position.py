@@ -244,6 +244,8 @@ class Tracker:
             self._is_winding_down = False
 
     def _log_batch(self, stock: Callable[[], None]) -> None:
+        if self._stage is Stage.LOGGED:  # Ahead of a checkpoint.
+            return
         self._stage, logging = Stage.LOGGED, self.trainer._logger_connector
         is_extra = self._is_stopping and not self._unless_stopping(lambda: logging.should_update_logs)
         with self._winding_down(Stage.LOGGED) if is_extra else contextlib.nullcontext():
