@@ -89,7 +89,7 @@ class Tracker:
     ) -> None:
         self.trainer: Any = loops.trainer
         self._fit: Any = self.trainer.fit_loop
-        self._epoch = self._fit.epoch_loop
+        self._epoch: Any = self._fit.epoch_loop
         self._unscheduled = unscheduled
         self._stage, self._epoch_number = Stage.BEFORE_EPOCH, self.trainer.current_epoch
         self._is_winding_down = False

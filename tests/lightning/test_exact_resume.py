@@ -72,10 +72,10 @@ def test_a_stop_at_every_batch_and_then_at_every_later_one():
 @pytest.mark.parametrize("name", LOADERS)
 def test_every_pair_of_stops_for_every_loader(name):
     pytest.importorskip("datasets")
-    other = WAYS[1 + list(LOADERS).index(name) % (len(WAYS) - 1)]
-    cases = [Case(name, AT_A_BATCH, 1), Case(name, other, 2, "every 2 batches")]
-    in_turn = [(case, IN_TURN) for case in mixed(itertools.repeat(name), WAYS[1:])]
-    check([*((case, EACH + PAIRS) for case in cases), *in_turn])
+    number = list(LOADERS).index(name)
+    cases = mixed(itertools.repeat(name), WAYS[number % 3 :] + WAYS[: number % 3])
+    paired = cases.pop(number % len(cases))
+    check([(paired, EACH + PAIRS), *((case, IN_TURN) for case in cases)])
 
 
 @pytest.mark.eager
