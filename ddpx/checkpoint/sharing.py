@@ -13,7 +13,7 @@ from ddpx.collectives.sharded import Sharded
 from ddpx.collectives.shards import Shards
 from ddpx.errors import DDPXError
 from ddpx.nested import map_tensors
-from ddpx.storage import Place
+from ddpx.storage import Place, ReplacedError, again_if_replaced
 
 T = TypeVar("T")
 _SECTIONS = ("state_dict", "optimizer_states")
@@ -24,23 +24,27 @@ def _on_all_or_none(group: Group, action: Callable[[], T]) -> T:
     try:
         result = action()
     except DDPXError as error:
-        fault = error
+        # An exception's cause does not travel with it.
+        fault = error, error.__cause__ if isinstance(error.__cause__, ReplacedError) else None
     if first := next(filter(None, group.gather_objects(fault, "loading a checkpoint")), None):
-        raise first
+        raise first[0] from first[1]
     return result
 
 
 def parts_of_folder(folder: Place, weights_only: bool, shards: Shards) -> dict[str, Any]:
     """A fault that any rank finds in its parts is raised by all."""
     group = shards.everyone
-    save = _on_all_or_none(group, lambda: folder_reading.Save(folder))
-    digest = hashlib.sha256(save.listed or b"").digest()
-    if len(set(group.gather_objects(digest, "loading a checkpoint"))) > 1:
-        raise DDPXError(
-            f"The ranks find different files in the checkpoint {folder}. Either it was replaced just now, or "
-            "they do not all share that disk."
-        )
-    return _on_all_or_none(group, lambda: save.read(weights_only, shards))
+
+    def read() -> dict[str, Any]:
+        save = _on_all_or_none(group, lambda: folder_reading.Save(folder))
+        digest = hashlib.sha256(save.listed or b"").digest()
+        if len(set(group.gather_objects(digest, "loading a checkpoint"))) > 1:
+            raise DDPXError(
+                f"The ranks find different files in the checkpoint {folder}. They must all share that disk."
+            ) from ReplacedError()
+        return _on_all_or_none(group, lambda: save.read(weights_only, shards))
+
+    return again_if_replaced(read)
 
 
 def parts_of_whole(whole: Any, shards: Shards) -> Any:

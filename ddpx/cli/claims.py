@@ -10,6 +10,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import socket
 import threading
 import time
@@ -80,6 +81,8 @@ class Claim:
 
     def keep_alive(self) -> None:
         def beat() -> None:
+            # The main thread would sleep through a signal that came to this one.
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             while not self._is_released.wait(calls.timeout() / _BEATS_A_TIMEOUT):
                 with contextlib.suppress(
                     OSError

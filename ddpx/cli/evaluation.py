@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import lightning
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
@@ -9,7 +10,6 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 import ddpx
 from ddpx import storage
-from ddpx.checkpoint.finding import outline_of
 from ddpx.cli import build, resuming, trainers
 from ddpx.cli.metrics_file import MetricsFile
 from ddpx.cli.predictions import Predictions
@@ -29,6 +29,19 @@ def _to_write(location: str) -> storage.Place:
     return place
 
 
+def _noting_the_step(task: lightning.LightningModule) -> dict[str, Any]:
+    """Of the checkpoint as it is loaded. A live run may have replaced the file by the end."""
+    noted: dict[str, Any] = {}
+    tasks_own = task.on_load_checkpoint
+
+    def note(checkpoint: dict[str, Any]) -> None:
+        noted["steps"] = checkpoint.get("global_step")
+        tasks_own(checkpoint)
+
+    task.on_load_checkpoint = note  # type: ignore[method-assign]
+    return noted
+
+
 def evaluate(config: Config, folder: RunFolder) -> None:
     request = json.loads(folder.evaluation_request.read_text())
     replicas = int(config.trainer.devices) * int(config.trainer.num_nodes)
@@ -37,6 +50,7 @@ def evaluate(config: Config, folder: RunFolder) -> None:
     if isinstance(data, RecipeData):
         data.load(replicas, will_train=False)
     task = build.build_task(config, data, replicas)
+    loaded = _noting_the_step(task)
     writers = [Predictions(_to_write(request["predictions"]))] if request["predictions"] else []
     users = build.instantiate(config.callbacks, "callbacks").values()  # They may log metrics.
     trainer = trainers.trainer_of(
@@ -74,7 +88,7 @@ def evaluate(config: Config, folder: RunFolder) -> None:
             "format_version": EVALUATION_VERSION,
             "ddpx_version": ddpx.__version__,
             "checkpoint": request["checkpoint"],
-            "steps": outline_of(storage.at(request["checkpoint"])).get("global_step"),
+            "steps": loaded.get("steps"),
             "device": config.device,
             "world_size": trainer.world_size,
             "data": secrets.unnumbered(config.data),

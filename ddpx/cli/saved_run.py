@@ -1,5 +1,6 @@
 """Find a finished run's checkpoint and config from the arguments of `ddpx.evaluate` or `ddpx.export`."""
 
+import contextlib
 import json
 import signal
 import sys
@@ -91,12 +92,9 @@ class SavedRun:
         place = place if isinstance(place, storage.Remote) else place.absolute()
         if not place.exists():
             raise DDPXError(f"There is no checkpoint {place}.")
-        if (
-            home is None
-            and place.parent.name == "checkpoints"
-            and (place.parent.parent / "config.yaml").exists()
-        ):
-            home = place.parent.parent
+        if home is None and place.parent.name == "checkpoints":
+            with contextlib.suppress(PermissionError):  # A signed URL opens the checkpoint alone.
+                home = place.parent.parent if (place.parent.parent / "config.yaml").exists() else None
         return cls(place, home)
 
     def config(self) -> dict[str, Any] | None:

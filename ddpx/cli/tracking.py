@@ -26,7 +26,7 @@ def _earlier_runs(config: Config, folder: RunFolder) -> dict[str, str]:
     home = folder.path if config.resume == "auto" else storage.at(config.resume).parent.parent
     try:
         return json.loads((home / _FILE).read_bytes())["runs"]
-    except FileNotFoundError:
+    except (FileNotFoundError, PermissionError):  # A signed URL opens the checkpoint alone.
         return {}
 
 

@@ -6,15 +6,17 @@ secrets is in the environment, so that every process of a job has it and no file
 
 import copy
 import functools
+import itertools
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ddpx.errors import HIDDEN, DDPXError, redacted
 
-_TABLE = "DDPX_SECRETS"
+# Linux starts no program with a variable of over 128 KiB, which a list of signed URLs can reach.
+_TABLE, _PIECE_LENGTH = "DDPX_SECRETS", 100_000
 MARK = re.compile(r"<secret(\d*)>")
 OPTIONS = "storage_options"
 # Wherever text is searched for a secret, a shorter one would match ordinary words and numbers.
@@ -23,8 +25,17 @@ _SERVER = re.compile(r"\w+://<secret\d*>@[^/\s]*")
 _servers: dict[str, str] = {}
 
 
+def _pieces() -> Iterator[str]:
+    return (f"{_TABLE}_{index}" if index else _TABLE for index in itertools.count())
+
+
 def known() -> list[Any]:
-    return json.loads(os.environ.get(_TABLE, "[]"))
+    text = ""
+    for name in _pieces():
+        text += (piece := os.environ.get(name, ""))
+        if len(piece) < _PIECE_LENGTH:
+            break
+    return json.loads(text or "[]")
 
 
 def mark(secret: Any) -> str:
@@ -35,7 +46,9 @@ def mark(secret: Any) -> str:
         secret = revealed(secret)  # It may have been put together from other secrets.
     if secret not in (table := known()):
         table.append(secret)
-        os.environ[_TABLE] = json.dumps(table)
+        text = json.dumps(table)
+        for name, start in zip(_pieces(), range(0, len(text) + 1, _PIECE_LENGTH), strict=False):
+            os.environ[name] = text[start : start + _PIECE_LENGTH]
     return f"<secret{table.index(secret) + 1}>"
 
 

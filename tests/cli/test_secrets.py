@@ -3,6 +3,7 @@
 # ruff: noqa: F811
 import base64
 import json
+import subprocess
 import sys
 
 import fsspec
@@ -107,6 +108,12 @@ def test_hydra_and_the_config_see_no_secret_however_it_is_written(monkeypatch, a
     for name in argument.partition("=")[0].lstrip("+").split("."):
         found = found[name]
     assert secrets.revealed(found) == value
+
+
+def test_a_long_list_of_signed_urls_reaches_another_process():
+    urls = [f"https://host/{index}?signature={index:0900}" for index in range(300)]
+    shown = f"from ddpx.storage import secrets; print(secrets.revealed({secrets.hidden(urls)[-1]!r}))"
+    assert subprocess.check_output([sys.executable, "-c", shown], text=True, timeout=100).strip() == urls[-1]
 
 
 def test_a_mark_from_another_command_is_not_taken_for_one_of_this_commands_secrets():

@@ -290,6 +290,7 @@ def evaluate_on_three(rank):
     evaluated("run", "rows.csv", **{"data.batch_size": 7, "trainer.devices": 3})
     if rank == 0:
         metrics, predicted = json.loads(Path("result.json").read_text())["metrics"], rows("rows.csv")
+        assert json.loads(Path("result.json").read_text())["steps"] == 5
         data = build.build_data(compose.load([])).read()["val"]
         assert [int(row["label"]) for row in predicted] == data.labels
         hits = sum(row["label"] == row["prediction"] for row in predicted)
