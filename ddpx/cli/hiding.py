@@ -7,7 +7,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from omegaconf import Node, OmegaConf
 
 from ddpx.errors import HIDDEN, redacted
 from ddpx.storage import secrets
@@ -16,10 +16,18 @@ _INTERPOLATION = re.compile(r"(\$\{.*\})")
 _REFERENCE = re.compile(r"\$\{secret:\d+\}")
 
 
+def _resolve(number: int, *, _node_: Node) -> Any:
+    """Only Hydra's own plugins, such as a sweeper with a database, get the secret itself."""
+    key, secret = _node_._get_full_key(""), secrets.revealed(mark := f"<secret{number}>")
+    if key == "hydra.job.override_dirname":  # People name folders and trackers' runs after it.
+        return f"secret{number}"
+    if key.startswith("hydra."):
+        return secret
+    return secrets.hidden(secret) if "://" in str(secret) else mark  # A URL must stay one.
+
+
 def register() -> None:
-    OmegaConf.register_new_resolver(
-        "secret", lambda number: secrets.revealed(f"<secret{number}>"), replace=True
-    )
+    OmegaConf.register_new_resolver("secret", _resolve, replace=True)
 
 
 def _reference(secret: Any) -> str:

@@ -116,7 +116,7 @@ def _start(client: Any, method: str, *args: Any, **kwargs: Any) -> Future[Any]:
         own.invalidate_cache()
         return getattr(own, method)(*args, **kwargs)
 
-    if inspect.iscoroutinefunction(getattr(getattr(client, method), "__wrapped__", None)):
+    if inspect.iscoroutinefunction(inspect.unwrap(getattr(client, method))):
         # Cancelling this future ends the request, so that a write that was given up cannot land later.
         return asyncio.run_coroutine_threadsafe(request(), client.loop)
     return in_thread(blocking_request)

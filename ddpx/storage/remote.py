@@ -206,6 +206,8 @@ class Remote:
             self._call("mv", unfinished.key, self.key)
 
     def unlink(self, missing_ok: bool = False) -> None:
+        if missing_ok and self._renames and not self.exists():  # FTP has one error for all causes.
+            return
         with contextlib.suppress(*[FileNotFoundError] * missing_ok):
             self._call("rm_file", self.key)
 

@@ -7,12 +7,13 @@ import subprocess
 import sys
 
 import fsspec
+import hydra
 import pytest
 import torch
 
 from ddpx import DDPXError, evaluate, export, storage
 from ddpx.checkpoint import reading, writing
-from ddpx.cli import arguments, build, compose
+from ddpx.cli import arguments, build, compose, sources
 from ddpx.cli.saved_run import SavedRun
 from ddpx.errors import redacted
 from ddpx.storage import secrets
@@ -108,6 +109,15 @@ def test_hydra_and_the_config_see_no_secret_however_it_is_written(monkeypatch, a
     for name in argument.partition("=")[0].lstrip("+").split("."):
         found = found[name]
     assert secrets.revealed(found) == value
+
+
+def test_of_hydras_own_keys_only_a_plugins_get_a_secret():
+    sources.register()
+    given = ["storage_options.key=MARKER", "+hydra.job.env_set.DB=mysql://me:MARKER@host/db"]
+    with hydra.initialize_config_module(compose.MODULE, version_base="1.3"):
+        composed = hydra.compose("config", list(map(arguments.as_override, given)), return_hydra_config=True)
+    assert composed.hydra.job.env_set.DB == "mysql://me:MARKER@host/db"
+    assert "MARKER" not in f"{composed.hydra.job.override_dirname}{composed.storage_options.key}"
 
 
 def test_a_long_list_of_signed_urls_reaches_another_process():
