@@ -4,15 +4,17 @@ import re
 from collections.abc import Callable
 
 HIDDEN = "<secret>"
-# A password may hold `@`, or `/` as in a database's URL. A name alone is a token only on the web.
+# A password may hold `@`, or `/` as in a database's URL. A name alone is a token only on the web. A part that
+# is already hidden may hold the colon.
 _USER_INFO = re.compile(
-    r"""(?P<before>://(?=[^/\s]*:[^/\s]*@)|(?i:https?)://)(?P<secret>[^/\s]+)(?=@)
-      | (?P<before_slashes>://)(?P<with_slashes>[^/:@\[\s]*:(?!\d+[/,]|:)(?:(?!://)[^@\s])*)(?=@)""",
+    r"""(://(?=[^/\s]*(?::|<secret)[^/\s]*@)|(?i:https?)://) ([^/\s]+) (?=@)
+      | (://) ([^/:@\[\s]*(?::|<secret\d*>)(?!\d+[/,]|:)(?:(?!://)[^@\s])*) (?=@)""",
     re.VERBOSE,
 )
 # Off the web, a `?` with no `=` after it is part of a name.
 _QUERY = re.compile(
-    r"""(?P<before>(?i:https?)://[^?\s'"]*\?|://[^?\s'"]*\?(?=[^\s'"]*=))(?P<secret>[^\s'"]*[^\s'".,:;)])"""
+    r"""((?i:https?)://[^?\s'"]*\? | ://[^?\s'"]*\?(?=[^\s'"]*(?:=|<secret))) ([^\s'"]*[^\s'".,:;)])""",
+    re.VERBOSE,
 )
 
 

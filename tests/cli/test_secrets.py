@@ -94,6 +94,7 @@ def test_a_urls_secrets_are_hidden_and_come_back(text, shown):
         ("init_from=https://host/a?b=MARKER&c=d", "https://host/a?b=MARKER&c=d"),
         ("init_from='ftp://me:MARKER@host/${seed}'", "ftp://me:MARKER@host/0"),
         ("init_from=ftp://me:${oc.env:HELD}@host/a", "ftp://me:MARKER@host/a"),
+        ("init_from='az://box/a?sig=${oc.env:HELD}'", "az://box/a?sig=MARKER"),
         ("init_from=${oc.env:UNSET,'ftp://me:MARKER@host/a'}", "ftp://me:MARKER@host/a"),
         (
             "+task.urls=[ftp://a:MARKER@one,ftp://a:MARKER2@two]",
