@@ -67,6 +67,11 @@ def _register_with_pytorch_lightning() -> None:
         _importlib.import_module("ddpx.pytorch_lightning.registration").strategies.keep()
 
 
+def _record_constructors() -> None:
+    _importlib.import_module("ddpx.parallel.constructors").recording.keep()
+
+
 _on_import.prepare()
+_when_imported("torch.utils._device", _record_constructors)
 _when_imported("lightning.pytorch", _register_with_lightning)
 _when_imported("pytorch_lightning", _register_with_pytorch_lightning)

@@ -108,7 +108,12 @@ def fit_alone(_):
         patch.undo()
     # What is left are those that `import ddpx` had made, and which are now undone too.
     made_on_import = {"__init__", "_check_and_init_precision", "_log_device_info"}
-    made_on_import |= {"_verify_strategy_supports_compile", "_argument_from_env", "get_tpu_env"}
+    made_on_import |= {
+        "_verify_strategy_supports_compile",
+        "_argument_from_env",
+        "get_tpu_env",
+        "__torch_function__",
+    }
     assert replaced(before) - {"GRU", "clip_grad_norm_", "is_bf16_supported"} == made_on_import
     assert "ddpx" not in L.pytorch.strategies.StrategyRegistry
 

@@ -13,9 +13,14 @@ from ddpx.collectives.group import Group
 from ddpx.collectives.sharded import Sharded, become, turn_into, turn_plain
 from ddpx.collectives.shards import Shards
 from ddpx.errors import DDPXError
+from ddpx.parallel import constructors
 from ddpx.patches import Changes
 
 _INITIALIZERS = ("reset_parameters", "_reset_parameters", "init_weights")
+_BUILD_IT_SO = (
+    'Import ddpx first, and build and initialize the whole model under `with torch.device("meta")`. '
+    "Or build it in configure_model, with no meta device."
+)
 
 
 def shard(parameter: Tensor, part: Tensor, shards: Shards) -> None:
@@ -82,6 +87,10 @@ def materialize(model: nn.Module, group: Group, shards: Shards | None, will_load
         return
     is_planned = group.backend.host == "meta"
     present = {name: tensor for name, tensor in tensors.items() if name not in absent}
+    loaded = model.state_dict().keys() if will_load else ()
+    recorded = {
+        name: _recorded(name, each) for name, each in absent.items() if name not in loaded and not is_planned
+    }
     for tensor in absent.values():
         device = group.backend.host if isinstance(tensor, nn.Parameter) else "cpu"
         if shards is not None and isinstance(tensor, nn.Parameter):
@@ -95,19 +104,67 @@ def materialize(model: nn.Module, group: Group, shards: Shards | None, will_load
     if is_planned:
         return
     versions = {name: tensor._version for name, tensor in absent.items()}
-    with _drawing_alike(group), torch.no_grad(), _set_aside(model, present):
-        _initialize(model)
-    now = dict(itertools.chain(model.named_parameters(), model.named_buffers()))
-    loaded = model.state_dict().keys() if will_load else ()
-    if untouched := [
-        name
-        for name, tensor in absent.items()
-        if now.get(name) is tensor and name not in loaded and not _was_written(tensor, versions[name])
-    ]:
-        raise DDPXError(
-            f"{', '.join(untouched[:5])} was built on the meta device, and no reset_parameters() gives it "
-            "values. Add that method to its module, or build the model in configure_model."
+    with _drawing_alike(group), torch.no_grad():
+        with _set_aside(model, present):
+            _initialize(model)
+        now = dict(itertools.chain(model.named_parameters(), model.named_buffers()))
+        replay, by_step = (
+            constructors.Replay(),
+            {value.step: absent[name] for name, value in recorded.items()},
         )
+        copies = []
+        for name, value in recorded.items():
+            if now.get(name) is not (tensor := absent[name]):
+                continue
+            if (
+                original := _unchanged_original(value, by_step)
+            ) is not None and original.shape == tensor.shape:
+                copies.append((tensor, original))
+            elif _was_chosen(model, name, value) or not _was_written(tensor, versions[name]):
+                tensor.copy_(_as_constructed(name, value, replay))
+        for tensor, original in copies:
+            tensor.copy_(original)
+
+
+def _recorded(name: str, tensor: Tensor) -> constructors.Value:
+    value = constructors.value_of(tensor)
+    # Its version counts writes, of which the history has one fewer than it has steps.
+    is_unseen = tensor._version >= len(list(value.history()))
+    if isinstance(tensor, nn.Parameter) and tensor.numel() and is_unseen:
+        raise DDPXError(
+            f"{name} is on the meta device, and ddpx did not see how it got its values. {_BUILD_IT_SO}"
+        )
+    return value
+
+
+def _was_chosen(model: nn.Module, name: str, value: constructors.Value) -> bool:
+    """Whether the model's code set it on top of its layer's own first values, as LoRA zeroes a matrix."""
+    steps = value.steps_that_give_values()
+    layer = model.get_submodule(name.rpartition(".")[0])
+    is_torchs = type(layer).__module__.startswith("torch.nn.modules.") and hasattr(layer, "reset_parameters")
+    # In a layer of the model's own, the first may be a placeholder that an initializer is to replace.
+    return any(not step.is_stock for step in (steps if is_torchs else steps[:-1]))
+
+
+def _unchanged_original(value: constructors.Value, by_step: dict[Any, Tensor]) -> Tensor | None:
+    """The model's tensor of which this one is a copy, as a teacher is of its student."""
+    source = value.copied_from()
+    is_plain_copy = source is not None and source.step is not None and len(list(value.history())) == 1
+    return by_step.get(source.step) if source and is_plain_copy else None
+
+
+def _as_constructed(name: str, value: constructors.Value, replay: constructors.Replay) -> Tensor:
+    if not value.steps_that_give_values() and all(value.layout[0]):
+        raise DDPXError(
+            f"{name} was built on the meta device, and no reset_parameters() gives it values. "
+            "Add that method to its module, or build the model in configure_model."
+        )
+    try:
+        return replay(value)
+    except (constructors.NotRecorded, RecursionError):
+        raise DDPXError(
+            f"{name} is on the meta device, and ddpx cannot repeat how it got its values. {_BUILD_IT_SO}"
+        ) from None
 
 
 def make_whole(model: nn.Module, group: Group) -> None:

@@ -1,5 +1,7 @@
 """Models that no rank ever holds whole: built on the meta device or in `configure_model`, or pretrained."""
 
+import copy
+
 import lightning as L
 import pytest
 import torch
@@ -11,7 +13,7 @@ from ddpx.collectives.sharded import Sharded
 from ddpx.parallel import fully_sharded
 from ddpx.parallel.blocks import find_blocks
 from tests.fsdp.models import Blocks, Network
-from tests.harness import assert_close, is_xla, run_ranks
+from tests.harness import assert_close, init, is_xla, run_ranks
 from tests.lightning.modules import loader, trainer
 
 FSDP = {"fsdp": True}
@@ -43,7 +45,8 @@ def first_weights(rank):
         trainer(FSDP, torch.distributed.get_world_size()).validate(module, loader(12), verbose=False)
         results.append(module.state_dict())
     assert module.was_sharded
-    (bare := on_meta()).free = nn.Parameter(torch.empty(3, device="meta"))
+    with torch.device("meta"):
+        (bare := Blocks()).free = nn.Parameter(torch.empty(3))
     with pytest.raises(ddpx.DDPXError, match="free was built on the meta device"):
         trainer(FSDP, 1).validate(bare, loader(4))
     return results
@@ -56,6 +59,106 @@ def test_first_weights_are_the_same_at_any_world_size():
     (late := Late()).configure_model()
     assert_close(among_three[1], late.state_dict(), 0)
     assert all(value.any() for name, value in alone[0].items() if "norm.bias" not in name)
+
+
+class Constructed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head, self.swapped = nn.Embedding(500, 8), nn.Linear(8, 3), nn.Linear(8, 3)
+        self.table.weight.data.normal_(std=0.02)
+        nn.init.zeros_(self.head.weight)
+        with torch.no_grad():
+            self.head.bias[1:].fill_(-4)
+        self.swapped.weight = nn.Parameter(torch.ones(3, 8) * torch.arange(8))
+        self.scale = nn.Parameter(torch.tensor(0.07).log())
+        self.register_buffer("mask", torch.ones(3, 3).tril())
+        self.teacher = copy.deepcopy(self.head)
+
+
+def keeps_what_constructors_set(rank):
+    from peft import LoraConfig, get_peft_model
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    init()
+    config = LlamaConfig(
+        vocab_size=31, hidden_size=32, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2
+    )
+    with torch.device("meta"):
+        models = (
+            Constructed(),
+            get_peft_model(LlamaForCausalLM(config), LoraConfig(target_modules=["q_proj"])),
+        )
+        written_later, adapted_later = Constructed(), LlamaForCausalLM(config)
+    found, adapted = (
+        {
+            name: each.cpu()
+            for name, each in ddpx.DistributedDataParallel(model, fsdp=True).module.state_dict().items()
+        }
+        for model in (models[0], models[1])
+    )
+    expected = Constructed().state_dict()
+    for name in ("head.weight", "swapped.weight", "scale", "mask"):
+        assert_close(found[name], expected[name], 0)
+    assert found["table.weight"].std() == pytest.approx(0.02, rel=0.1)
+    assert found["head.bias"][1:].tolist() == [-4, -4] and 0 < found["head.bias"][0].abs() < 1
+    assert_close(found["teacher.bias"], found["head.bias"], 0)
+    layer = "base_model.model.model.layers.0.self_attn.q_proj"
+    assert (
+        adapted[f"{layer}.lora_A.default.weight"].all()
+        and not adapted[f"{layer}.lora_B.default.weight"].any()
+    )
+    assert adapted[f"{layer}.base_layer.weight"].std() == pytest.approx(config.initializer_range, rel=0.15)
+
+    nn.init.ones_(written_later.swapped.bias)
+    for model in (written_later, get_peft_model(adapted_later, LoraConfig(target_modules=["q_proj"]))):
+        with pytest.raises(ddpx.DDPXError, match="ddpx did not see how it got its values"):
+            ddpx.DistributedDataParallel(model, fsdp=True)
+
+
+@pytest.mark.eager
+def test_a_model_on_the_meta_device_keeps_what_its_constructor_set():
+    pytest.importorskip("peft")
+    run_ranks(keeps_what_constructors_set, 2)
+
+
+class Built(Blocks):
+    """As libraries build a model: empty and then loaded, with parametrizations, initialized through views."""
+
+    def layers(self):
+        return None
+
+    def configure_model(self):
+        from accelerate import init_empty_weights
+
+        if self.net is None:
+            weights = {name: each.clone() for name, each in nn.Linear(8, 6).state_dict().items()}
+            with init_empty_weights():
+                first = nn.Linear(8, 6)
+            first.load_state_dict(weights, assign=True)
+            self.net = nn.Sequential(
+                first,
+                nn.utils.parametrizations.weight_norm(nn.Linear(6, 6)),
+                nn.utils.weight_norm(nn.Linear(6, 6)),
+                nn.utils.parametrizations.spectral_norm(nn.Linear(6, 6)),
+                nn.utils.spectral_norm(nn.Linear(6, 6)),
+                nn.Linear(6, 4),
+            )
+            nn.init.orthogonal_(self.net[-1].weight)
+
+
+def built_by_libraries(rank):
+    results = []
+    for strategy in ("ddp", FSDP):
+        torch.manual_seed(0)
+        trainer(strategy, limit_val_batches=0).fit(module := Built(), loader(16))
+        results.append(module.state_dict())
+    assert_close(*results)
+
+
+@pytest.mark.contract
+def test_empty_weights_parametrizations_and_views_in_configure_model_give_ddps_numbers():
+    pytest.importorskip("accelerate")
+    run_ranks(built_by_libraries, 2, join=False)
 
 
 class Language(L.LightningModule):
