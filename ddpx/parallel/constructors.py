@@ -1,9 +1,10 @@
 """Record what constructors do to tensors under `torch.device("meta")`, to do it again with real memory."""
 
-import inspect
 import sys
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
@@ -119,14 +120,27 @@ def _is_plain_meta(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and tensor.is_meta and tensor.layout == torch.strided
 
 
+def _callers() -> Iterator[tuple[str, FrameType]]:
+    """Each with the name of its module, the nearest first."""
+    return (
+        (frame.f_globals.get("__name__", ""), frame) for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+
+
 def _is_in_a_torch_layer() -> bool:
-    frame = inspect.currentframe()
-    while frame is not None:
-        package, _, name = frame.f_globals.get("__name__", "").rpartition(".")
-        if package == "torch.nn.modules" and name not in ("module", "container"):  # These run others' code.
-            return True
-        frame = frame.f_back
-    return False
+    runs_others_code = ("torch.nn.modules.module", "torch.nn.modules.container")
+    return any(
+        name.startswith("torch.nn.modules.") and name not in runs_others_code for name, _ in _callers()
+    )
+
+
+def _record_skipped_initializer(tensor: Tensor) -> None:
+    """In later versions of torch, `trunc_normal_` and others return at once from a meta tensor."""
+    name, frame = next(each for each in _callers() if each[0] != __name__)
+    if name == "torch.nn.init":
+        code = frame.f_code
+        arguments = {each: frame.f_locals[each] for each in code.co_varnames[: code.co_argcount]}
+        _record(frame.f_globals[code.co_name], (), arguments, [tensor], None)
 
 
 def _record(operator: Any, args: Any, kwargs: dict[str, Any], written: list[Tensor], result: Any) -> None:
@@ -167,6 +181,8 @@ def recording(changes: Changes) -> None:
             return stock(self, func, types, args, kwargs)
         if args and type(args[0]) is nn.Parameter and _is_plain_meta(args[0]):
             _storage_of[args[0]] = args[0].untyped_storage()
+        if func == Tensor.is_meta.__get__:  # type: ignore[attr-defined]
+            _record_skipped_initializer(args[0])
         with _Recorder():
             result = stock(self, func, types, args, kwargs)
         if func in (torch.tensor, torch.as_tensor) and not _tensors(args):  # No operator sees their numbers.

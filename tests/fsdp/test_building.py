@@ -72,6 +72,8 @@ class Constructed(nn.Module):
         self.swapped.weight = nn.Parameter(torch.ones(3, 8) * torch.arange(8))
         self.scale = nn.Parameter(torch.tensor(0.07).log())
         self.register_buffer("mask", torch.ones(3, 3).tril())
+        self.narrow = nn.Linear(8, 8)
+        nn.init.trunc_normal_(self.narrow.weight, std=0.01, a=-0.02, b=0.02)
         self.teacher = copy.deepcopy(self.head)
 
 
@@ -100,6 +102,7 @@ def keeps_what_constructors_set(rank):
     for name in ("head.weight", "swapped.weight", "scale", "mask"):
         assert_close(found[name], expected[name], 0)
     assert found["table.weight"].std() == pytest.approx(0.02, rel=0.1)
+    assert 0 < found["narrow.weight"].abs().max() <= 0.02
     assert found["head.bias"][1:].tolist() == [-4, -4] and 0 < found["head.bias"][0].abs() < 1
     assert_close(found["teacher.bias"], found["head.bias"], 0)
     layer = "base_model.model.model.layers.0.self_attn.q_proj"
