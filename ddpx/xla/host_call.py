@@ -1,12 +1,12 @@
 """Run a Python function on a CPU graph's own buffers, as one node of that graph.
 
-The function needs the GIL. Wait for the device, which releases it, before any torch_xla call that can
-block while holding it, such as `_run_cached_graph`.
+The function needs the GIL. `gil.py` sees to it that no thread holds that while it waits for the graph.
 """
 
 import atexit
 import ctypes
 import functools
+import gc
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -43,6 +43,10 @@ _DTYPES = {
 }
 _handlers: dict[str, Any] = {}
 _thread = threading.local()
+# An item for each call that is running.
+_running: list[None] = []
+# While a collection is kept from freeing: the collector's flags, and the length of `gc.garbage`, before it.
+_sparing: list[tuple[int, int]] = []
 
 
 # A step finds its buffers where the one before did, and making a view costs more than a small kernel.
@@ -77,8 +81,23 @@ def _prepare_thread() -> None:
     _thread.prepared = True
 
 
+def _spare_garbage(phase: str, _: Any) -> None:
+    """Freeing a tensor waits for the graph that it was donated to, so that graph's threads must free none.
+
+    What their collections find is left for a later one.
+    """
+    if phase == "start" and _running and threading.get_ident() != threading.main_thread().ident:
+        _sparing.append((gc.get_debug(), len(gc.garbage)))
+        gc.set_debug(gc.get_debug() | gc.DEBUG_SAVEALL)
+    elif _sparing:
+        flags, length = _sparing.pop()
+        gc.set_debug(flags)
+        del gc.garbage[length:]
+
+
 def _register(target: str, function: HostFunction, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> None:
     def handle(address: int) -> int | None:
+        _running.append(None)
         try:
             frame = ffi.CallFrame.from_address(address)
             if ffi.answer_metadata_query(frame):
@@ -90,8 +109,12 @@ def _register(target: str, function: HostFunction, inputs: Sequence[Spec], outpu
             function(given, list(map(_output, frame.results.contents(), outputs)))
         except BaseException as error:  # ctypes would print it and let XLA carry on with garbage.
             return ffi.create_error(f"{type(error).__name__}: {error}")
+        finally:
+            _running.pop()
         return None
 
+    if not _handlers:
+        gc.callbacks.append(_spare_garbage)
     handler = ffi.Handler(handle)
     ffi.register(target, handler)
     _handlers[target] = handler
@@ -99,7 +122,7 @@ def _register(target: str, function: HostFunction, inputs: Sequence[Spec], outpu
 
 @atexit.register
 def _finish_running_graphs() -> None:
-    # torch_xla's own exit hook, which runs after this one, waits holding the GIL that the handlers need.
+    """Their functions may need what other exit hooks take down."""
     if _handlers:
         torch_xla._XLAC._xla_wait_device_ops([])
 

@@ -82,7 +82,7 @@ class DeviceAccess:
     checks: list[tuple[Callable[..., None], tuple[Any, ...]]] = field(default_factory=list)
     # `torch_xla.compile` launches in a `finally`, so even the half of a step that raised.
     skip_next_launch: bool = False
-    # Where a plugin calls back. Even a read of a plain copy launches a graph, and holds the GIL meanwhile.
+    # Where a plugin calls back. Even a read of a plain copy launches a graph, which may compile.
     launches_need_python: bool = False
     # Called before each read with its tensors, and before each launch with none. A plan takes the graph here.
     intercept: Callable[[Sequence[torch.Tensor]], None] | None = None
@@ -133,7 +133,6 @@ def _read(tensors: Sequence[torch.Tensor], call: Callable[..., Any], *args: Any,
             lazy.launch_pending()
     elif is_pending or access.launches_need_python:
         _may_compile(_launch_only, [*tensors, *bad_values.unlaunched()], [], False, False)
-    # The read itself holds the GIL, which a graph in flight may need.
     lazy.wait_for_device()
     check_values()
     return _guarded(call, *args, **kwargs)

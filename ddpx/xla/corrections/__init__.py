@@ -7,7 +7,7 @@ import os
 
 from ddpx.errors import DDPXError
 from ddpx.patches import Changes, Span, patch
-from ddpx.xla import bad_values, reads
+from ddpx.xla import bad_values, gil, reads
 from ddpx.xla.corrections import (
     activations,
     autocast,
@@ -46,7 +46,6 @@ _LAYERS = (
     sampling,
     slices,
     half_precision,
-    # A kernel in Python holds the GIL, so it must never be the one to wait for the device.
     reads,
     complex_numbers,
 )
@@ -71,3 +70,4 @@ def operators(changes: Changes) -> None:
     changes.callback(library._destroy)
     autocast.register(library)
     reads.guard_bindings(changes)
+    gil.release_while_asleep(changes)

@@ -59,7 +59,6 @@ def run(
     """Launch a compiled graph, assign its first outputs to `targets`, and return the others.
 
     `donated` are the buffers that it takes, if `targets` no longer hold them.
-    Sync first: this waits, holding the GIL, for the launch before to end.
     """
     with lazy.bare_results():  # Most outputs need no tensor around them.
         values = _xla._run_cached_graph(graph, inputs)

@@ -49,7 +49,7 @@ class GraphTransport(Transport):
         with contextlib.suppress(RuntimeError):
             if not has_failed and self.has_unlaunched():
                 lazy.launch_pending()
-        # torch_xla's own exit handler waits with the GIL held, and exits with code 1 on a stored error.
+        # torch_xla's own exit handler exits with code 1 on a stored error.
         reads.access.raise_if_collective_failed = lambda: None
         for _ in range(2):
             with contextlib.suppress(RuntimeError):
