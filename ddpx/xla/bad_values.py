@@ -27,6 +27,7 @@ class Fault(enum.Enum):
     MULTINOMIAL = "multinomial got weights that are negative, not finite or all 0"
     DEVIATION = "normal got a standard deviation that is negative"
     DIVISOR = "An integer was divided by 0"
+    ELSEWHERE = "Another rank met a bad value, such as a label out of range, and its results reached this one"
 
 
 _BY_NUMBER = [None, *Fault]
@@ -45,8 +46,14 @@ def _least_integer() -> Tensor:
     return lazy.upload([torch.tensor(-(2**63), device="cpu")])[0]
 
 
+@functools.cache
+def _from_elsewhere() -> Tensor:
+    return lazy.upload([torch.tensor([_BY_NUMBER.index(Fault.ELSEWHERE), 0, 0], device="cpu")])[0]
+
+
 def clear() -> None:
     _least_integer()  # Made outside any kernel, where an upload would be a bare value.
+    _from_elsewhere()
     _records.update(latest=_blank(), launched=_blank())
 
 
@@ -81,15 +88,31 @@ def require_range(fault: Fault, values: Tensor, lowest: int, size: int, ignored:
         if len(outside := values[(values < lowest) | (values >= size)]):
             raise DDPXError(f"{fault.value.format(size=size, value=int(outside[0]))}.")
         return
-    trace.state(_records, "latest")
-    if not unlaunched():
-        _records["launched"] = _records["latest"]
+    _begin_update()
     values = as_int64(values)
     number = _BY_NUMBER.index(fault)
     record = _check(_records["latest"], values, number=number, lowest=lowest, size=size, ignored=ignored)
     _records["latest"] = (
         record if torch._is_functional_tensor(record) else torch._to_functional_tensor(record)
     )
+
+
+def _begin_update() -> None:
+    trace.state(_records, "latest")
+    if not unlaunched():
+        _records["launched"] = _records["latest"]
+
+
+def latest() -> Tensor:
+    """The record of all checks so far, for a collective that must not spread what followed a bad value."""
+    trace.state(_records, "latest")
+    return _records["latest"]
+
+
+def note_elsewhere(has_happened: Tensor) -> None:
+    _begin_update()
+    record = _records["latest"]
+    _records["latest"] = torch.where(has_happened & (record[:1] == 0), _from_elsewhere(), record)
 
 
 def require(fault: Fault, holds: Tensor) -> None:
@@ -117,12 +140,19 @@ def take_launched() -> Tensor | None:
     return None if record is _blank() else record
 
 
+def describe(record: Tensor) -> str | None:
+    """The fault in a record that is on the host, if there is one."""
+    number, size, value = record.tolist()
+    if (fault := _BY_NUMBER[number]) is None:
+        return None
+    return (
+        f"{fault.value.format(size=size, value=value)}. XLA ran on past it, so what was computed since "
+        "is wrong, and this traceback shows only where it was noticed. Eager PyTorch shows the line."
+    )
+
+
 def raise_if_faulty(record: Tensor) -> None:
     """`record` is a result of `take_launched`, copied to the host."""
-    number, size, value = record.tolist()
-    if (fault := _BY_NUMBER[number]) is not None:
+    if (fault := describe(record)) is not None:
         clear()  # Checks that are still pending would report it again.
-        raise DDPXError(
-            f"{fault.value.format(size=size, value=value)}. XLA ran on past it, so what was computed since "
-            "is wrong, and this traceback shows only where it was noticed. Eager PyTorch shows the line."
-        )
+        raise DDPXError(fault)

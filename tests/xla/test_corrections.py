@@ -366,3 +366,43 @@ def lookups(rank):
 
 def test_lookups_take_the_indexes_of_topk() -> None:
     run_ranks(lookups, 1)
+
+
+@pytest.mark.parametrize("order", [2, torch.inf])
+def test_the_gradient_of_complex_renorm_is_eagers(order: float) -> None:
+    x, weights = torch.randn(2, 3, 4, dtype=torch.complex64)
+    for function in (torch.renorm, lambda y, *args: (y * 1).renorm_(*args)):
+        leaves = [x.to(device).detach().requires_grad_() for device in ("xla", "cpu")]
+        assert_close(
+            *(torch.autograd.grad(function(y, order, 0, 1), y, weights.to(y.device)) for y in leaves)
+        )
+
+
+def test_a_parameter_can_be_written_after_it_is_parametrized() -> None:
+    results = []
+    for device in ("xla", "cpu"):
+        torch.manual_seed(0)
+        layer = nn.Linear(3, 2).to(device)
+        weight = layer.weight
+        for change in (
+            partial(nn.utils.parametrize.register_parametrization, layer, "weight", nn.Tanh()),
+            partial(nn.utils.parametrize.remove_parametrizations, layer, "weight"),
+        ):
+            change()
+            layer(torch.ones(1, 3).to(device)).sum().backward()
+            with torch.no_grad():
+                weight.sub_(weight.grad)
+        results.append(layer.weight)
+    assert_close(*results)
+
+
+def test_a_write_through_unfold_changes_only_its_windows() -> None:
+    x = torch.arange(35.0).view(5, 7)
+    for view in (lambda y: y, lambda y: y[1:].T):
+        for arguments in ((0, 1, 2), (1, 2, 3), (-1, 2, 2), (1, 3, 4), (0, 4, 4)):
+            results = [x.to(device, copy=True) for device in ("xla", "cpu")]
+            windows = [view(each).unfold(*arguments).mul_(-2) for each in results]
+            assert_close(*zip(results, windows, strict=True))
+    with pytest.raises(ddpx.DDPXError, match="overlapping windows"):
+        (y := x.to("xla")).unfold(1, 3, 1).add_(1)
+        y.cpu()

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 import ddpx
+from ddpx.xla import lazy
 from ddpx.xla.cpu_kernels.call import call, like
 from tests.harness import run_processes, show
 
-seen = set()
+seen, has_launched = set(), threading.Event()
 
 
 def double(x, out):
@@ -20,7 +21,7 @@ def double(x, out):
 
 
 def fail(x, out):
-    time.sleep(0.1)  # So that the launch has returned.
+    has_launched.wait(30)
     raise ValueError("no such luck")
 
 
@@ -45,6 +46,8 @@ def on_two_cores(_):
         time.sleep(0.01)
 
     (lost,) = call(fail, [x], [like(x)])
+    lazy.launch_pending()
+    has_launched.set()
     for _ in range(2):
         with pytest.raises(ddpx.DDPXError, match="ValueError: no such luck"):
             lost.cpu()

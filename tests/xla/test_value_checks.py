@@ -1,5 +1,6 @@
 """Values that eager PyTorch refuses raise on XLA too, and never reach a result, a log or a checkpoint."""
 
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -11,7 +12,10 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader
 
 import ddpx
+from ddpx.transport import Collective, Members
+from ddpx.xla import native_ops
 from ddpx.xla.corrections import host
+from ddpx.xla.transports.native import NativeTransport
 from tests.harness import Counts, assert_close, environments, run_processes, run_ranks, show
 from tests.lightning.modules import REPLAYED, TRACED, Classifier, dataset, trainer
 
@@ -182,3 +186,55 @@ def test_a_rank_that_never_reads_fails_as_it_exits():
     outcomes = run_processes(only_rank_zero_reads, environments(2), join=True)
     assert outcomes[1].exit_code == 1, show(outcomes)
     assert "The index 5 is out of range for a dimension of size 4" in outcomes[1].output
+
+
+def saves_on_rank_zero(rank):
+    model = ddpx.DistributedDataParallel(torch.nn.Linear(4, 3).to("xla"))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    @ddpx.compile
+    def step(x, y):
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for number in range(7):
+        step(torch.ones(1, 4).to("xla"), torch.tensor([7 if (rank, number) == (1, 6) else 1]).to("xla"))
+    while rank == 1 and not Path("done").exists():  # It reads nothing. The harness has a deadline.
+        time.sleep(0.05)
+    try:
+        return model.module.weight.cpu()
+    finally:
+        Path("done").touch()
+
+
+def test_no_rank_can_read_weights_that_another_ranks_bad_label_has_spoilt():
+    outcomes = run_processes(saves_on_rank_zero, environments(2), join=True)
+    for outcome in outcomes:
+        assert "The label 7 is out of range" in (outcome.error or ""), show(outcomes)
+
+
+def with_xlas_own_collectives(rank):
+    """The absent peer sends twos, and says whether it has met a bad value."""
+    transport, members = NativeTransport([0, 1], 0, shares_faults=True), Members((0, 1), ((0, 1),))
+    call, sent = Collective("all_reduce", "", members, (2, 2), ("sum",)), []
+
+    def all_reduce(flat, *_):
+        sent[:] = [flat[-1].clone()]
+        return flat + peer
+
+    with mock.patch.object(native_ops, "all_reduce", all_reduce):
+        ones = torch.ones(2, 2).to("xla")
+        peer = torch.tensor([2.0] * 4 + [0]).to("xla")
+        assert transport.run(call, ones).tolist() == [[3, 3], [3, 3]] and sent[0].item() == 0
+        transport.run(call, ones[torch.tensor([0, 5]).to("xla")])
+        with pytest.raises(ddpx.DDPXError, match="index 5 is out"):
+            sent[0].item()
+        assert sent[0].item() == 1
+        peer = torch.tensor([2.0] * 4 + [1]).to("xla")
+        with pytest.raises(ddpx.DDPXError, match="Another rank met a bad value"):
+            transport.run(call, ones).cpu()
+
+
+def test_a_sum_on_an_accelerator_carries_word_of_a_bad_value():
+    run_ranks(with_xlas_own_collectives, 1)

@@ -1,5 +1,6 @@
 """Views and casts of complex tensors. What computes with them is in `host.py`."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -70,7 +71,24 @@ def _is_infinite(x: Tensor) -> Tensor:
     return on_host(aten.isinf.default, x) if x.is_complex() else NotImplemented
 
 
+def _with_eagers_gradient(operator: Any, x: Tensor, *args: Any, **options: Any) -> Tensor:
+    """An infinite order's derivative may multiply an infinity by a mask, which XLA takes for a choice."""
+    if not (x.is_complex() and x.requires_grad and torch.is_grad_enabled()):
+        return NotImplemented
+    lazy.count_fallback(operator._schema.name)
+    return operator(x.cpu(), *args, **options).to(x.device)
+
+
+def _renorm_in_place(x: Tensor, *args: Any) -> Tensor:
+    return x.copy_(x.renorm(*args)) if x.is_complex() else NotImplemented
+
+
 OVERRIDES = (
+    *(
+        Override(operator, "AutogradXLA", partial(_with_eagers_gradient, operator))
+        for operator in (aten.renorm.default, aten.linalg_vector_norm.default)
+    ),
+    Override(aten.renorm_.default, "AutogradXLA", _renorm_in_place),
     Override(aten.view_as_real_copy.default, "XLA", _view_as_real, takes_stock_kernel=True),
     Override(aten._to_copy.default, "XLA", _to_copy, takes_stock_kernel=True),
     Override(aten.copy.default, "XLA", _copy, takes_stock_kernel=True),

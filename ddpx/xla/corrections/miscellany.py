@@ -39,6 +39,17 @@ def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
     return scaled.to(torch.result_type(direction, length))
 
 
+def _set(x: Tensor, source: Tensor) -> Tensor:
+    """torch's own forbids any later write to either. `register_parametrization` calls it on a parameter."""
+    if torch.is_grad_enabled() and (x.requires_grad or source.requires_grad):
+        return NotImplemented
+    if x.dtype != source.dtype or x.device != source.device:
+        return NotImplemented
+    x.data = source
+    torch.autograd.graph.increment_version(x)
+    return x
+
+
 def _vdot(x: Tensor, y: Tensor) -> Tensor:
     """Spectral norm uses it, and torch_xla has no lowering."""
     return NotImplemented if x.is_complex() else torch.dot(x, y)
@@ -144,5 +155,6 @@ OVERRIDES = (
     Override(aten.nll_loss.default, "AutogradXLA", _nll_loss),
     Override(aten.huber_loss.default, "AutogradXLA", _huber_loss),
     Override(aten._weight_norm.default, "AutogradXLA", _weight_norm),
+    Override(aten.set_.source_Tensor, "AutogradXLA", _set),
     Override(aten.vdot.default, "AutogradXLA", _vdot),
 )

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ddpx.errors import DDPXError
 from ddpx.xla.overrides import Override
 
 aten = torch.ops.aten
@@ -41,7 +42,32 @@ def _put_by_mask(
     return x.copy_(torch.where(mask, values.to(x.device), x))
 
 
+def _unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
+    """A write through torch's view would zero all that lies outside the windows."""
+    if not (-x.dim() <= dim < x.dim() and 0 < size <= x.shape[dim] and step > 0):
+        return NotImplemented
+    dim, count = dim % x.dim(), (x.shape[dim] - size) // step + 1
+    step = size if count == 1 else step
+    if step < size:
+        return NotImplemented
+    if count * step <= x.shape[dim]:
+        rows = x.narrow(dim, 0, count * step).unflatten(dim, (count, step))
+        return rows.narrow(dim + 1, 0, size).movedim(dim + 1, -1)
+    shape, strides = list(x.shape), list(x.stride())
+    shape[dim], strides[dim] = count, step * x.stride(dim)
+    return x.as_strided([*shape, size], [*strides, x.stride(dim)], x.storage_offset())
+
+
+def _unfold_backward(windows: Tensor, shape: Sequence[int], dim: int, size: int, step: int) -> Tensor:
+    """Outside a backward pass, this is torch taking a write through the view back to its base."""
+    if step < size and torch._C._current_graph_task_id() == -1:
+        raise DDPXError("XLA cannot write through the overlapping windows of `unfold`. Clone them first.")
+    return NotImplemented
+
+
 OVERRIDES = (
+    Override(aten.unfold.default, "AutogradXLA", _unfold),
+    Override(aten.unfold_backward.default, "XLA", _unfold_backward),
     Override(aten.slice_copy.Tensor, "XLA", _slice, takes_stock_kernel=True),
     Override(aten.slice_scatter.default, "XLA", _write_to_slice, takes_stock_kernel=True),
     Override(aten.index_put_.default, "AutogradXLA", _put_by_mask),

@@ -9,7 +9,7 @@ from ddpx.collectives.channel import Channel
 from ddpx.errors import DDPXError
 from ddpx.host import processes
 from ddpx.transport import Collective
-from ddpx.xla import lazy
+from ddpx.xla import bad_values, lazy
 from ddpx.xla.host_call import after, host_call
 from ddpx.xla.transports.base import GraphTransport
 
@@ -54,6 +54,8 @@ class GlooTransport(GraphTransport):
             try:
                 if int(inputs[1]) != self._calls_run:
                     raise DDPXError(f"{label} was run twice, because part of its graph was launched early.")
+                if (fault := bad_values.describe(inputs[2])) is not None:  # It must reach no other rank.
+                    raise DDPXError(fault)
                 channel.run(call, inputs[0], outputs[0])
             except BaseException as error:
                 self._failure = self._failure or str(error)
@@ -66,7 +68,7 @@ class GlooTransport(GraphTransport):
         result, self.state["token"] = host_call(
             f"{label} among {call.members.ranks} {call.options}",
             run,
-            [tensor.detach(), self.state["token"]],
+            [tensor.detach(), self.state["token"], bad_values.latest()],
             [(call.shape, tensor.dtype), ((1,), torch.int64)],
             side_effect=True,
         )

@@ -1,6 +1,7 @@
 """The transport of TPUs and GPUs: XLA's own collectives, as nodes of the graph."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from ddpx import trace
 from ddpx.errors import DDPXError
 from ddpx.transport import COMBINE, Collective, Members
-from ddpx.xla import lazy, native_ops
+from ddpx.xla import bad_values, lazy, native_ops
 from ddpx.xla.transports.base import GraphTransport
 
 _TILE, _TILE_WIDTH = 1024, 128
@@ -25,13 +26,14 @@ class NativeTransport(GraphTransport):
 
     waits_unseen = overlaps = True
 
-    def __init__(self, replica_ids: Sequence[int], rank: int) -> None:
+    def __init__(self, replica_ids: Sequence[int], rank: int, shares_faults: bool = False) -> None:
+        """With `shares_faults`, each sum also tells all members if one has met a bad value."""
         if sorted(replica_ids) != list(range(len(replica_ids))):
             raise DDPXError(
                 f"The ranks drive XLA devices {list(replica_ids)}, which do not make up one job. "
                 "Each rank needs a device of its own, and all must belong to one slice."
             )
-        self._replica_ids, self._rank = list(replica_ids), rank
+        self._replica_ids, self._rank, self._shares_faults = list(replica_ids), rank, shares_faults
         # Always true, which the compiler cannot know.
         super().__init__(torch.ones(1, dtype=torch.bool, device="cpu"))
 
@@ -41,7 +43,17 @@ class NativeTransport(GraphTransport):
         return is_regular and super().takes(call, tensor, may_queue)
 
     def run(self, call: Collective, tensor: torch.Tensor) -> torch.Tensor:
-        return getattr(self, f"_{call.kind}")(call.members, tensor, *call.options)
+        carry = functools.partial(getattr(self, f"_{call.kind}"), call.members)
+        if not (
+            self._shares_faults and call.options == ("sum",) and tensor.dtype in _BITS and tensor.numel()
+        ):
+            return carry(tensor, *call.options)
+        # One more element for each result, since a collective of its own would cost each step a wait.
+        rows = tensor.detach().reshape(-1, math.prod(call.shape))
+        is_faulty = (bad_values.latest()[:1] != 0).to(tensor.dtype)
+        total = carry(torch.cat([rows, is_faulty.expand(len(rows), 1)], 1), "sum").reshape(-1)
+        bad_values.note_elsewhere(total[-1:] != 0)
+        return torch.view_copy(total[:-1], call.shape)
 
     def _all_reduce(self, members: Members, tensor: torch.Tensor, op: str) -> torch.Tensor:
         if not _xla_reduces(tensor, op):
