@@ -4,6 +4,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, ParamSpec, TypeVar
 
@@ -12,6 +13,7 @@ import torch
 from ddpx import backends, trace
 from ddpx.backend import Backend, Call, Replay, Step
 from ddpx.collectives import job, process_group
+from ddpx.collectives.group import Group
 from ddpx.errors import DDPXError
 from ddpx.host import hardware, processes
 from ddpx.host.spawn import spawn
@@ -19,6 +21,7 @@ from ddpx.journal import Journal
 from ddpx.libraries import generation, torch_cuda
 from ddpx.membership import identity
 from ddpx.membership.identity import Placement
+from ddpx.parallel import batch_norm
 from ddpx.parallel.ddp import DistributedDataParallel
 from ddpx.parallel.fully_sharded import FullySharded
 from ddpx.parallel.zero import Zero
@@ -26,21 +29,36 @@ from ddpx.patches import Changes
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+@dataclass(eq=False)
+class _Run:
+    backend: Backend
+    everyone: Group
+    # The strategy's options, which hold for every compiled step of the run.
+    replay: Replay
+    strict: bool
+
+
 # The runs that have not ended, oldest first. That of `init` ends only at the next `init` of its back end.
-_runs: dict[object, Backend] = {}
+_runs: list[_Run] = []
 _run_of_init: dict[str, Changes] = {}
 
 
 def start(run: Changes, backend: Backend, place: Placement, /, timeout: float, **options: Any) -> job.Job:
     """Join the job and make ready to train until `run` is closed, for `init` and for Lightning alike."""
     processes.follow_parent(place.rank)
+    was_joined = job.current_or_none()
     joined = job.join(backend, backend.place(place), timeout)
-    _runs[key := object()] = joined.backend
-    run.callback(_end_run, key)
+    is_alone_in_larger_job = place.world_size == 1 and joined is was_joined
+    everyone = joined.group([joined.placement.rank]) if is_alone_in_larger_job else joined.world
+    _runs.append(_Run(joined.backend, everyone, options.get("replay", "auto"), options.get("strict", False)))
+    run.callback(_end_run, _runs[-1])
     joined.backend.prepare_run(run, joined.placement, **options)
     if not torch.cuda.is_available():
         run.enter_context(torch_cuda.naming_the_line.applied())
     run.enter_context(generation.in_step.applied())
+    run.enter_context(batch_norm.on_any_device.applied(lambda: _runs[-1].everyone))
     process_group.make_default(run)
     return joined
 
@@ -55,11 +73,11 @@ def start_for_good(backend: Backend, place: Placement, /, **options: Any) -> job
 
 
 def _running() -> Backend | None:
-    return next(reversed(_runs.values()), None)
+    return _runs[-1].backend if _runs else None
 
 
-def _end_run(key: object) -> None:
-    del _runs[key]
+def _end_run(run: _Run) -> None:
+    _runs.remove(run)
     if (earlier := _running()) in job.current().transports and earlier is not None:
         job.current().use(earlier)
 
@@ -122,6 +140,7 @@ def compile(step: Callable[P, R], replay: Replay = "auto", strict: bool = False)
 
     A call that is known to do what an earlier one did is not traced, unless `replay` is False.
     With `strict`, a further compile, a cut in the graph or a fallback to the CPU raises `DDPXError`.
+    A strategy's `replay=False` and `strict=True` hold here too.
     The eager back end calls `step` as it is, and refuses `replay=True` and `strict`.
     """
     if not callable(step):
@@ -134,10 +153,11 @@ def compile(step: Callable[P, R], replay: Replay = "auto", strict: bool = False)
     numbers = itertools.count()
 
     @functools.cache
-    def runner(backend: Backend) -> Callable[[Call], Any]:
+    def runner(backend: Backend, may_replay: bool, is_run_strict: bool) -> Callable[[Call], Any]:
         backends.check(backend.name, {"replay": replay, "strict": strict})
-        journal = Journal(strict=strict, speaks=job.current().placement.rank == 0)
-        return backend.runner(Step(name=name, journal=journal, roots={"step": step}, replay=replay))
+        journal = Journal(strict=strict or is_run_strict, speaks=job.current().placement.rank == 0)
+        roots = {"step": step}
+        return backend.runner(Step(name=name, journal=journal, roots=roots, replay=may_replay and replay))
 
     @functools.wraps(step, updated=())
     def compiled(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -152,7 +172,7 @@ def compile(step: Callable[P, R], replay: Replay = "auto", strict: bool = False)
 
         keywords, arguments = list(kwargs), dict(zip(names, args, strict=True)) | kwargs
         call = Call(function=function, arguments=arguments, form=len(args), number=next(numbers))
-        return runner(job.current().backend)(call)
+        return runner(job.current().backend, bool(_runs[-1].replay), _runs[-1].strict)(call)
 
     return compiled
 

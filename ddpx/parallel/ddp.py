@@ -11,7 +11,7 @@ from torch import nn
 from ddpx.collectives.process_group import group_of
 from ddpx.collectives.shards import Shards
 from ddpx.errors import DDPXError
-from ddpx.parallel import batch_norm, replicas
+from ddpx.parallel import replicas
 from ddpx.parallel.blocks import Kinds, check_kinds
 from ddpx.parallel.fully_sharded import FullySharded, check_options
 from ddpx.parallel.layout import Layout
@@ -73,7 +73,6 @@ class DistributedDataParallel(nn.Module):
             recompute(
                 changes, module, fsdp_blocks if activation_checkpointing is True else activation_checkpointing
             )
-        batch_norm.synchronize(module, group, nn.SyncBatchNorm)
         self.module = module
         self.process_group = process_group or dist.group.WORLD
         self.broadcast_buffers = broadcast_buffers
