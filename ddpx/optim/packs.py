@@ -21,6 +21,11 @@ from ddpx.optim.rules import State
 LARGEST_MEMBER, FEWEST_MEMBERS = 2**14, 16
 # The time that XLA takes to compile a concatenation grows faster than its operands.
 _MOST_MEMBERS = 32
+# These need no values, which spares a read or a gather.
+OF_THE_FORM = {
+    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "is_cpu", "nbytes")),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.element_size, Tensor.is_floating_point, Tensor.__len__),
+}
 
 
 class Part(Hollow):
@@ -34,8 +39,17 @@ class Part(Hollow):
         with torch._C.DisableTorchFunctionSubclass():
             return whole[self.span].view(self.shape)
 
+    def assign(self, value: Tensor) -> None:
+        """From the host, with no graph."""
+        (whole,) = self._backend.read([self.whole])
+        self.within(whole).copy_(value)
+        self._backend.write(self.whole, whole)
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in OF_THE_FORM:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
         trace.prevent_replay("uses the optimizer's state. Do that in a hook outside the step")
         if func is Tensor.cpu:  # A slice on the device would be a graph to compile.
             return args[0].within(args[0]._backend.read([args[0].whole])[0]).clone()
@@ -47,18 +61,26 @@ class Part(Hollow):
 
 class Pack:
     def __init__(self, states: dict[nn.Parameter, State], backend: Backend) -> None:
-        """`states` are on the host, and alike in their names and dtypes."""
+        """`states` are alike in their names and dtypes. Their parts of earlier packs move to this one."""
         first = next(iter(states.values()))
         self.shapes = {member: next(iter(state.values())).shape for member, state in states.items()}
-        flat = [torch.cat([state[name].reshape(-1) for state in states.values()]) for name in first]
+        by_name = [on_host([state[name] for state in states.values()], backend) for name in first]
+        flat = [torch.cat([value.reshape(-1) for value in values]) for values in by_name]
         self.buffers = dict(zip(first, backend.upload(flat), strict=True))
         ends = itertools.pairwise(itertools.accumulate(map(math.prod, self.shapes.values()), initial=0))
         self._spans, self._backend = dict(zip(states, itertools.starmap(slice, ends), strict=True)), backend
-        self.parts = {member: {name: self._part(member, name) for name in first} for member in states}
+        self.parts = {
+            member: {name: self._part(member, name, state[name]) for name in first}
+            for member, state in states.items()
+        }
 
-    def _part(self, member: nn.Parameter, name: str) -> Tensor:
+    def _part(self, member: nn.Parameter, name: str, before: Tensor) -> Tensor:
         whole = self.buffers[name]
-        part = Part.shaped(self.shapes[member], whole.dtype, whole.device)
+        part = (
+            before
+            if isinstance(before, Part)
+            else Part.shaped(self.shapes[member], whole.dtype, whole.device)
+        )
         part.whole, part.span, part._backend = whole, self._spans[member], self._backend
         return part
 

@@ -2,7 +2,8 @@
 
 Three things differ on the device. Parameters that always step together share one tensor for each
 counter, so that bias corrections are traced once for all of them. The rest is this rank's share, and
-that of small parameters is packed.
+that of small parameters is packed. `optimizer.state` shows none of this, and is the user's to edit: each
+update first takes in whatever it finds there that it did not put there.
 """
 
 import itertools
@@ -11,95 +12,244 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ddpx import trace
 from ddpx.backend import Backend
+from ddpx.errors import DDPXError
 from ddpx.optim import packs
+from ddpx.optim.entries import Counter, Entry, Whole, scalar
 from ddpx.optim.packs import Pack, Part
 from ddpx.optim.rules import Rule, Settings, State
 from ddpx.optim.share import Share
 
+# It is not torch's, and so is not shown. It is 0 until the momentum has started.
 _SGD_COUNTER = "momentum_steps"
 Cohort = tuple[State, list[nn.Parameter]]
+
+
+def _stored(value: Any) -> Any:
+    return value.shard if isinstance(value, Whole) else value
 
 
 class DeviceState:
     def __init__(self, rule: Rule, backend: Backend) -> None:
         self.rule, self._backend = rule, backend
-        self.share = Share()
+        self.share, self.is_sharded = Share(), False
         # Changes whenever a recorded step may no longer know where the state is.
         self.layout_version = 0
         self.pack_of: dict[nn.Parameter, Pack] = {}
-        self._placed: dict[nn.Parameter, State] = {}
+        self.touched: dict[int, Entry] = {}
+        # The rule's entries of each parameter's state, as the last update left them.
+        self._shown: dict[nn.Parameter, State] = {}
         self._counters: dict[nn.Parameter, State] = {}
 
     def cohorts(self, optimizer: Optimizer, group: Settings, stepping: list[nn.Parameter]) -> list[Cohort]:
         """Put the state of `stepping` on the device, and group them by the counters that they share."""
-        self._place(optimizer, group, stepping)
+        self._take_in_edits(optimizer, group, stepping)
+        for parameter in stepping:
+            self._declare(optimizer.state[parameter], parameter)
+        for pack in self.packs(stepping):
+            for name in pack.buffers:
+                trace.state(pack.buffers, name)
         members: dict[int, list[nn.Parameter]] = {}
         for parameter in stepping:
             members.setdefault(id(self._counters[parameter]), []).append(parameter)
+        cohorts = [(self._counters[parameters[0]], parameters) for parameters in members.values()]
+        for counters, _ in cohorts:
+            for name in counters:
+                trace.state(counters, name)
         is_stepping = set(stepping)
-        resting = [
-            p for p in group["params"] if p not in is_stepping and id(self._counters.get(p)) in members
-        ]
         copies: dict[int, State] = {}
-        for parameter in resting:
-            counters = self._counters[parameter]
-            if id(counters) not in copies:
-                copies[id(counters)] = {name: value + 0 for name, value in counters.items()}
-            self._share(optimizer, parameter, copies[id(counters)])
-        return [(self._counters[parameters[0]], parameters) for parameters in members.values()]
+        for parameter, counters in self._counters.items():
+            if id(counters) in members and parameter not in is_stepping:
+                if id(counters) not in copies:
+                    copies[id(counters)] = {name: value + 0 for name, value in counters.items()}
+                self._share(parameter, copies[id(counters)])
+        return cohorts
 
-    def drop_untouched(self, optimizer: Optimizer) -> None:
-        """Adagrad makes its state at once, in graphs of its own and whole. It is made again when needed."""
-        for parameter, state in list(optimizer.state.items()):
-            if "step" in state and state["step"].is_cpu and state["step"] == 0:
-                del optimizer.state[parameter]
-
-    def _place(self, optimizer: Optimizer, group: Settings, stepping: list[nn.Parameter]) -> None:
-        # Uploaded, not traced, so that the first step is the same graph as the second.
-        first_counters = self.rule.counters(group)
-        shared: dict[tuple[float, ...], State] = {}
-        self._unpack_what_was_replaced(optimizer, group, stepping)
-        small = self._small(group["params"])
-        to_pack: dict[Any, dict[nn.Parameter, State]] = {}
-        for parameter in (each for each in stepping if each not in self.pack_of):
-            state = optimizer.state[parameter]
-            shape = self.share.shape_of(parameter)
-            if not state.keys() >= first_counters.keys() or self._placed.get(parameter) is not state:
-                self._placed[parameter] = state
-                values = self._counter_values(state, first_counters)
-                if values not in shared:
-                    uploaded = self._backend.upload([torch.tensor(value, device="cpu") for value in values])
-                    shared[values] = dict(zip(first_counters, uploaded, strict=True))
-                self._adopt_buffers(parameter, state, first_counters)
-                self._share(optimizer, parameter, shared[values])
-            for name, (size, value) in self.rule.buffers(group, shape).items():
-                if name not in state:
-                    state[name] = torch.full(size, value, dtype=parameter.dtype, device=self._backend.host)
-            buffers = {name: state[name] for name in sorted(state.keys() - first_counters.keys())}
-            if parameter in small and buffers and all(each.shape == shape for each in buffers.values()):
-                kind = parameter.dtype, *((name, each.dtype) for name, each in buffers.items())
-                to_pack.setdefault(kind, {})[parameter] = buffers
-            else:
-                absent = {name: each for name, each in buffers.items() if not self._backend.holds(each)}
-                state.update(zip(absent, self._backend.upload(list(absent.values())), strict=True))
-        for states in itertools.chain.from_iterable(map(packs.divided, to_pack.values())):
-            self._bring_to_host(states.values(), torch.Tensor)
-            pack = Pack(states, self._backend)
-            for parameter, parts in pack.parts.items():
-                self.pack_of[parameter] = pack
-                optimizer.state[parameter].update(parts)
-            self.layout_version += 1
-        for state in [optimizer.state[p] for p in stepping] + [each.buffers for each in self.packs(stepping)]:
-            for name in state:
-                trace.state(state, name)
+    def buffers_of(self, parameter: nn.Parameter) -> State:
+        """This rank's tensors, apart from the counters."""
+        shown = self._shown[parameter]
+        return {
+            name: _stored(shown[name]) for name in sorted(shown.keys() - self._counters[parameter].keys())
+        }
 
     def packs(self, parameters: Iterable[nn.Parameter]) -> list[Pack]:
         return list(dict.fromkeys(filter(None, map(self.pack_of.get, parameters))))
+
+    def drop_untouched(self, optimizer: Optimizer) -> None:
+        """Adagrad makes its state at once, in graphs of its own and whole. It is made again when needed."""
+        if isinstance(optimizer, torch.optim.Adagrad):
+            for parameter, state in list(optimizer.state.items()):
+                if state.keys() == {"step", "sum"} and state["step"] == 0 and not state["sum"]._version:
+                    del optimizer.state[parameter]
+
+    def settle(self) -> None:
+        """Call before an update."""
+        for entry in list(self.touched.values()):
+            entry.settle()
+            self.layout_version += isinstance(entry, Counter) and entry.written is not None
+        self.touched.clear()
+
+    def _declare(self, state: State, parameter: nn.Parameter) -> None:
+        for name, value in self._shown[parameter].items():
+            trace.state(state, name)
+            if isinstance(value, Whole) and parameter not in self.pack_of:
+                trace.state(vars(value), "shard")
+
+    # Taking in
+
+    def _take_in_edits(self, optimizer: Optimizer, group: Settings, stepping: list[nn.Parameter]) -> None:
+        """The same members, with the same counters, then give the same graph as before."""
+        first = self.rule.counters(group)
+
+        def is_intact(parameter: nn.Parameter) -> bool:
+            state, shown = optimizer.state.get(parameter) or {}, self._shown.get(parameter)
+            return (
+                shown is not None
+                and shown.keys() >= self.rule.buffers(group, self.share.shape_of(parameter)).keys()
+                and (
+                    parameter in self.pack_of or not any(isinstance(_stored(v), Part) for v in shown.values())
+                )
+                and all(state.get(name) is value for name, value in shown.items())
+                and not any(isinstance(each, Counter) and each.written is not None for each in shown.values())
+            )
+
+        if not (edited := [parameter for parameter in stepping if not is_intact(parameter)]):
+            return
+        if any(parameter in self._shown for parameter in edited):
+            # All are laid out anew, so that counters which have become equal are shared again.
+            wanted = {
+                *stepping,
+                *(each for each in group["params"] if each in self._shown and is_intact(each)),
+            }
+            edited = [parameter for parameter in group["params"] if parameter in wanted]
+        counts = self._counter_values(optimizer, edited, first)
+        self._unpack(self.packs(edited))
+        # Uploaded, not traced, so that the first step is the same graph as the second.
+        shared: dict[tuple[float, ...], State] = {}
+        for parameter, values in zip(edited, counts, strict=True):
+            if values not in shared:
+                uploaded = self._backend.upload([scalar(value) for value in values])
+                shared[values] = dict(zip(first, uploaded, strict=True))
+            self._show(optimizer, group, parameter)
+            self._share(parameter, shared[values])
+            for entry in self._shown[parameter].values():
+                if isinstance(entry, Counter):
+                    entry.written = None
+        self._place(edited, optimizer, group)
+
+    def _counter_values(
+        self, optimizer: Optimizer, parameters: list[nn.Parameter], first: dict[str, float]
+    ) -> list[tuple[float, ...]]:
+        read: dict[int, float] = {}
+
+        def number(value: Any) -> float:
+            if isinstance(value, Counter):
+                value.flush()
+                value = value.shared[value.key] if value.written is None else value.written
+            if isinstance(value, Tensor) and id(value) not in read:
+                read[id(value)] = float(self._backend.read([value])[0])
+            return read[id(value)] if isinstance(value, Tensor) else float(value)
+
+        def value_of(parameter: nn.Parameter, name: str) -> float:
+            state = optimizer.state.get(parameter) or {}
+            if name != _SGD_COUNTER:
+                return first[name] if state.get(name) is None else number(state[name])
+            if (momentum := state.get("momentum_buffer")) is None:
+                return 0.0
+            is_ours = self._shown.get(parameter, {}).get("momentum_buffer") is momentum
+            return min(number(self._counters[parameter][name]), 1.0) if is_ours else 1.0
+
+        return [tuple(value_of(parameter, name) for name in first) for parameter in parameters]
+
+    def _show(self, optimizer: Optimizer, group: Settings, parameter: nn.Parameter) -> None:
+        """Give the state an entry of ours for each of the rule's names. Those that it has stay."""
+        state, before = optimizer.state[parameter], self._shown.get(parameter, {})
+        shown: State = {}
+        for name in self.rule.counters(group):
+            if name != _SGD_COUNTER:
+                is_ours = name in before and state.get(name) is before[name]
+                shown[name] = before[name] if is_ours else Counter.of(name, self._backend, self.touched)
+        starts = self.rule.buffers(group, self.share.shape_of(parameter))
+        for name in self._buffer_names(group):
+            value = state.get(name)
+            if value is not None:
+                is_ours = value is before.get(name)
+                shown[name] = before[name] if is_ours else self._adopted(value, parameter, name)
+            elif name in starts:
+                size, start = starts[name]
+                made = torch.full(size, start, dtype=parameter.dtype, device=self._backend.host)
+                shown[name] = self._as_whole(made, parameter)
+        state.update(shown)
+        self._shown[parameter] = shown
+
+    def _buffer_names(self, group: Settings) -> list[str]:
+        """A momentum is kept while it is turned off. The state's other entries are the user's alone."""
+        settings = group | {"momentum": 1}
+        return list(self.rule.buffers(settings, ()) | self.rule.buffers(settings, (1, 1)))
+
+    def _adopted(self, value: Tensor, parameter: nn.Parameter, name: str) -> Tensor:
+        if isinstance(value, Whole) and value.parameter is parameter and value.share is self.share:
+            (shard,) = packs.on_host([value.shard], self._backend)  # As loading leaves it.
+            return self._as_whole(shard, parameter)
+        if self.rule.is_elementwise and value.shape != parameter.shape:
+            raise DDPXError(
+                f"The optimizer's {name} has the shape {tuple(value.shape)}, for a parameter of the shape "
+                f"{tuple(parameter.shape)}."
+            )
+        if isinstance(value, Entry | Part):  # Another's.
+            value = value.cpu().clone()
+        return self._as_whole(self.share.state_to_keep(value), parameter)
+
+    def _as_whole(self, shard: Tensor, parameter: nn.Parameter) -> Tensor:
+        if not self.is_sharded:
+            return shard
+        return Whole.of(shard, parameter, self.share, self._backend, self.touched)
+
+    def _share(self, parameter: nn.Parameter, counters: State) -> None:
+        self._counters[parameter] = counters
+        for entry in self._shown[parameter].values():
+            if isinstance(entry, Counter):
+                entry.shared = counters
+        self.layout_version += 1
+
+    def _unpack(self, those: list[Pack]) -> None:
+        for pack in those:
+            for member in pack.parts:
+                del self.pack_of[member]
+
+    def _place(self, parameters: list[nn.Parameter], optimizer: Optimizer, group: Settings) -> None:
+        small = self._small(group["params"])
+        to_pack: dict[Any, dict[nn.Parameter, State]] = {}
+        for parameter in parameters:
+            buffers = self.buffers_of(parameter)
+            if parameter in small and buffers:
+                kind = parameter.dtype, *((name, each.dtype) for name, each in buffers.items())
+                to_pack.setdefault(kind, {})[parameter] = buffers
+            else:
+                absent = {
+                    name: each
+                    for name, each in buffers.items()
+                    if isinstance(each, Part) or not self._backend.holds(each)
+                }
+                uploaded = self._backend.upload(packs.on_host(list(absent.values()), self._backend))
+                self._keep(optimizer, parameter, dict(zip(absent, uploaded, strict=True)))
+        for states in itertools.chain.from_iterable(map(packs.divided, to_pack.values())):
+            pack = Pack(states, self._backend)
+            for parameter, parts in pack.parts.items():
+                self.pack_of[parameter] = pack
+                self._keep(optimizer, parameter, parts)
+
+    def _keep(self, optimizer: Optimizer, parameter: nn.Parameter, buffers: State) -> None:
+        shown = self._shown[parameter]
+        for name, tensor in buffers.items():
+            if isinstance(entry := shown[name], Whole):
+                entry.shard = tensor
+            else:
+                shown[name] = optimizer.state[parameter][name] = tensor
 
     def _small(self, parameters: list[nn.Parameter]) -> set[nn.Parameter]:
         """Those whose state is to be packed."""
@@ -109,85 +259,70 @@ class DeviceState:
         )
         return small if is_worth_it else set()
 
-    def _unpack_what_was_replaced(
-        self, optimizer: Optimizer, group: Settings, stepping: list[nn.Parameter]
-    ) -> None:
-        """Packed anew, the same members give the same graph."""
-        counters, needed = self.rule.counters(group).keys(), self.rule.buffers(group, ()).keys()
-
-        def is_intact(parameter: nn.Parameter) -> bool:
-            state, parts = optimizer.state[parameter], self.pack_of[parameter].parts[parameter]
-            return (
-                self._placed[parameter] is state
-                and state.keys() == parts.keys() | counters >= needed
-                and all(state[name] is part for name, part in parts.items())
-            )
-
-        for pack in self.packs(p for p in stepping if p in self.pack_of and not is_intact(p)):
-            self._bring_to_host([optimizer.state.get(member, {}) for member in pack.parts], Part)
-            for member in pack.parts:
-                del self.pack_of[member]
-
-    def _bring_to_host(self, states: Iterable[State], kind: type) -> None:
-        places = [(state, name) for state in states for name in state if isinstance(state[name], kind)]
-        values = packs.on_host([state[name] for state, name in places], self._backend)
-        for (state, name), value in zip(places, values, strict=True):
-            state[name] = value
-
-    @staticmethod
-    def _counter_values(state: dict[str, Any], first: dict[str, float]) -> tuple[float, ...]:
-        if _SGD_COUNTER in first and _SGD_COUNTER not in state:
-            return (float(state.get("momentum_buffer") is not None),)
-        return tuple(float(state.get(name, value)) for name, value in first.items())
-
-    def _adopt_buffers(
-        self, parameter: nn.Parameter, state: dict[str, Any], counters: dict[str, float]
-    ) -> None:
-        for name, value in list(state.items()):
-            if value is None:
-                del state[name]
-            elif name not in counters and value.shape != self.share.shape_of(parameter):
-                state[name] = self.share.state_to_keep(value)
-
-    def _share(self, optimizer: Optimizer, parameter: nn.Parameter, counters: State) -> None:
-        self._counters[parameter] = counters
-        optimizer.state[parameter].update(counters)
-        self.layout_version += 1
+    # Saving and loading
 
     def to_torch_layout(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         """A `state_dict` hook. Under ZeRO it gathers on the host, so every rank must call it."""
-        read: dict[int, torch.Tensor] = {}
+        for entry in list(self.touched.values()):
+            entry.flush()
         saved["state"] = {number: dict(state) for number, state in saved["state"].items()}
-        self._bring_to_host(saved["state"].values(), Part)
-        for group, number, parameter in _numbered(optimizer, saved):
-            state = saved["state"][number]
-            counters = self.rule.counters(group)
-            for name, value in state.items():
-                if name in counters and isinstance(value, torch.Tensor):
-                    if id(value) not in read:
-                        (read[id(value)],) = self._backend.read([value])
-                    state[name] = read[id(value)].clone()
-                elif isinstance(value, torch.Tensor):
-                    state[name] = self.share.state_to_save(value, parameter)
-            if state.pop(_SGD_COUNTER, 1) == 0 or not state:
-                del saved["state"][number]
+        states = saved["state"].values()
+        places = [(each, name) for each in states for name in each if isinstance(_stored(each[name]), Part)]
+        packed = packs.on_host([_stored(state[name]) for state, name in places], self._backend)
+        on_host = {id(state[name]): value for (state, name), value in zip(places, packed, strict=True)}
+        for group, numbered in _numbered(optimizer, saved):
+            first = self.rule.counters(group)
+            counts = self._counter_values(optimizer, list(numbered.values()), first)
+            for number, values in zip(numbered, counts, strict=True):
+                state, counters = saved["state"][number], dict(zip(first, values, strict=True))
+                for name, value in state.items():
+                    if name in counters and value is not None:
+                        state[name] = scalar(counters[name])
+                    elif isinstance(value, Whole):
+                        shard = on_host.get(id(value), value.shard)
+                        state[name] = value.share.state_to_save(shard, value.parameter)
+                    else:
+                        state[name] = on_host.get(id(value), value)
+                if counters.get(_SGD_COUNTER) == 0:
+                    state.pop("momentum_buffer", None)
+                if not state:
+                    del saved["state"][number]
 
     def from_torch_layout(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         """A `load_state_dict` hook. It cuts the shards before torch copies the state to the device."""
         saved["state"] = dict(saved["state"])
-        for group, number, _ in _numbered(optimizer, saved):
-            counters = self.rule.counters(group)
-            saved["state"][number] = {
-                name: value if name in counters or value is None else self.share.state_to_keep(value)
-                for name, value in saved["state"][number].items()
-            }
+        for group, numbered in _numbered(optimizer, saved):
+            names = self._buffer_names(group)
+            for number in numbered:
+                saved["state"][number] = {
+                    name: self.share.state_to_keep(value) if name in names and value is not None else value
+                    for name, value in saved["state"][number].items()
+                }
+
+    def after_loading(self, optimizer: Optimizer) -> None:
+        for group in optimizer.param_groups:
+            names = self._buffer_names(group)
+            for parameter in group["params"]:
+                state = optimizer.state.get(parameter, {})
+                for name in (each for each in names if state.get(each) is not None):
+                    state[name] = self._as_whole(state[name], parameter)
+        self._shown.clear()
+        self._counters.clear()
+        self.pack_of.clear()
+        self.touched.clear()
+        self.layout_version += 1
 
 
-def _numbered(optimizer: Optimizer, saved: dict[str, Any]) -> list[tuple[Settings, int, nn.Parameter]]:
-    """The parameters that have state in `saved`. torch itself reports groups that do not match."""
+def _numbered(optimizer: Optimizer, saved: dict[str, Any]) -> list[tuple[Settings, dict[int, nn.Parameter]]]:
+    """For each group, the parameters that have state in `saved`. torch reports groups that do not match."""
     return [
-        (group, number, parameter)
+        (
+            group,
+            {
+                n: p
+                for n, p in zip(saved_group["params"], group["params"], strict=False)
+                if n in saved["state"]
+            },
+        )
         for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=False)
-        for number, parameter in zip(saved_group["params"], group["params"], strict=False)
-        if number in saved["state"]
     ]

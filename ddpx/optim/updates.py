@@ -54,6 +54,7 @@ class Update:
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_state_dict_post_hook(self.state.to_torch_layout, prepend=True),
             optimizer.register_load_state_dict_pre_hook(self.state.from_torch_layout),
+            optimizer.register_load_state_dict_post_hook(self.state.after_loading, prepend=True),
         ]
         optimizer._optimizer_step_post_hooks.move_to_end(self._hooks[0].id, last=False)  # type: ignore[attr-defined]
 
@@ -68,7 +69,7 @@ class Update:
         del _updates[optimizer]
         optimizer.state.clear()
         for number, state in saved["state"].items():
-            on_device = {name: value for name, value in state.items() if not value.is_cpu}
+            on_device = {name: value for name, value in state.items() if not getattr(value, "is_cpu", True)}
             values = self._backend.read(list(on_device.values()))
             optimizer.state[parameters[number]] = state | dict(zip(on_device, values, strict=True))
 
@@ -108,6 +109,7 @@ class Update:
     def _apply(self, optimizer: Optimizer) -> None:
         share, parameters = self.state.share, parameters_of(optimizer)
         share.adopt(parameters)
+        self.state.settle()
         self.check_gradients(optimizer)
         dtype = torch.float64 if any(p.dtype == torch.float64 for p in parameters) else torch.float32
 
@@ -130,7 +132,7 @@ class Update:
                 self._store(counters, advanced)
                 stepping |= dict.fromkeys(members, (h, group))
                 for parameter in (each for each in members if each not in self.state.pack_of):
-                    buffers = {k: v for k, v in optimizer.state[parameter].items() if k not in counters}
+                    buffers = self.state.buffers_of(parameter)
                     old, gradient = share.part_of(parameter), share.gradient_of(parameter)
                     updated[parameter], state = self._updated(h, group, old, gradient, buffers)
                     self._store(buffers, state)
@@ -190,7 +192,8 @@ class Update:
             for group in optimizer.param_groups
         ]
         states = optimizer.state.values()
-        return *switches, hash(tuple(map(id, states))), sum(map(len, states)), self.state.layout_version
+        edits = hash(tuple(map(id, states))), sum(map(len, states)), bool(self.state.touched)
+        return *switches, *edits, self.state.layout_version
 
 
 def update_of(optimizer: Optimizer) -> Update | None:
@@ -221,7 +224,7 @@ def restrict(optimizer: Optimizer, share: Share, backend: Backend) -> None:
     if update.state.share is not share:
         saved = optimizer.state_dict() if optimizer.state else None
         share.adopt(parameters_of(optimizer))
-        update.state.share = share
+        update.state.share, update.state.is_sharded = share, True
         if saved:
             optimizer.load_state_dict(saved)
 
