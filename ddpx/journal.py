@@ -9,6 +9,32 @@ from ddpx.log import log
 
 
 @dataclass
+class Checkpoints:
+    """Those that this process has loaded or saved, to name a good one if replay is found at fault."""
+
+    count: int = 0
+    # For each that is still there, oldest first, how many came before it.
+    _numbers: dict[str, int] = field(default_factory=dict)
+
+    def note(self, path: Any) -> None:
+        self.forget(path)
+        self._numbers[str(path)] = self.count
+        self.count += 1
+
+    def forget(self, path: Any) -> None:
+        self._numbers.pop(str(path), None)
+
+    def clear(self) -> None:
+        self._numbers.clear()
+
+    def last_of_first(self, count: int) -> str | None:
+        return next((path for path, number in reversed(self._numbers.items()) if number < count), None)
+
+
+checkpoints = Checkpoints()
+
+
+@dataclass
 class Journal:
     strict: bool = False
     # Only one rank speaks of what all ranks do alike.

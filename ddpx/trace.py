@@ -40,6 +40,7 @@ class Trace:
     # What the step is reading its inputs for, if that is to run on the host.
     host_work: str | None = None
     on_state: Callable[[Any], None] = lambda value: None
+    before_cut: Callable[[], None] | None = None
 
 
 class _Local(threading.local):
@@ -101,6 +102,12 @@ def uses(value: Any) -> None:
     """The step depends on this tensor, or on this container and all that it holds."""
     if _local.trace is not None:
         _local.trace.observer.uses(value)
+
+
+def before_cut(action: Callable[[], None]) -> None:
+    """For the rest of this step, call `action` before a read launches what has been traced so far."""
+    if _local.trace is not None:
+        _local.trace.before_cut = action
 
 
 def check_later(check: Callable[..., None], *args: Any) -> None:

@@ -11,7 +11,7 @@ from lightning.fabric.utilities.seed import reset_seed
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ddpx import api, backends, trace
+from ddpx import api, backends, journal, trace
 from ddpx.checkpoint.reading import KEY
 from ddpx.checkpoint.writing import snapshot
 from ddpx.errors import DDPXError
@@ -24,7 +24,6 @@ from ddpx.lightning.ranks import Ranks
 from ddpx.optim.updates import parameters_of
 from ddpx.parallel.ddp import DistributedDataParallel
 
-_OF_A_STEP = ("replay", "strict")
 _OF_A_TRAINER = (
     "skip_nonfinite",
     "async_save",
@@ -63,9 +62,8 @@ class FabricStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
 
     def __init__(self, options: Options) -> None:
         super().__init__(checkpoint_io=None)
-        for names, home in ((_OF_A_STEP, "ddpx.compile"), (_OF_A_TRAINER, "a Trainer")):
-            if given := [name for name in names if getattr(options, name) not in (None, False, "auto")]:
-                raise DDPXError(f"Under Fabric, {given[0]} has no effect. It is an option of {home}.")
+        if given := [name for name in _OF_A_TRAINER if getattr(options, name) not in (None, False)]:
+            raise DDPXError(f"Under Fabric, {given[0]} has no effect. It is an option of a Trainer.")
         self.options = options
         self._backward_sync_control, self._files = _NoSync(), _Files()
         self._models: list[DistributedDataParallel] = []
@@ -169,6 +167,7 @@ class FabricStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
             read = self._group.backend.read if self._group else list
             own = {"world_size": self.world_size}
             self.checkpoint_io.save_checkpoint(snapshot(converted, own, read), path, storage_options)
+        journal.checkpoints.note(path)
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

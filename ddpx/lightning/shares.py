@@ -1,11 +1,12 @@
 """Evaluate each sample once, unless the user's collectives need the equal shares that DDP's repeats give.
 
 Shares are cut to their true sizes, so ranks differ in their last batch alone. Before it, the ranks whose
-batch is short or missing wait to hear whether the others' collectives need it whole.
+batch is short or missing wait to hear whether the others' collectives need it whole. A gather that comes
+after the batches is evened out when it is met, by `collectives/repeats.py`.
 """
 
 import contextlib
-import math
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,19 +16,22 @@ from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch.utils.data import BatchSampler, DistributedSampler
 
+from ddpx.collectives import repeats
 from ddpx.collectives.group import Group, watching
 from ddpx.journal import Journal
-from ddpx.lightning.foresight import mentions
 from ddpx.lightning.internals import Loops
 from ddpx.patches import Changes
 
 # On a sampler that has been cut. It may serve a later run too.
 _PADDED = "padded_size"
 _REPEATS = (
-    "As under DDP, evaluation repeats a few samples, because {} equal shares. "
+    "As under DDP, evaluation repeats a few samples, because its collectives need equal shares. "
     "With torchmetrics, or ddpx.all_gather_uneven at the epoch's end, each sample counts once."
 )
-_GATHERS = {"all_gather", "all_gather_into_tensor", "all_gather_tensor"}
+_REPEATED_ENTRIES = (
+    "The ranks evaluated unequal shares, so this all_gather repeats a few entries, as DDP repeats samples. "
+    "With torchmetrics, or ddpx.all_gather_uneven, each counts once."
+)
 
 
 def _is_plain(loader: Any) -> bool:
@@ -58,16 +62,32 @@ class Shares:
         self._shapes: set[tuple[int, ...] | None] = set()
         self._vote: Callable[[], Any] | None = None
         self._is_logging = False
-        self._stand_by: Callable[[], None] | None = None
+        self._is_sharded = False
+        # For each loader so far, this rank's samples and batches, and whether its shares were cut.
+        self._evaluated: dict[int, tuple[int, int, bool]] = {}
         loops.around_sampler_choice(self._without_repeats)
+        loops.changes.callback(setattr, repeats, "current", None)
         if group.size > 1:
             loops.around_evaluation_batch(self._evaluate)
 
-    def start(self, stand_by: Callable[[], None] | None) -> None:
-        """`stand_by` takes the place of a batch that this rank lacks, where the layout needs every rank."""
-        self._stand_by = stand_by
+    def start(self, is_sharded: bool) -> None:
+        """`is_sharded` says that every step has collectives of the layout's own."""
+        self._is_sharded, self._evaluated, repeats.current = is_sharded, {}, None
         counts = self._group.gather_objects(self._loops.evaluation_batch_counts(), "starting to evaluate")
         self._counts = list(zip(*counts, strict=False))
+
+    def finish(self) -> None:
+        """After the last batch."""
+        if not any(was_cut for *_, was_cut in self._evaluated.values()):
+            return
+        by_rank = self._group.gather_objects(self._evaluated, "counting the evaluated samples")
+        samples, batches = (
+            [tuple(own.get(loader, (0, 0))[unit] for own in by_rank) for loader in range(len(self._counts))]
+            for unit in (0, 1)
+        )
+        possibilities = [samples, *([each] for each in samples), batches, *([each] for each in batches)]
+        on_repeat = functools.partial(self._journal.say_once, _REPEATED_ENTRIES)
+        repeats.current = repeats.UnevenShares(self._group.ranks, possibilities, on_repeat)
 
     def shared_batches(self, loader: int) -> float:
         return min(self._counts[loader])
@@ -78,16 +98,6 @@ class Shares:
         with Changes() as changes:
             changes.set(self, "_is_logging", True)
             yield
-
-    def _may_gather(self, in_batches: bool, stage: Any) -> bool:
-        name = "test" if stage == RunningStage.TESTING else "validation"
-        hooks = [
-            f"on_{name}_epoch_end",
-            f"on_{name}_end",
-            *(["on_train_epoch_end"] if name != "test" else []),
-        ]
-        hooks += [f"{name}_step", f"on_{name}_batch_start", f"on_{name}_batch_end"] if in_batches else []
-        return mentions([self._trainer.lightning_module, *self._trainer.callbacks], hooks, _GATHERS)  # type: ignore[attr-defined]
 
     def _without_repeats(
         self, choose: Callable[..., Any], loader: Any, shuffle: bool, mode: Any = None
@@ -103,15 +113,19 @@ class Shares:
         if size == sampler.total_size:
             return sampler
         step = module.test_step if mode == RunningStage.TESTING else module.validation_step
-        can_mend = _is_plain(loader) and not is_param_in_hook_signature(
-            step, "dataloader_iter", explicit=True
-        )
-        if size < sampler.num_replicas * (loader.batch_size if loader.drop_last else 1):
+        takes_iterator = is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
+        limit = getattr(self._trainer, f"limit_{mode.dataloader_prefix}_batches")
+        if loader.drop_last or (isinstance(limit, float) and limit < 1):
+            pass  # It leaves samples out anyway, and these are the ones that DDP evaluates.
+        elif size < sampler.num_replicas:
             self._journal.say_once(
                 "As under DDP, a set that is too small to give each rank a batch repeats some."
             )
-        elif self._may_gather(not can_mend, mode):  # What follows the batches cannot be waited for.
-            self._journal.say_once(_REPEATS.format("all_gather needs"))
+        elif takes_iterator or not _is_plain(loader):  # Its last batch could not be made again.
+            self._journal.say_once(
+                "As under DDP, evaluation repeats a few samples, since ddpx cannot tell the batches of a "
+                "custom batch sampler, or of a step that takes dataloader_iter, in advance."
+            )
         else:
             setattr(sampler, _PADDED, sampler.total_size)
             sampler.total_size = size
@@ -121,31 +135,23 @@ class Shares:
     def _evaluate(
         self, run: Callable[[Any, int], None], batch: Any, index: int, number: int, loader: Any
     ) -> None:
-        done = index
-
-        def counted(batch: Any, index: int) -> None:
-            nonlocal done
-            done = index
-            run(batch, index)
-
-        self._run_or_repeat(counted, batch, index, number, loader)
-        counts = self._counts[number]
-        if self._stand_by and index + 1 == counts[self._group.index] and max(counts) < math.inf:
-            for _ in range(int(max(counts)) - done - 1):
-                self._stand_by()
+        if not _is_plain(loader) or not isinstance(loader.sampler, DistributedSampler):
+            self._evaluated[number] = index + 1, index + 1, False
+            return run(batch, index)
+        rows, is_cut = loader.batch_sampler.batch_size, hasattr(loader.sampler, _PADDED)
+        self._evaluated[number] = min((index + 1) * rows, len(loader.sampler)), index + 1, is_cut
+        return self._run_or_repeat(run, batch, index, number, loader) if is_cut else run(batch, index)
 
     def _run_or_repeat(
         self, run: Callable[[Any, int], None], batch: Any, index: int, number: int, loader: Any
     ) -> None:
-        if not (_is_plain(loader) and hasattr(loader.sampler, _PADDED)):
-            return run(batch, index)
         if index == 0:
             self._shapes.clear()
         counts, sampler, rows = self._counts[number], loader.sampler, loader.batch_sampler.batch_size
         last, padded = int(max(counts)) - 1, getattr(sampler, _PADDED) // sampler.num_replicas
         has_repeats = last == (padded - 1) // rows
         is_missing = counts[self._group.index] <= last
-        if index != last - is_missing or not (has_repeats or min(counts) <= last):
+        if index != last - is_missing or not has_repeats:
             return self._watched(run, batch, index)
 
         def needs_repeats() -> bool:
@@ -154,27 +160,26 @@ class Shares:
             own_rows = {rows if last else 0, (padded - 1) % rows + 1} - {0}
             by_shape = any(size % each == 0 for size in sizes for each in own_rows)
             is_needed = by_shape or (bool(self._shapes) and min(counts) <= last)
-            # With no earlier batch, only the step's first collective is known.
-            is_needed |= last == 0 and has_spoken and self._may_gather(True, self._trainer.state.stage)
+            # With no earlier batch, only the step's first collective is known, and any may follow it.
+            is_needed |= last == 0 and bool(self._shapes - {None})
             if is_agreed := any(self._group.gather_objects(is_needed, "agreeing on the last batch")):
-                self._journal.say_once(_REPEATS.format("its collectives need"))
+                self._journal.say_once(_REPEATS)
+                self._evaluated[number] = padded, last + 1, False
             return is_agreed
 
-        has_spoken = False
         if is_missing:
             self._watched(run, batch, index)
             return run(_batch_as_under_ddp(loader, last), last) if needs_repeats() else None
-        if has_repeats and len(sampler) < padded:
+        if len(sampler) < padded:
             return run(_batch_as_under_ddp(loader, last) if needs_repeats() else batch, index)
-        if self._shapes or self._stand_by:
-            has_spoken = not self._shapes
+        if self._shapes or self._is_sharded:
             needs_repeats()
             return run(batch, index)
-        self._vote, has_spoken = needs_repeats, True
+        self._vote = needs_repeats
         try:
             self._watched(run, batch, index)
         finally:
-            must_vote, self._vote, has_spoken = self._vote is not None, None, False
+            must_vote, self._vote = self._vote is not None, None
         if must_vote:
             needs_repeats()
         return None

@@ -16,16 +16,18 @@ from lightning.pytorch.loggers import Logger
 
 from ddpx import trace
 from ddpx.backend import Call, Replay, Reshaping, Step
+from ddpx.collectives import repeats
 from ddpx.collectives.group import Group
-from ddpx.journal import Journal
+from ddpx.journal import Journal, checkpoints
 from ddpx.lightning.internals import Loops, fetching_to
 from ddpx.lightning.padding import Buckets
 from ddpx.lightning.results import DeferredResults
 from ddpx.lightning.shares import Shares
+from ddpx.lightning.stand_by import StandBy
 from ddpx.nested import named_leaves
-from ddpx.optim import released, updates
 from ddpx.parallel import replicas
 from ddpx.parallel.layout import Layout
+from ddpx.patches import Changes
 
 _STEP_NAMES = ("training step", "validation step", "test step", "predict step")
 _PROGRESS_BAR_SECONDS = 0.5
@@ -44,11 +46,9 @@ class Steps:
         self._seed_at(anew=True)
         self.before_shared_batch: Callable[[], None] = lambda: None
         self.buckets: Buckets | None = None
-        self.releases_gradients = False
         # Set where evaluation has collectives of the layout's own.
         self.layout: Layout | None = None
-        self._collectives: dict[str, list[Callable[[], Any]]] = {}
-        self._predictions: list[list[float]] = []
+        self._has_started = False
         self._buffers_may_differ = False
         options: Any = {"roots": {"self": self._module}, "opaque": (pl.Trainer, Logger), "hlo_dir": hlo_dir}
         self._runners = {
@@ -57,7 +57,10 @@ class Steps:
         }
         loops.around_optimization(self._train)
         loops.around_accumulation_choice(_guarding_the_answer)
+        if group.size > 1:
+            self._keep_ranks_in_step()
         self._shares = Shares(loops, group, journal)
+        _note_checkpoints(loops)
         loops.evaluate_without_inference_mode()
         if group.backend.kind == "cpu":
             loops.heed_monitors_without_cpu_stats()
@@ -79,13 +82,7 @@ class Steps:
             if is_automatic and is_first and self._group.size > 1:  # When torch's DDP does it.
                 replicas.broadcast(replicas.shared_buffers(self._module), self._group)
             before = () if optimizer is None else (given["optimizer"], given["batch_idx"])
-            output = trace.call(run, *before, OrderedDict((name, given[name]) for name in names))
-            if self.releases_gradients and not is_accumulating:
-                released.release(p for p in updates.parameters_of(optimizer) if p.grad is not None)
-            return output
-
-        if self.releases_gradients and not loops.batches_trained:  # The first step is then like the next.
-            released.release(p for p in updates.parameters_of(optimizer) if p.requires_grad)
+            return trace.call(run, *before, OrderedDict((name, given[name]) for name in names))
 
         self._buffers_may_differ = is_automatic and not is_accumulating
         phase = {
@@ -116,28 +113,63 @@ class Steps:
         return output
 
     def start_evaluation(self) -> None:
+        self._has_started = True
         if self._buffers_may_differ:
             self._buffers_may_differ = False
             replicas.broadcast(replicas.shared_buffers(self._module), self._group)
-        self._shares.start(self._stand_by if self.layout else None)
+        self._shares.start(is_sharded=self.layout is not None)
 
     def start_prediction(self) -> None:
-        if self.layout:
-            self._predictions = self._group.gather_objects(
-                self._loops.evaluation_batch_counts(), "predicting"
-            )
+        self._has_started = True
 
-    def _stand_by(self, name: str | None = None) -> None:
-        """Make the collectives of a batch that only other ranks have."""
-        name = name or ("test step" if self._trainer.testing else "validation step")
-        calls = self._collectives.get(name, [])
+    @functools.cached_property
+    def _stand_by(self) -> StandBy | None:
+        if self.layout is None or self._group.size == 1:
+            return None
+        step = Step(name="step of a rank with no batch", journal=self._journal, roots={})
+        return StandBy(self.layout, self._group, self._group.backend.runner(step))
 
-        def repeat(given: Mapping[str, Any]) -> None:
-            for call in calls:
-                call()
+    def _keep_ranks_in_step(self) -> None:
+        """Though some have fewer batches to evaluate than others, or none."""
+        trainer, loops = self._trainer, self._loops
 
-        form = tuple(map(id, calls))
-        self._runners[name](Call(function=repeat, arguments={}, form=form, number=0, phase="has no batch"))
+        def around_batch(
+            run: Callable[..., None], batch: Any, index: int, loader: int, iterator: Any
+        ) -> None:
+            # A step that takes an iterator may take from any loader.
+            number = loader if iterator is None else 0
+            with self._stand_by.batch(number) if self._stand_by else contextlib.nullcontext():
+                run(batch, index, loader, iterator)
+
+        def end_loader(run: Callable[[], None]) -> None:
+            if self._stand_by:
+                self._stand_by.end_loader()
+            run()
+
+        def end_batches(run: Callable[[], Any]) -> Any:
+            if self._stand_by:
+                self._stand_by.end_evaluation()
+            if not trainer.predicting:
+                self._shares.finish()
+            return run()
+
+        def around_loop(run: Callable[[], Any]) -> Any:
+            self._has_started = False
+            result = run()
+            # Lightning skips the loop on a rank whose loaders are empty.
+            if not self._has_started and loops.evaluation_batch_counts():
+                self.start_prediction() if trainer.predicting else self.start_evaluation()
+                end_batches(lambda: None)
+            return result
+
+        evaluating = (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
+        for loop in evaluating:
+            loops.wrap(loop, "_evaluation_step", around_batch)
+            loops.wrap(loop, "_store_dataloader_outputs", end_loader)
+        loops.wrap(trainer.predict_loop, "_predict_step", around_batch)
+        for each in (*evaluating, trainer.predict_loop):
+            loops.wrap(each, "on_run_end", end_batches)
+            loops.wrap(each, "run", around_loop)
 
     def evaluate(self, name: str, step: Callable[..., Any], *args: Any) -> Any:
         """`args` are an iterator, or a batch and then its index and its loader's if the step takes them."""
@@ -146,7 +178,9 @@ class Steps:
         batch_idx = indexes[0] if indexes else self._loops.evaluation_batch_idx
         remaining = self._loops.evaluation_batch_counts()[loader] - batch_idx - 1
         shared_batches = math.inf if name == "predict step" else self._shares.shared_batches(loader)
-        is_shared = batch_idx < shared_batches
+        stand_by = self._stand_by
+        has_idle_ranks = stand_by is not None and stand_by.has_idle_ranks
+        is_shared = batch_idx < shared_batches and not has_idle_ranks
         if name == "validation step" and is_shared and shared_batches < math.inf:
             self.before_shared_batch()
         if isinstance(results := self._loops.active_results, DeferredResults):
@@ -154,25 +188,20 @@ class Steps:
         names = ("batch_idx", "dataloader_idx")[: len(indexes)]
 
         def function(given: Mapping[str, Any]) -> Any:
-            calls: list[Callable[[], Any]] = []
-            self._collectives[name] = calls
-            with self.layout.noting_collectives(calls) if self.layout else contextlib.nullcontext():
+            with stand_by.step() if stand_by and has_idle_ranks else contextlib.nullcontext():
                 return trace.call(step, given["batch"], *(given[each] for each in names))
 
         call = Call(
             function=function,
             arguments={"batch": batch, "is_shared": is_shared},
             context=dict(zip(names, indexes, strict=True)),
+            form=has_idle_ranks,
             number=self._trainer.global_step,
             phase=f"loader {loader}" if loader else "",
             excuse_for=functools.partial(self._excuse, remaining <= 0 or not is_shared),
             length_cure=_length_cure({"batch": batch}),
         )
-        output = self._run(name, call, self._trainer.global_step, loader, batch_idx)
-        if name == "predict step" and remaining == 0 and self._predictions:
-            for _ in range(int(max(counts[loader] for counts in self._predictions)) - batch_idx - 1):
-                self._stand_by(name)
-        return output
+        return self._run(name, call, self._trainer.global_step, loader, batch_idx)
 
     def _run(self, name: str, call: Call, *position: int) -> Any:
         results, step = self._loops.active_results, call.function
@@ -185,7 +214,10 @@ class Steps:
 
         self._seed_at(_STEP_NAMES.index(name), *position)
         call.function = step_with_logs
-        output, entries = self._runners[name](call)
+        with Changes() as changes:
+            if repeats.current is not None:  # Comparing shapes on the host would prevent replay.
+                changes.set(repeats, "current", None)
+            output, entries = self._runners[name](call)
         if entries:
             results.extend(entries)
         return output
@@ -230,6 +262,32 @@ class Steps:
             metrics = get_metrics(*args, **kwargs)
             self._bar_metrics = time.monotonic(), metrics
         return dict(metrics)
+
+
+def _note_checkpoints(loops: Loops) -> None:
+    """So that a failed check of replay can name a good one."""
+    strategy = loops.trainer.strategy
+    checkpoints.clear()
+    loops.wrap(strategy, "save_checkpoint", _noting_the_saved)
+    loops.wrap(strategy, "load_checkpoint", _noting_the_loaded)
+    loops.wrap(strategy, "remove_checkpoint", _forgetting_the_removed)
+
+
+def _noting_the_saved(
+    save: Callable[..., None], checkpoint: Any, filepath: Any, *args: Any, **kwargs: Any
+) -> None:
+    save(checkpoint, filepath, *args, **kwargs)
+    checkpoints.note(filepath)
+
+
+def _noting_the_loaded(load: Callable[..., Any], checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
+    checkpoints.note(checkpoint_path)
+    return load(checkpoint_path, *args, **kwargs)
+
+
+def _forgetting_the_removed(remove: Callable[[Any], None], filepath: Any) -> None:
+    checkpoints.forget(filepath)
+    remove(filepath)
 
 
 def _guarding_the_answer(should_accumulate: Callable[[], bool]) -> bool:

@@ -49,10 +49,6 @@ class Layout(Share):
     def attach(self, optimizer: torch.optim.Optimizer) -> None:
         """Have `optimizer` work on this rank's share."""
 
-    def noting_collectives(self, calls: list[Callable[[], Any]]) -> contextlib.AbstractContextManager[None]:
-        """Around a forward pass. `calls` gets what a rank that has no batch must do in its place."""
-        return contextlib.nullcontext()
-
     def announcing_gathers(self, announce: Callable[[Any], None]) -> contextlib.AbstractContextManager[None]:
         """Before each gather of parameters, call `announce` with a plain description of it."""
         return contextlib.nullcontext()

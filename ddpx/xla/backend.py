@@ -35,6 +35,7 @@ from ddpx.xla import (
 from ddpx.xla.caching import compile_cache
 from ddpx.xla.corrections.value_checks import unchecked_row
 from ddpx.xla.devices.base import Device
+from ddpx.xla.observer import insides
 from ddpx.xla.step.runner import StepRunner
 from ddpx.xla.torch_patches import (
     autocast_regions,
@@ -104,7 +105,7 @@ class XlaBackend(Backend):
         if placement.world_size > 1:
             xm_routing.routing.keep(placement, group_of)
         transport = (
-            NativeTransport(hardware.replica_ids(group_of([])), placement.rank)
+            NativeTransport(hardware.replica_ids(group_of([])), placement.rank, shares_faults=True)
             if hardware.has_collectives
             else GlooTransport(job.channel, lambda reason: job.monitor.leave(reason, is_failure=True))
         )
@@ -121,6 +122,7 @@ class XlaBackend(Backend):
             _updates_by_rule.applied(self),
             generator.following_torch.applied(placement.rank),
             live_tensors.tracking.applied(),
+            insides.noting_registrations.applied(),
             modules.parameters_keep_identity.applied(self.host),
             processes.exit_on_interrupt.applied(lambda: reads.access.blocked_since),
             torch_device.device_module.applied(placement),

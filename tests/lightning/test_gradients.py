@@ -1,15 +1,14 @@
-"""Gradients outlive a step only where something may read them."""
+"""Gradients outlive a step as they do under DDP, however a hook comes to read them."""
+
+import gc
 
 import lightning as L
-import pytest
-import torch
 from torch import nn
 
-from ddpx import DDPXError
 from ddpx.xla import lazy
 from ddpx.xla.live_tensors import live_tensors
 from tests.harness import run_ranks
-from tests.lightning.modules import Evaluated, PerBatch, compare_with_ddp, loader, trainer
+from tests.lightning.modules import Evaluated, PerBatch, compare_with_ddp, loader
 
 WIDTH = 600
 
@@ -18,50 +17,43 @@ class Wide(Evaluated):
     def layers(self):
         return nn.Sequential(nn.Linear(8, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 4))
 
+    def on_train_start(self):
+        gc.collect()  # What the fit before has left.
+
     def on_train_batch_end(self, *_):
         self.copies = sum(each.shape == (WIDTH, WIDTH) for each in live_tensors() if lazy.on_device(each))
 
 
-def corner(module):
-    return module.net[2].weight.grad.cpu()[:2, :2].clone()
+class Freeing(Wide):
+    def configure_optimizers(self):
+        configuration = super().configure_optimizers()
+        configuration["optimizer"].register_step_post_hook(lambda optimizer, *_: optimizer.zero_grad())
+        return configuration
 
 
 class Reader(L.Callback):
-    def __init__(self):
-        self.readers = [corner]
-
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        if batch_idx == 5:
-            module.read = [read(module) for read in self.readers]
+        if batch_idx == 7:  # Once, in a replayed step, and by no name that its code shows.
+            module.read = getattr(module.net[2].weight, "GRAD".lower()).cpu()
 
 
-def released_or_kept(rank):
-    def fit(callbacks, extra=None, **options):
-        return compare_with_ddp(
-            lambda: Wide(lr=0.001, momentum=0.9),
-            lambda: [loader(28), loader(4)],
+def kept_or_freed(rank):
+    def fit(kind, callbacks, extra=None):
+        module, fitter = compare_with_ddp(
+            lambda: kind(lr=0.001, momentum=0.9),
+            lambda: [loader(36)],
             [{}],
             devices=1,
-            options=lambda: {"callbacks": callbacks(), **options},
+            options=lambda: {"callbacks": [PerBatch(), *callbacks], "limit_val_batches": 0},
             extra=extra,
         )[-1]
+        assert fitter.callbacks[0].compiles[-1] == 1 and fitter.strategy.report()["replayed_calls"] >= 4
+        return module.copies
 
-    module, fitter = fit(lambda: [PerBatch()], limit_val_batches=0)
-    assert module.copies == 2  # The weight and its momentum.
-    assert fitter.callbacks[0].compiles[-1] == 1 and fitter.strategy.report()["replayed_calls"] >= 4
-    assert all(each.grad is None for each in module.parameters())
-    fit(list, accumulate_grad_batches=2, max_epochs=2, val_check_interval=3)
-    assert fit(lambda: [Reader()], lambda module: module.read)[0].copies == 3
-    trainer({}, 1, fast_dev_run=True, limit_val_batches=0).fit(module := Wide(), loader(8))
-    assert corner(module).any()
-
-    class Hidden(L.Callback):
-        def on_train_batch_end(self, trainer, module, *_):
-            torch.sum(getattr(module.net[0].bias, "GRAD".lower()))
-
-    with pytest.raises(DDPXError, match="released after the update"):
-        trainer({}, 1, callbacks=[Hidden()]).fit(Wide(), loader(8))
+    # The weight, its momentum and its gradient.
+    assert fit(Wide, [Reader()], lambda module: module.read) == 3
+    assert fit(Freeing, []) == 2
 
 
-def test_gradients_that_no_hook_reads_are_released():
-    run_ranks(released_or_kept, 1, join=False)
+def test_gradients_are_kept_unless_the_step_frees_them():
+    run_ranks(kept_or_freed, 1, join=False)

@@ -57,15 +57,25 @@ class Evaluation(L.LightningModule):
             self.log("found", HELPERS[self.helper](x * self.weight).sum(), reduce_fx="sum", sync_dist=True)
 
 
+def stacked(x):
+    dist.all_gather_into_tensor(whole := x.new_empty(dist.get_world_size() * len(x)), x)
+    return whole
+
+
 class AtTheEnd(Evaluation):
-    def validation_step(self, x):
+    def validation_step(self, x, batch_idx, dataloader_idx=0):
         self.seen.append(x)
 
     def on_validation_epoch_end(self):
-        self.log("total", self.everything().sum())
-
-    def everything(self):
-        return concatenated(torch.cat(self.seen))
+        own = torch.cat(self.seen)
+        gathers = {
+            "list": concatenated,
+            "tensor": stacked,
+            "rows": lambda x: self.all_gather(x.expand(2, -1)),
+        }
+        for name, gather in gathers.items() if self.helper == "gather" else [("total", HELPERS[self.helper])]:
+            found = gather(own).cpu().flatten()
+            self.log(name, found.sum() if name == "total" else found @ torch.arange(len(found)).float())
 
 
 class Gathering(L.Callback):
@@ -95,16 +105,21 @@ def evaluates(rank, world_size):
         (lambda: Evaluation("gather"), [samples(short), samples(missing)], {}),
         (lambda: Evaluation("gather"), samples(6 * world_size - 1, 1), {"limit_val_batches": 0.5}),
         (lambda: Evaluation("none"), samples(short), {"callbacks": [Gathering()]}),
-        (lambda: AtTheEnd("none"), samples(missing), {}),
+        (lambda: AtTheEnd("gather"), samples(missing), {}),
+        (lambda: AtTheEnd("gather"), [samples(short), samples(missing)], {}),
+        (lambda: Evaluation("sum"), samples(only), {}),
+        (lambda: Evaluation("barrier"), samples(only), {}),
     ]
     expected = [results("ddp", make(), data, **options) for make, data, options in repeating]
     for number, (make, data, options) in enumerate(repeating):
         actual = results(REPLAYED if number % 2 else TRACED, make(), data, **options)
         assert actual == expected[number], number
     once = [("none", missing), ("none", only), *((name, short) for name in ("sum", "objects", "uneven"))]
-    for helper, count in [*once, ("uneven", only), ("sum", only)]:
+    for helper, count in [*once, ("uneven", only)]:
         (metrics,) = results(TRACED, Evaluation(helper), samples(count))
         assert metrics["total"] == sum(range(100, 100 + count)), (helper, count)
+    (metrics,) = results(TRACED, AtTheEnd("uneven"), samples(missing))
+    assert metrics["total"] == sum(range(100, 100 + missing))
 
 
 @pytest.mark.parametrize("world_size", [2, pytest.param(3, marks=pytest.mark.eager)])

@@ -205,9 +205,11 @@ def speaking(rank):
             results.append(compiled(x)[0].item())
         return results
 
-    with pytest.raises(ddpx.DDPXError, match=r"changed from 1 to 0\.5.*2 replayed calls.*replay=False"):
-        run(True)
-    assert run("auto")[4:] == [0.5] * 4 and "could not see" in said[0]
+    message = r"changed from 1 to 0\.5.*2 replayed calls, from step 2 on.*saved before step 2.*replay=False"
+    for mode in ("auto", True):
+        with pytest.raises(ddpx.DDPXError, match=message):
+            run(mode)
+    assert run(False)[3:] == [0.5] * 5
     with pytest.raises(ddpx.DDPXError, match="replay='always' is not"):
         ddpx.DDPXStrategy(replay="always")
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ddpx import trace
-from ddpx.xla.observer import cpython, instructions
+from ddpx.xla.observer import cpython, insides, instructions
 from ddpx.xla.observer.arithmetic import Outcome
 from ddpx.xla.observer.calls import Calls
 from ddpx.xla.observer.places import MISSING, Obstacle
@@ -105,6 +105,7 @@ class Follower:
     def __init__(self, calls: Calls, on_obstacle: Callable[[str], None]) -> None:
         self._calls: Calls | None = calls
         self._on_obstacle, self._has_stopped = on_obstacle, False
+        self._passed_over: set[types.CodeType] = set()
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -140,13 +141,24 @@ class Follower:
                 str(error) if isinstance(error, Obstacle) else f"is beyond what ddpx can follow ({error!r})"
             )
 
+    def _pass_over(self, frame: types.FrameType, calls: Calls) -> None:
+        if frame.f_code not in self._passed_over:
+            self._passed_over.add(frame.f_code)
+            try:
+                with torch._C.DisableTorchFunction():
+                    insides.guard_callees(frame, calls.uses.memory)
+            except Exception as error:
+                self.stop(error)
+
     def _on_call(self, frame: types.FrameType, event: str, _: Any) -> Any:
         scope, code, calls = scope_of(module := frame.f_globals.get("__name__")), frame.f_code, self._calls
-        if calls is None or (scope is Scope.TRUSTED and code is not trace.call.__code__):
+        if calls is None:
             return None
+        if scope is Scope.TRUSTED and code is not trace.call.__code__:
+            return self._pass_over(frame, calls)
         is_called_by_followed = frame.f_back is not None and type(frame.f_back.f_trace) is _Frame
         if scope is Scope.INHERITED and not is_called_by_followed and code not in calls.callbacks:
-            return None
+            return self._pass_over(frame, calls)
         if (module, code.co_qualname) in TRUSTED_FUNCTIONS:
             return None
         try:

@@ -15,7 +15,7 @@ class Scope(enum.Enum):
 
 
 _OF_LIGHTNING = {
-    Scope.TRUSTED: "results steps named_sync shares",
+    Scope.TRUSTED: "results steps named_sync shares stand_by",
     Scope.OBSERVED: "strategy precision fabric_strategy",
 }
 # The longest name that matches decides.

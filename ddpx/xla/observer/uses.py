@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ddpx.collectives import process_group
-from ddpx.hollow import Hollow
+from ddpx.hollow import AroundField, Hollow
 from ddpx.xla.observer import cpython, structures
 from ddpx.xla.observer.memory import Memory
 from ddpx.xla.observer.natives import Kind, cure_for, kind_of
@@ -67,7 +67,7 @@ class Uses:
             if (found := base.__dict__.get(name, MISSING)) is not MISSING:
                 if not cpython.is_immutable(base):
                     self.memory.read_item(self.memory.dictionary_of(base), name)
-                return found
+                return found.field if type(found) is AroundField else found
         return MISSING
 
     def type_of(self, value: Any) -> None:

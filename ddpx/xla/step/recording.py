@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ddpx.xla import generator, lazy
+from ddpx.xla.observer import insides
 from ddpx.xla.observer.arguments import Arguments, tensor_kind
 from ddpx.xla.observer.memory import Memory
 from ddpx.xla.observer.numbers import Miss
@@ -123,7 +124,7 @@ class Recording:
         for index in itertools.compress(itertools.count(), self._held):
             if not holds(place := guards[index][0], guards[index][1]):
                 guards[index] = place, place.get()
-        self._guards = Guards(guards)
+        self._guards = Guards([*guards, *insides.guards()])
 
     @property
     def holds_what_was_replaced(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ddpx.journal import checkpoints
 from ddpx.xla.observer.numbers import Changing, Miss
 from ddpx.xla.step.recording import Changed, Recording
 
@@ -28,6 +29,23 @@ class Variant:
     interval: int = 0
     replays: int = 0
     calls_since_use: int = 0
+    # At the first replay that no trace has confirmed: the step's number, and the count of checkpoints.
+    unchecked_since: tuple[int, int] | None = None
+
+    def describe_failed_check(self, name: str, difference: str) -> str:
+        assert self.unchecked_since is not None
+        step, saved = self.unchecked_since
+        path = checkpoints.last_of_first(saved)
+        good = (
+            f"The last checkpoint that is known to be good is {path}."
+            if path
+            else f"ddpx knows of no good checkpoint: use one that was saved before step {step}."
+        )
+        return (
+            f"The {name} depends on state that replay could not see: {difference}. Up to {self.replays} "
+            f"replayed calls, from step {step} on, may have used the old state. {good} "
+            "Go on from there with replay=False, and please report this."
+        )
 
 
 @dataclass
@@ -131,6 +149,7 @@ class Recordings:
         if difference is not None and was_a_check:
             kind.variants, kind.has_failed_a_check = [], True
             return difference
+        variant.unchecked_since = None
         variant.interval = 4 * variant.interval if was_a_check else variant.interval or FIRST_CHECK
         variant.recording, variant.is_trusted, variant.replays = recording, difference is None, 0
         return None

@@ -17,6 +17,7 @@ from ddpx import trace
 from ddpx.backend import Call, Step
 from ddpx.errors import DDPXError
 from ddpx.host import frames, processes
+from ddpx.journal import checkpoints
 from ddpx.libraries import torch_transformer
 from ddpx.nested import named_leaves
 from ddpx.xla import generator, lazy, reads
@@ -94,7 +95,8 @@ class StepRunner(Step):
             key: Hashable = call.phase, call.form, form, settings, lazy.compiles() // _COMPILES_TO_FORGET
             kind = recordings.kind(key)
             variant, replay = (None, None) if obstacle else recordings.find(kind, seed)
-            if replay is not None:
+            if variant is not None and replay is not None:
+                variant.unchecked_since = variant.unchecked_since or (call.number, checkpoints.count)
                 self._wait_for_room()
                 self.journal.calls["replayed"] += 1
                 self.journal.not_replayed.pop(self.name, None)
@@ -109,17 +111,11 @@ class StepRunner(Step):
         return result
 
     def _take(self, kind: Kind, variant: Variant | None, outcome: Recording | str | None) -> None:
-        replays = variant.replays if variant else 0
         if isinstance(outcome, str):
             kind.reason = outcome
         elif outcome is not None and (difference := self._recordings.take(kind, variant, outcome)):
-            message = (
-                f"The {self.name} depends on state that replay could not see: {difference}. Up to {replays} "
-                "replayed calls may have used the old state. Please report this, and set replay=False."
-            )
-            if self.replay is True:
-                raise DDPXError(message)
-            self.journal.say_once(message)
+            assert variant is not None
+            raise DDPXError(variant.describe_failed_check(self.name, difference))
         self._traces_in_a_row += 1
         if self._traces_in_a_row == self._calls:
             self.journal.not_replayed[self.name] = kind.reason

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from ddpx.optim.released import ReleasedGradient
 from ddpx.patches import Changes, Span, patch
 from ddpx.xla import lazy, live_tensors
 from ddpx.xla.torch_patches import cuda
@@ -22,7 +21,7 @@ def _swap_in(tensor: torch.Tensor, value: torch.Tensor) -> None:
     replacement = value.requires_grad_(tensor.requires_grad and tensor.is_leaf)
     gradient = tensor.grad if tensor.is_leaf else None
     torch._C._swap_tensor_impl(tensor, replacement)  # type: ignore[attr-defined]
-    if gradient is not None and not isinstance(gradient, ReleasedGradient):
+    if gradient is not None:
         tensor.grad = gradient.to(tensor.device)
     # Hooks are listed on the Python object, but attached to the storage that was swapped out.
     for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
