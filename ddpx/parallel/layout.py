@@ -9,6 +9,7 @@ from torch import nn
 
 from ddpx.collectives.group import Group
 from ddpx.errors import DDPXError
+from ddpx.optim import updates
 from ddpx.optim.share import Share
 from ddpx.parallel import replicas
 from ddpx.parallel.buckets import Buffers, pack, plan_buckets
@@ -48,6 +49,13 @@ class Layout(Share):
 
     def attach(self, optimizer: torch.optim.Optimizer) -> None:
         """Have `optimizer` work on this rank's share."""
+        if self.ignored and (update := updates.update_of(optimizer)) is not None:
+            update.state.share = self
+
+    def are_gradients_finite(self, parameters: Sequence[nn.Parameter]) -> torch.Tensor:
+        """An ignored parameter's gradient is each rank's own, and yet all must skip the same steps."""
+        are_finite = super().are_gradients_finite(parameters)
+        return self.group.queued().all_reduce((~are_finite).int()) == 0 if self.ignored else are_finite
 
     def announcing_gathers(self, announce: Callable[[Any], None]) -> contextlib.AbstractContextManager[None]:
         """Before each gather of parameters, call `announce` with a plain description of it."""

@@ -11,8 +11,8 @@ from torch import nn
 from torch.distributed.optim import _apply_optimizer_in_backward
 
 import ddpx
-from tests.harness import assert_close, compiled, run_ranks
-from tests.lightning.modules import Classifier, compare_with_ddp, loader
+from tests.harness import assert_close, compiled, is_xla, run_ranks
+from tests.lightning.modules import Classifier, compare_with_ddp, loader, trainer
 
 
 def gradients(model, x):
@@ -145,6 +145,11 @@ class Ignoring(Classifier):
 
 def ignores(rank):
     compare_with_ddp(lambda: Ignoring(rank), lambda: [loader(48)], [{}])
+    if not is_xla():
+        # Only rank 1's own gradient is infinite.
+        (module := Ignoring(rank)).both.register_hook(lambda gradient: gradient / (1 - rank))
+        (fitter := trainer({"skip_nonfinite": True})).fit(module, loader(16))
+        assert fitter.strategy.report()["skipped_steps"] == 2
 
 
 @pytest.mark.contract

@@ -48,7 +48,12 @@ def train_both(reference, group_size=None, max_norm=None, passes=1, replay=False
     assert_close(model.module.state_dict(), reference.state_dict())
     assert_close(optimizer.state_dict()["state"], plain.state_dict()["state"])
     held = [
-        sum(value.numel() for state in each.state.values() for value in state.values() if value.dim())
+        sum(
+            getattr(value, "shard", value).numel()
+            for state in each.state.values()
+            for value in state.values()
+            if value.dim()
+        )
         for each in (optimizer, plain)
     ]
     return held[0] / held[1], len(model._synchronizer.layout.plan)
