@@ -77,7 +77,7 @@ _check = registry.register("ddpx_check", _build_check)
 
 def as_int64(values: Tensor) -> Tensor:
     """Some lowerings leave another type in the graph than they declare, which a node of ours would refuse."""
-    return torch.maximum(values, lazy.value_of(_least_integer()))
+    return torch.maximum(values, torch.expand_copy(lazy.value_of(_least_integer()), values.shape))
 
 
 def require_range(fault: Fault, values: Tensor, lowest: int, size: int, ignored: int | None = None) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 _NUMBERS = (bool, int, float, complex)
+_SCALING = (torch.ops.aten.mul.Tensor, torch.ops.aten.div.Tensor)
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -55,6 +56,8 @@ def with_tensors(operator: Any, args: Sequence[Any]) -> Sequence[Any]:
         if isinstance(number := args[position], _NUMBERS):
             operands = [args[i] for i in _tensor_positions(operator)]
             dtype = torch.result_type(operands[0], operands[-1])
+            if operator in _SCALING and position == 1 and getattr(args[0], "ndim", 0):
+                dtype = widen(dtype)  # As in eager. It does not widen the result.
             exact = {float: torch.float64, complex: torch.complex128}.get(type(number))
             tensor = torch.tensor(number, dtype=exact, device="cpu").to(dtype)
             return with_tensors(operator, (*args[:position], tensor, *args[position + 1 :]))

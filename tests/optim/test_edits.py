@@ -122,7 +122,7 @@ def edit(rank):
     for layout in LAYOUTS:
         for make, edits in EDITS.items():
             # Enough tensors for their state to be packed.
-            reference = Model(16 if len(edits) > 2 and layout != "fsdp" else 2)
+            reference = Model(16 if len(edits) > 2 and layout == "zero" else 2)
             own = copy.deepcopy(reference)
             model = ddpx.DistributedDataParallel(
                 own if layout == "fsdp" else own.to(device), fsdp=layout == "fsdp"

@@ -403,6 +403,19 @@ def test_a_write_through_unfold_changes_only_its_windows() -> None:
             results = [x.to(device, copy=True) for device in ("xla", "cpu")]
             windows = [view(each).unfold(*arguments).mul_(-2) for each in results]
             assert_close(*zip(results, windows, strict=True))
+    leaves = [x.to(device, copy=True).requires_grad_() for device in ("xla", "cpu")]
+    assert_close(*(torch.autograd.grad(y.unfold(1, 3, 1).square().sum(), y) for y in leaves))
     with pytest.raises(ddpx.DDPXError, match="overlapping windows"):
         (y := x.to("xla")).unfold(1, 3, 1).add_(1)
         y.cpu()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_scalar_is_not_rounded_to_half_precision_and_does_not_widen_it(dtype: torch.dtype) -> None:
+    def results(x: torch.Tensor) -> list[torch.Tensor]:
+        wide = torch.tensor(3).to(x.device)
+        halves = [x / 2**17, x * 2**-26, x * 257, x - 100.3, x.maximum(wide.float()), wide.float().minimum(x)]
+        return [*halves, x.int() % wide, x.int() & wide, x.int() << wide]
+
+    x = torch.arange(-2000, 2000, 37).to(dtype)
+    assert_close(results(x.to("xla")), results(x), 0)

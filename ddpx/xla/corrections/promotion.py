@@ -9,7 +9,7 @@ from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND as Promotion
 from torch._prims_common import elementwise_dtypes
 
 from ddpx.xla import lazy
-from ddpx.xla.overrides import Override, is_integral
+from ddpx.xla.overrides import Override, is_integral, widen
 
 aten = torch.ops.aten
 
@@ -25,6 +25,28 @@ def _in_common_type(operator: Any, operands: slice, kind: Promotion, *args: Any,
     cast = list(args)
     cast[operands] = [value.to(dtype) if isinstance(value, Tensor) else value for value in args[operands]]
     return operator(*cast, **options)
+
+
+def _beside_a_scalar(operator: Any, x: Any, y: Any) -> Tensor:
+    """A tensor with no dimensions does not widen one that has some."""
+    if (
+        not (isinstance(x, Tensor) and isinstance(y, Tensor))
+        or x.dtype == y.dtype
+        or bool(x.dim()) == bool(y.dim())
+    ):
+        return NotImplemented
+    dtype = torch.result_type(x, y)
+    return operator(x.to(dtype), y.to(dtype))
+
+
+def _with_exact_number(operator: Any, x: Any, number: Any) -> Tensor:
+    """torch_xla first rounds the number to half precision, where 100,000 is infinite."""
+    if not isinstance(x, Tensor) or widen(x.dtype) == x.dtype or not x.dim():
+        return NotImplemented
+    is_scalar = not isinstance(number, Tensor) or (number.is_cpu and not number.dim())
+    if not is_scalar or torch.result_type(x, number) != x.dtype:
+        return NotImplemented
+    return operator(x.float(), number).to(x.dtype)
 
 
 def _compare(stock: Any, x: Tensor, number: Any) -> Tensor:
@@ -66,6 +88,16 @@ def _arange(start: Any, end: Any, step: Any = 1, *, out: Tensor) -> Tensor:
 
 _FIRST_TWO, _ALL = slice(2), slice(None)
 _OF_REAL_NUMBERS = (aten.asin.default, aten.erfc.default, aten.erfinv.default)
+_WIDENED_BY_A_SCALAR = (
+    *(aten.maximum.default, aten.minimum.default, aten.atan2.default, aten.pow.Tensor_Tensor),
+    *(
+        aten.remainder.Tensor,
+        aten.xlogy.Tensor,
+        aten.bitwise_left_shift.Tensor,
+        aten.bitwise_right_shift.Tensor,
+    ),
+    *(aten.bitwise_and.Tensor, aten.bitwise_or.Tensor, aten.bitwise_xor.Tensor),
+)
 
 OVERRIDES = (
     *(
@@ -86,6 +118,12 @@ OVERRIDES = (
         Override(operator.Scalar, "XLA", _compare, takes_stock_kernel=True)
         for operator in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
     ),
+    *(
+        Override(getattr(operator, overload), "XLA", partial(_with_exact_number, operator))
+        for operator in (aten.div, aten.mul)
+        for overload in ("Scalar", "Tensor")
+    ),
+    *(Override(operator, "XLA", partial(_beside_a_scalar, operator)) for operator in _WIDENED_BY_A_SCALAR),
     Override(aten.arange.start_out, "XLA", _arange),
     Override(aten.cumsum.default, "XLA", _cumsum),
     Override(aten.trace.default, "XLA", _trace),

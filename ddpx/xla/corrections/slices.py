@@ -1,6 +1,7 @@
 """Subscripts that torch_xla refuses, or for which it cuts the graph."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from ddpx.errors import DDPXError
 from ddpx.xla.overrides import Override
 
 aten = torch.ops.aten
+_wants_sums = ContextVar("wants_sums", default=False)
 
 
 def _slice(
@@ -58,15 +60,25 @@ def _unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
     return x.as_strided([*shape, size], [*strides, x.stride(dim)], x.storage_offset())
 
 
+def _called_for_its_sums(stock: Callable[..., Tensor], *args: Any) -> Tensor:
+    """A backward pass or `istft` calls `unfold_backward` from above autograd."""
+    token = _wants_sums.set(True)
+    try:
+        return stock(*args)
+    finally:
+        _wants_sums.reset(token)
+
+
 def _unfold_backward(windows: Tensor, shape: Sequence[int], dim: int, size: int, step: int) -> Tensor:
-    """Outside a backward pass, this is torch taking a write through the view back to its base."""
-    if step < size and torch._C._current_graph_task_id() == -1:
+    """Any other call is torch taking a write through the view back to its base."""
+    if step < size and not _wants_sums.get():
         raise DDPXError("XLA cannot write through the overlapping windows of `unfold`. Clone them first.")
     return NotImplemented
 
 
 OVERRIDES = (
     Override(aten.unfold.default, "AutogradXLA", _unfold),
+    Override(aten.unfold_backward.default, "AutogradXLA", _called_for_its_sums, takes_stock_kernel=True),
     Override(aten.unfold_backward.default, "XLA", _unfold_backward),
     Override(aten.slice_copy.Tensor, "XLA", _slice, takes_stock_kernel=True),
     Override(aten.slice_scatter.default, "XLA", _write_to_slice, takes_stock_kernel=True),
