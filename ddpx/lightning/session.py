@@ -108,7 +108,6 @@ class Session:
                         f"skip_nonfinite works with the optimizers of torch.optim, and not with {name}."
                     )
                 update.skip_nonfinite_steps(dict(enumerate(self.skipped_before)).get(number, 0))
-        self.steps.releases_gradients = self.backend.compiles and gradients.should_be_released(self.trainer)
 
     def skipped_steps(self) -> list[int]:
         """For each optimizer that skips steps, how many it has skipped."""
