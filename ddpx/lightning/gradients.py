@@ -31,8 +31,3 @@ def are_seen_in_the_step(trainer: pl.Trainer) -> bool:
             for hook in ("on_before_zero_grad", *_AFTER_ZERO_GRAD)
         )
     )
-
-
-def should_be_released(trainer: pl.Trainer) -> bool:
-    """No code can be known not to read them later."""
-    return False
