@@ -56,7 +56,7 @@ def with_tensors(operator: Any, args: Sequence[Any]) -> Sequence[Any]:
         if isinstance(number := args[position], _NUMBERS):
             operands = [args[i] for i in _tensor_positions(operator)]
             dtype = torch.result_type(operands[0], operands[-1])
-            if operator in _SCALING and position == 1 and getattr(args[0], "ndim", 0):
+            if operator in _SCALING and position == 1 and isinstance(args[0], Tensor) and args[0].dim():
                 dtype = widen(dtype)  # As in eager. It does not widen the result.
             exact = {float: torch.float64, complex: torch.complex128}.get(type(number))
             tensor = torch.tensor(number, dtype=exact, device="cpu").to(dtype)
