@@ -15,7 +15,7 @@ from ddpx.backend import Backend, Call, Replay, Step
 from ddpx.collectives import job, process_group
 from ddpx.collectives.group import Group
 from ddpx.errors import DDPXError
-from ddpx.host import hardware, processes
+from ddpx.host import hardware, processes, watchdog
 from ddpx.host.spawn import spawn
 from ddpx.journal import Journal
 from ddpx.libraries import generation, torch_cuda
@@ -50,6 +50,9 @@ def start(run: Changes, backend: Backend, place: Placement, /, timeout: float, *
     processes.follow_parent(place.rank)
     was_joined = job.current_or_none()
     joined = job.join(backend, backend.place(place), timeout)
+    watchdog.introduce(joined.placement.rank, timeout)
+    if joined.placement.world_size > 1:
+        run.enter_context(watchdog.watching())
     is_alone_in_larger_job = place.world_size == 1 and joined is was_joined
     everyone = joined.group([joined.placement.rank]) if is_alone_in_larger_job else joined.world
     _runs.append(_Run(joined.backend, everyone, options.get("replay", "auto"), options.get("strict", False)))
@@ -172,7 +175,8 @@ def compile(step: Callable[P, R], replay: Replay = "auto", strict: bool = False)
 
         keywords, arguments = list(kwargs), dict(zip(names, args, strict=True)) | kwargs
         call = Call(function=function, arguments=arguments, form=len(args), number=next(numbers))
-        return runner(job.current().backend, bool(_runs[-1].replay), _runs[-1].strict)(call)
+        with watchdog.watching():
+            return runner(job.current().backend, bool(_runs[-1].replay), _runs[-1].strict)(call)
 
     return compiled
 

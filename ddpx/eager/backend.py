@@ -12,7 +12,7 @@ from ddpx.collectives.job import Job
 from ddpx.eager.gloo import BackgroundTransport
 from ddpx.eager.nccl import NcclTransport
 from ddpx.errors import DDPXError
-from ddpx.host import hardware, processes, threads
+from ddpx.host import hardware, threads, watchdog
 from ddpx.membership import identity
 from ddpx.membership.identity import Placement
 from ddpx.patches import Changes
@@ -45,7 +45,7 @@ class EagerBackend(Backend):
     def prepare_run(self, run: Changes, placement: Placement, **options: Any) -> None:
         run.enter_context(threads.shared_cores.applied(placement.local_world_size))
         if self._nccl is not None and placement.world_size > 1:
-            run.enter_context(processes.exit_on_interrupt.applied(self._nccl.blocked_since))
+            run.enter_context(watchdog.exit_on_interrupt.applied(self._nccl.blocked_since))
 
     def runner(self, step: Step) -> Callable[[Call], Any]:
         return Call.run

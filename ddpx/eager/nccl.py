@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from ddpx.collectives.job import Job
-from ddpx.eager.watchdog import InFlight, Watchdog
+from ddpx.eager.in_flight import InFlight, Watchdog
 from ddpx.host import processes
 from ddpx.membership.waiting import POLL_SECONDS
 from ddpx.transport import Collective, Transport, as_bytes, dense

@@ -10,11 +10,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ddpx.patches import Changes, Span, patch
-
 _PARENT = "DDPX_PARENT_PID"
 # Time for the other ranks to report a failure and leave by themselves.
 GRACE_SECONDS = 3.0
+# The id of the process of ddpx's that started this one, or 0.
+launcher = 0
 
 
 class Children:
@@ -59,40 +59,11 @@ def describe_exit(rank: int, code: int) -> str:
     return f"rank {rank} exited with code {code}"
 
 
-def exit_now(message: str) -> None:
+def exit_now(message: str, code: int = 1) -> None:
     """End this process from any thread, whatever its main thread is stuck in."""
     print(f"ddpx.DDPXError: {message}", file=sys.stderr, flush=True)
     sys.stdout.flush()
-    os._exit(1)
-
-
-@patch(
-    "Ctrl-C during a compile",
-    Span.RUN,
-    "Python runs no signal handler while the main thread compiles or waits for the device",
-)
-def exit_on_interrupt(changes: Changes, blocked_since: Callable[[], float | None]) -> None:
-    is_interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
-    if is_interactive or threading.current_thread() is not threading.main_thread():
-        return
-    signals, wakeup = os.pipe()
-    os.set_blocking(wakeup, False)
-    changes.callback(os.close, wakeup)
-
-    def watch() -> None:
-        with open(signals, "rb", buffering=0) as pipe:
-            while received := pipe.read(64):
-                if signal.SIGINT in received:
-                    interrupted_at = time.monotonic()
-                    time.sleep(GRACE_SECONDS)
-                    if (since := blocked_since()) is not None and since < interrupted_at:
-                        exit_now("interrupted while compiling or waiting for the device.")
-
-    threading.Thread(target=watch, name="ddpx-interrupt", daemon=True).start()
-    if (taken := signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)) != -1:
-        signal.set_wakeup_fd(taken)
-    else:
-        changes.callback(signal.set_wakeup_fd, -1)
+    os._exit(code)
 
 
 @contextlib.contextmanager
@@ -127,6 +98,7 @@ def interrupts_deferred(numbers: Iterable[int] = (signal.SIGINT,)) -> Iterator[N
 
 def follow_parent(rank: int) -> None:
     """If ddpx started this process, end it soon after its parent is gone."""
+    global launcher
     parent = os.environ.pop(_PARENT, None)
 
     def watch() -> None:
@@ -136,4 +108,5 @@ def follow_parent(rank: int) -> None:
         exit_now(f"the process that started rank {rank} is gone.")
 
     if parent == str(os.getppid()):
+        launcher = os.getppid()
         threading.Thread(target=watch, name="ddpx-follow-parent", daemon=True).start()

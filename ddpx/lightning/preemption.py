@@ -5,6 +5,7 @@ import math
 import os
 import signal
 import time
+from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -13,7 +14,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from ddpx import storage
 from ddpx.collectives.group import Group
 from ddpx.collectives.job import Job
-from ddpx.host import workers
+from ddpx.host import watchdog, workers
 from ddpx.lightning.checkpoints import AtomicCheckpointIO
 from ddpx.lightning.internals import Loops
 from ddpx.log import log
@@ -28,6 +29,11 @@ def _identity(path: Any) -> str:
         return str(path)
     folder, name = os.path.split(os.path.expanduser(path))
     return os.path.join(os.path.realpath(folder), name)
+
+
+def _with_time_to_save(save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    with watchdog.saving():
+        save(*args, **kwargs)
 
 
 class Preemption:
@@ -49,6 +55,9 @@ class Preemption:
             loops.after_epoch(self._after_epoch)
         else:
             loops.stop_evaluating_on_sigterm()
+        loops.changes.enter_context(watchdog.watching())
+        loops.changes.enter_context(watchdog.ending_on_sigterm())
+        loops.wrap(self._trainer, "save_checkpoint", _with_time_to_save)
 
     def before_shared_validation_batch(self) -> None:
         """Call before each batch that all ranks are known to have."""
@@ -85,7 +94,8 @@ class Preemption:
     def _stop_if_agreed(self, patience: float = 0) -> None:
         wants_to = time.monotonic() - self._signalled_at >= patience
         if self._job.stop.should_stop(wants_to, self._job.timeout) if self._group.size > 1 else wants_to:
-            self._save_and_exit()
+            with watchdog.saving():
+                self._save_and_exit()
 
     def _last_checkpoint(self) -> str:
         """`last.ckpt`. If another run has that name, then `last-v1.ckpt` and so on, as in Lightning."""

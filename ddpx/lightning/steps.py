@@ -18,6 +18,7 @@ from ddpx import trace
 from ddpx.backend import Call, Replay, Reshaping, Step
 from ddpx.collectives import repeats
 from ddpx.collectives.group import Group
+from ddpx.host import watchdog
 from ddpx.journal import Journal, checkpoints
 from ddpx.lightning.internals import Loops, fetching_to
 from ddpx.lightning.padding import Buckets
@@ -204,6 +205,7 @@ class Steps:
         return self._run(name, call, self._trainer.global_step, loader, batch_idx)
 
     def _run(self, name: str, call: Call, *position: int) -> Any:
+        watchdog.note_progress()
         results, step = self._loops.active_results, call.function
 
         def step_with_logs(given: Mapping[str, Any]) -> Any:

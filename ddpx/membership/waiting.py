@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ddpx.errors import DDPXError
+from ddpx.host import watchdog
 from ddpx.membership.monitor import TICK_SECONDS, Monitor
 from ddpx.membership.rendezvous import name_ranks
 
@@ -35,8 +36,10 @@ class Wait:
     def until(self, is_done: Callable[[], bool], has_deadline: bool = True) -> None:
         """Poll `is_done`, which blocks for about POLL_SECONDS and raises what gloo raises."""
         deadline = time.monotonic() + self.timeout
+        watchdog.note_waiting()
         try:
             while not is_done():
+                watchdog.note_waiting()
                 if cause := self._departure(_LAST_WORDS_SECONDS):
                     raise self.fail(cause)
                 if self.monitor.is_any_peer_compiling():

@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ddpx import trace
 from ddpx.backend import Backend, Call, Statistics, Step
 from ddpx.collectives.job import Job
-from ddpx.host import processes, threads
+from ddpx.host import threads, watchdog
 from ddpx.libraries import generation, safetensors, torchmetrics, transformers
 from ddpx.membership.identity import Placement
 from ddpx.optim import updates
@@ -124,7 +124,7 @@ class XlaBackend(Backend):
             live_tensors.tracking.applied(),
             insides.noting_registrations.applied(),
             modules.parameters_keep_identity.applied(self.host),
-            processes.exit_on_interrupt.applied(lambda: reads.access.blocked_since),
+            watchdog.exit_on_interrupt.applied(lambda: reads.access.blocked_since),
             torch_device.device_module.applied(placement),
             torch_device.no_autograd_threads.applied(),
             torch_device.real_recomputation.applied(),

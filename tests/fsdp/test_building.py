@@ -212,6 +212,35 @@ def test_lora_on_a_model_that_is_loaded_into_shards_and_generates():
     run_ranks(pretrained, 2, join=False)
 
 
+def mixed_precision(rank):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    class Whole(Language):
+        def configure_model(self):
+            torch.manual_seed(0)
+            self.model = LlamaForCausalLM(config)
+
+        def on_train_end(self):
+            pass
+
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=31, tie_word_embeddings=True, use_cache=False, **sizes)
+    tokens, weights = torch.randint(31, (16, 7), generator=torch.Generator().manual_seed(0)), []
+    sharded = FSDP | {"activation_checkpointing": True}
+    for strategy, precision in (("ddp", "32-true"), ("ddp", "bf16-mixed"), (sharded, "bf16-mixed")):
+        trainer(strategy, precision=precision, gradient_clip_val=0.1).fit(
+            module := Whole(None), DataLoader(tokens, 2)
+        )
+        weights.append(nn.utils.parameters_to_vector(module.parameters()).detach())
+    return [float((each - weights[0]).norm()) for each in weights[1:]]
+
+
+@pytest.mark.contract
+def test_in_bfloat16_a_sharded_language_model_is_as_close_to_float32_as_ddps():
+    (of_ddp, sharded), _ = run_ranks(mixed_precision, 2, join=False)
+    assert 0 < sharded < 1.5 * of_ddp
+
+
 @pytest.mark.parametrize(
     ("name", "kinds"), [("resnet18", {"BasicBlock": 8}), ("swin_t", {"SwinTransformerBlock": 12})]
 )
