@@ -3,6 +3,7 @@
 The function runs on meta tensors, and each operator's schema says what it aliases and what it changes.
 """
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,7 +23,8 @@ Path = tuple[Callable[[Tensor], Tensor], ...]
 class Alias:
     """An argument of the call, or a view of one."""
 
-    argument: Any
+    # Among the call's tensors.
+    position: int
     path: Path
     outline: Tensor
 
@@ -36,6 +38,11 @@ class Findings:
     # Whether the function ran to its end. If so, its result has an `Alias` in the place of each tensor.
     is_complete: bool = False
     result: Any = None
+
+
+# A step makes the same calls again and again, and a probe costs more than most of them.
+_known: dict[Any, Findings] = {}
+_MOST_KNOWN = 4096
 
 
 def follow(path: Path, tensor: Tensor) -> Tensor:
@@ -68,9 +75,9 @@ class _Stop(Exception):
 
 
 class _Probe(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, tensors: list[Tensor]) -> None:
         super().__init__()
-        self.findings = Findings()
+        self.tensors, self.findings = tensors, Findings()
         self.aliases: dict[int, Alias] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -78,8 +85,12 @@ class _Probe(TorchDispatchMode):
         first = self.aliases.get(id(args[0])) if args else None
         if func is torch.ops.aten.empty.memory_format and kwargs.get("device") == torch.device("meta"):
             return func(*args, **kwargs)
-        if func is torch.ops.aten._local_scalar_dense.default and first and _is_index(first.argument):
-            return follow(first.path, first.argument).item()
+        if (
+            func is torch.ops.aten._local_scalar_dense.default
+            and first
+            and _is_index(self.tensors[first.position])
+        ):
+            return follow(first.path, self.tensors[first.position]).item()
         if func.is_view and first is not None:
             return self._view(first, func, args[1:], kwargs)
         written = [
@@ -99,17 +110,54 @@ class _Probe(TorchDispatchMode):
 
         result = func(source.outline, *args, **kwargs)
         for index, view in [(None, result)] if isinstance(result, Tensor) else enumerate(result):
-            self.aliases[id(view)] = Alias(source.argument, (*source.path, step(index)), view)
+            self.aliases[id(view)] = Alias(source.position, (*source.path, step(index)), view)
         return result
 
 
-def probe(func: Any, args: Any, kwargs: dict[str, Any], outline_of: Callable[[Tensor], Tensor]) -> Findings:
+def _signature(value: Any) -> Any:
+    """All of an argument that the findings may depend on. Raises TypeError if that is not known."""
+    if isinstance(value, Tensor) and not _is_index(value):
+        with torch._C.DisableTorchFunction():
+            if value.layout == torch.strided and not value.is_nested:
+                return value.shape, value.stride(), value.storage_offset(), value.dtype
+    if type(value) in (tuple, list, torch.Size):
+        return type(value), *map(_signature, value)
+    if value is None or type(value) in (bool, int, float, str, torch.dtype):
+        return type(value), value
+    raise TypeError
+
+
+def probe(
+    func: Any,
+    args: Any,
+    kwargs: dict[str, Any],
+    tensors: list[Tensor],
+    outline_of: Callable[[Tensor], Tensor],
+) -> Findings:
     """It has no effect on the arguments. A function that needs real memory ends it with no findings."""
-    mode = _Probe()
+    try:
+        key = func, _signature(args), _signature(list(kwargs.items()))
+    except TypeError:
+        return _run(func, args, kwargs, tensors, outline_of)
+    if (findings := _known.get(key)) is None:
+        if len(_known) >= _MOST_KNOWN:
+            _known.clear()
+        findings = _known[key] = _run(func, args, kwargs, tensors, outline_of)
+    return findings
+
+
+def _run(
+    func: Any,
+    args: Any,
+    kwargs: dict[str, Any],
+    tensors: list[Tensor],
+    outline_of: Callable[[Tensor], Tensor],
+) -> Findings:
+    mode, positions = _Probe(tensors), itertools.count()
 
     def stand_in(tensor: Tensor) -> Tensor:
         outline = outline_of(tensor)
-        mode.aliases[id(outline)] = Alias(tensor, (), outline)
+        mode.aliases[id(outline)] = Alias(next(positions), (), outline)
         return outline
 
     def alias(tensor: Tensor) -> Alias:

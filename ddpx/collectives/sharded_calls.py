@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ddpx.collectives.probe import Alias, Findings, follow, keeps_statistics, probe
 from ddpx.errors import DDPXError
@@ -23,6 +23,7 @@ def _methods(names: str) -> frozenset[Any]:
     return frozenset(getattr(Tensor, name) for name in names.split())
 
 
+_LEAVES = (Tensor, int, float, str, torch.dtype, torch.device, type(None))
 _NEED_NO_VALUES = _methods("""
     size dim ndimension numel nelement element_size stride storage_offset is_contiguous is_floating_point
     is_complex is_signed is_conj is_neg is_inference get_device __len__ __hash__ __dir__ requires_grad_
@@ -64,7 +65,11 @@ def call(kind: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 class _Call:
     def __init__(self, kind: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self.kind, self.func, self.args, self.kwargs = kind, func, args, kwargs
-        self.tensors: list[Any] = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        given = [*args, *kwargs.values()]
+        # pytree takes longer than most operators, and most calls have no container for it to look into.
+        self.is_flat = all(isinstance(each, _LEAVES) for each in given)
+        leaves = given if self.is_flat else tree_leaves((args, kwargs))
+        self.tensors: list[Any] = [each for each in leaves if isinstance(each, Tensor)]
         self.sharded: list[Any] = list({id(t): t for t in self.tensors if isinstance(t, kind)}.values())
         if not self.sharded:
             raise DDPXError(f"{func.__name__} got a sharded tensor inside an object. Pass its clone().")
@@ -93,7 +98,7 @@ class _Call:
             self._with(lambda each: values if each is first else each.on_host())
             first.keep(whole)
             return first
-        found = probe(func, self.args, self.kwargs, self._outline)
+        found = probe(func, self.args, self.kwargs, self.tensors, self._outline)
         if found.is_complete and not found.writes and self._are_views(found.result):
             return tree_map_only(Alias, self._view, found.result)
         if (
@@ -106,13 +111,26 @@ class _Call:
         return self._in_general(found)
 
     def _with(self, replace: Callable[[Any], Any]) -> Any:
-        args, kwargs = tree_map_only(self.kind, replace, (self.args, self.kwargs))
+        def replaced(value: Any) -> Any:
+            return replace(value) if isinstance(value, self.kind) else value
+
+        if self.is_flat:
+            return self.func(
+                *map(replaced, self.args), **{key: replaced(each) for key, each in self.kwargs.items()}
+            )
+        args, kwargs = tree_map(replaced, (self.args, self.kwargs))
         return self.func(*args, **kwargs)
 
     def _with_wholes(self, replace: Callable[[Any], Tensor]) -> Any:
         given, reader = {id(each): replace(each) for each in self.sharded}, self.first.base.reader
         with reader.saving_no_weights() if reader else contextlib.nullcontext():
             return self._with(lambda each: given[id(each)])
+
+    def _of(self, alias: Alias) -> Any:
+        return self.tensors[alias.position]
+
+    def _is_entire(self, alias: Alias) -> bool:
+        return self._of(alias).is_entire and not alias.path
 
     def _is_one_operator(self) -> bool:
         """A function in Python may go on after the operator at which the probe stopped."""
@@ -121,13 +139,13 @@ class _Call:
     # The general way
 
     def _in_general(self, found: Findings) -> Any:
-        writes = [(op, alias) for op, alias in found.writes if isinstance(alias.argument, self.kind)]
+        writes = [(op, alias) for op, alias in found.writes if isinstance(self._of(alias), self.kind)]
         for operator, alias in writes:
-            _refuse_if_unsound(operator, alias.argument)
+            _refuse_if_unsound(operator, self._of(alias))
         # Tensors that share a part get one whole, so that each sees what is written through another.
         holders = {id(each.part()): each for each in reversed(self.sharded)}
-        holders |= {id(alias.argument.part()): alias.argument for _, alias in writes}
-        written = {id(alias.argument.part()) for _, alias in writes}
+        holders |= {id(self._of(alias).part()): self._of(alias) for _, alias in writes}
+        written = {id(self._of(alias).part()) for _, alias in writes}
         wholes = {
             key: self._to_write(each, writes[0]) if key in written else each.whole()
             for key, each in holders.items()
@@ -162,8 +180,8 @@ class _Call:
         )
         if (
             operator.overloadpacket in _OVERWRITING
-            and alias.argument is tensor
-            and _is_entire(alias)
+            and self._of(alias) is tensor
+            and self._is_entire(alias)
             and is_alone
         ):
             device = "cpu" if tensor.shards.backend.prefers_host else tensor.device
@@ -187,9 +205,9 @@ class _Call:
         )
 
     def _view(self, alias: Alias) -> Tensor:
-        if isinstance(alias.argument, self.kind):
-            return alias.argument.view_by(alias.path, alias.outline)
-        return follow(alias.path, alias.argument)
+        if isinstance(self._of(alias), self.kind):
+            return self._of(alias).view_by(alias.path, alias.outline)
+        return follow(alias.path, self._of(alias))
 
     def _conversion(self) -> Tensor | None:
         """One that changes nothing, as `Module.to` makes, or that drops the values."""
@@ -225,7 +243,7 @@ class _Call:
     def _write_parts(self, operator: Any, alias: Alias) -> bool:
         """Whether the call's one write could be done part by part."""
         target, others, packet = self.first, self.tensors[1:], operator.overloadpacket
-        if alias.argument is not target or not self.is_on_first or not _is_entire(alias):
+        if self._of(alias) is not target or not self.is_on_first or not self._is_entire(alias):
             return False
         alike = [each for each in others if isinstance(each, self.kind) and _are_cut_alike(each, target)]
         if packet is aten.copy_ and self._is_one_operator() and len(others) == 1:
@@ -265,10 +283,6 @@ class _Call:
         holder[key] = tree_map_only(self.kind, self.kind.gradient_edge, holder[key])
         args, kwargs = tree_map_only(self.kind, lambda each: each.within(each.whole()), (args, kwargs))
         return self.func(*args, **kwargs)
-
-
-def _is_entire(alias: Any) -> bool:
-    return alias.argument.is_entire and not alias.path
 
 
 def _are_cut_alike(one: Any, other: Any) -> bool:
