@@ -123,12 +123,6 @@ class FullySharded(Layout):
         self.gatherer.finish_backward()
 
     @contextlib.contextmanager
-    def noting_collectives(self, calls: list[Callable[[], Any]]) -> Iterator[None]:
-        with Changes() as changes:
-            changes.set(self.gatherer, "record", calls)
-            yield
-
-    @contextlib.contextmanager
     def announcing_gathers(self, announce: Callable[[Any], None]) -> Iterator[None]:
         with Changes() as changes:
             changes.set(self.gatherer, "announce", announce)

@@ -95,8 +95,6 @@ class Gatherer:
         self._averaging: tuple[list[Sharded], Callable[[], list[Tensor]]] | None = None
         self._queued_for = -1
         self.addressed: list[Tensor] | None = None
-        # While it is a list, it takes a call that repeats each gather.
-        self.record: list[Callable[[], Any]] | None = None
         # Told of each gather before it is made, so that a rank with no batch can join it.
         self.announce: Callable[[Any], None] | None = None
         for module, unit in _units(model, blocks).items():
@@ -158,8 +156,6 @@ class Gatherer:
     def begin_gathering(
         self, parameters: list[Sharded], dtypes: list[torch.dtype], name: str, anchor: Tensor | None
     ) -> Callable[[], list[Tensor]]:
-        if self.record is not None:
-            self.record.append(lambda: self.begin_gathering(parameters, dtypes, name, None)())
         if self.announce is not None:
             self.announce(([each.label for each in parameters], dtypes, name))
         parts = [parameter.part() for parameter in parameters]

@@ -165,7 +165,8 @@ def test_a_meta_model_is_planned_sharded_with_its_gathers_in_bfloat16(target):
     result = planned(module, target, {"fsdp": True}, precision="bf16-mixed")
     assert result.fits and (result.graphs, result.cuts) == (1, []), result
     assert result.memory.state == pytest.approx(3 * weights / chips, rel=0.01)
-    assert result.memory.new_outputs < 2**20 and result.overlapped_gathers is not None
+    assert result.memory.new_outputs == pytest.approx(weights / chips, rel=0.01)  # The gradients' parts.
+    assert result.overlapped_gathers is not None
     moved = {each.kind: each.bytes for each in result.compiled_collectives}
     assert moved["all-gather"] == pytest.approx(2 * weights / 2, rel=0.01)
     assert moved["reduce-scatter"] == pytest.approx(weights, rel=0.01)
