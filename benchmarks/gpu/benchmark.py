@@ -17,7 +17,9 @@ from benchmarks.report import BFLOAT16_TOLERANCE, number, table, with_spread
 from ddpx.host import hardware
 
 _FLOPS = "flops"
-_TURN_SECONDS, _REHEARSAL_TURN_SECONDS = 30, 300
+_TURN_SECONDS, _SECONDS_TO_PREPARE = 30, 240
+# A rehearsal's few cores may be busy with other work.
+_REHEARSAL_PATIENCE = 10
 # XLA's share is a hard limit, where the others' is an estimate.
 _ROOM_FOR_XLA = 2
 
@@ -44,7 +46,7 @@ class Benchmark:
 
     def __init__(self, host: Host, is_chosen: Callable[[str], bool]) -> None:
         self._host = host
-        self._peak_flops = hardware.peak_flops(host.kind)
+        self._peak_flops = hardware.peak_flops_of(host.name)
         runs = [part for part in self._runs() if is_chosen(part.task.name)]
         counted = dict.fromkeys(part.task.name.split("/")[1] for part in runs if not part.lacks)
         self.parts: Sequence[Part] = [*map(self._flops_part, counted), *runs]
@@ -52,10 +54,18 @@ class Benchmark:
     def _flops_part(self, workload: str) -> Part:
         count = partial(_count_flops, workload, self._host.is_rehearsal)
         # It never asks for the card, but as a timed task it is paused, where others are waited for.
-        return Part(Task(name=f"bench/{workload}/{_FLOPS}", function=count, is_timed=True))
+        return Part(
+            Task(
+                name=f"bench/{workload}/{_FLOPS}",
+                function=count,
+                is_timed=True,
+                seconds_to_prepare=_SECONDS_TO_PREPARE,
+            )
+        )
 
     def _runs(self) -> Iterator[Part]:
         host = self._host
+        patience = _REHEARSAL_PATIENCE if host.is_rehearsal else 1
         # Most of a compile is one thread's work, so a few workers each keep all the cores busy.
         threads = {"TORCHINDUCTOR_COMPILE_THREADS": str(max(1, host.cores // 4))}
         for workload_name, workload in WORKLOADS.items():
@@ -66,7 +76,8 @@ class Benchmark:
                     function=partial(_measure, workload_name, name, host.kind),
                     environments=[host.environment(gigabytes) | threads],
                     gigabytes=host.gigabytes(gigabytes),
-                    seconds=_REHEARSAL_TURN_SECONDS if host.is_rehearsal else _TURN_SECONDS,
+                    seconds=patience * _TURN_SECONDS,
+                    seconds_to_prepare=patience * _SECONDS_TO_PREPARE,
                     is_timed=True,
                 )
                 yield Part(task, lacks=contender.backend.lacks if contender.backend else None)
@@ -87,15 +98,17 @@ class Benchmark:
             measures["teraflops"] = count.measures[_FLOPS] / measures["step_ms"] / 1e9
             if self._peak_flops:
                 measures["mfu"] = measures["teraflops"] * 1e12 / self._peak_flops
-        reference = row
+        reference, note = row, f"its losses are unchecked, since `{BASELINE}` has no row"
         if baseline is not None and baseline.result == PASS:
             reference, measures["off_by"] = baseline, _off_by(row, baseline)
+            is_of_this_command = any(part.task.name == baseline.name for part in self.parts)
+            note = "" if is_of_this_command else f"against `{BASELINE}` in an earlier command"
             measures["speed_up"] = baseline.measures["step_ms"] / measures["step_ms"]
         if _off_by(row, reference) > BFLOAT16_TOLERANCE:
             losses = (list(map(number, each.measures["losses"].values())) for each in (row, reference))
             detail = "its losses are {}, and the baseline's {}".format(*map(" and ".join, losses))
             return replace(row, result=FAIL, detail=detail, measures=measures)
-        return replace(row, measures=measures)
+        return replace(row, detail=note, measures=measures)
 
     def table(self, rows: Sequence[Row]) -> str:
         header = ["Workload", "Contender", "Device", "Step, ms", f"Speed ÷ `{BASELINE}`", "To step 10, s"]
@@ -118,5 +131,6 @@ class Benchmark:
         if row.result != PASS:
             note = f"{row.result}: {cell(row.detail)}"
         else:
-            note = CONTENDERS[name].stand_in if self._host.is_rehearsal else ""
+            stand_in = CONTENDERS[name].stand_in if self._host.is_rehearsal else ""
+            note = "; ".join(filter(None, [stand_in, row.detail]))
         return [workload, f"`{name}`", "" if row.result == NOT_RUN else self._host.name, *figures, note]

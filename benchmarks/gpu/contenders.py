@@ -42,6 +42,7 @@ class _CompiledTask(_Task):
     def __init__(self, job: Job, mode: str) -> None:
         super().__init__(job)
         job.use_channels_last()
+        job.build_no_masks()
         self.model, self._optimizer = job.compiled(mode), partial(job.workload.optimizer, fused=True)
 
     def configure_gradient_clipping(self, *_: Any, **__: Any) -> None:

@@ -37,23 +37,9 @@ class _NoHostValues(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-def _build_no_masks(model: torch.nn.Module) -> None:
-    """During a capture, transformers builds a dense mask, which rules out the fastest attention kernels.
-
-    It builds none for an implementation that it does not know. No workload has padding, so none is needed.
-    """
-    configs: list[Any] = [module.config for module in model.modules() if hasattr(module, "config")]
-    for config in configs:
-        from transformers import AttentionInterface
-        from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
-        AttentionInterface.register("unmasked", sdpa_attention_forward)
-        config._attn_implementation = "unmasked"
-
-
 def train(job: Job, *, is_compiled: bool = False) -> None:
     device, accumulate = job.device_type, job.workload.accumulate
-    _build_no_masks(job.model)
+    job.build_no_masks()
     job.model.to(device)
     job.use_channels_last()
     if device == "cuda":

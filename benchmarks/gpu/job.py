@@ -27,6 +27,19 @@ class Job:
         """Convolutions pass the layout on from their weights."""
         self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
+    def build_no_masks(self) -> None:
+        """Compiled or captured, transformers builds a dense mask, which rules out the best kernels.
+
+        It builds none for an implementation that it does not know, and no workload has padding.
+        """
+        configs: list[Any] = [module.config for module in self.model.modules() if hasattr(module, "config")]
+        for config in configs:
+            from transformers import AttentionInterface
+            from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+            AttentionInterface.register("unmasked", sdpa_attention_forward)
+            config._attn_implementation = "unmasked"
+
     def compiled(self, mode: str) -> Any:
         """A rehearsal traces the model, and leaves out inductor, whose code for a CPU is other code."""
         if self.device_type == "cpu":

@@ -35,6 +35,8 @@ class Task:
     # After this long it counts as hung. Of a timed task, only its turn on the card counts.
     seconds: float = math.inf
     is_timed: bool = False
+    # The same for a timed task's preparation, less the pauses.
+    seconds_to_prepare: float = math.inf
 
 
 @dataclass
@@ -60,12 +62,16 @@ class Outcome:
     task: Task
     exits: Sequence[Exit] = ()
     seconds: float = 0
-    has_hung: bool = False
+    hung_after: float | None = None  # The limit that it reached.
     not_run: str | None = None  # Why it has no result, through no fault of its own.
+
+    @property
+    def has_hung(self) -> bool:
+        return self.hung_after is not None
 
     def fault(self) -> str | None:
         if self.has_hung:
-            return f"hung, and was killed after {self.task.seconds:g} s"
+            return f"hung, and was killed after {self.hung_after:g} s"
         faults = [(rank, fault) for rank, each in enumerate(self.exits) if (fault := each.fault())]
         if len(self.exits) > 1:
             return "; ".join(f"rank {rank}: {fault}" for rank, fault in faults) or None
@@ -113,7 +119,10 @@ class _Running:
             theirs.close()
             self.processes.append(_Process(handle, ours, log))
         self.started = time.monotonic()
-        self.limit = math.inf if task.is_timed else self.started + task.seconds
+        self.allow(task.seconds_to_prepare if task.is_timed else task.seconds)
+
+    def allow(self, seconds: float) -> None:
+        self.allowed, self.limit = seconds, time.monotonic() + seconds
 
     @property
     def is_ready(self) -> bool:
@@ -121,8 +130,11 @@ class _Running:
 
     def has_ended(self) -> bool:
         has_ended = not any(process.handle.is_alive() for process in self.processes)
+        was_ready = self.is_ready
         for process in self.processes:
             process.listen()
+        if self.is_ready and not was_ready:
+            self.allow(math.inf)  # Until its turn.
         return has_ended
 
     def signal_groups(self, number: int) -> None:
@@ -193,7 +205,9 @@ class Pool:
             running.show_stacks()
             time.sleep(_DRAIN_SECONDS)
         self._running.remove(running)
-        yield running.close(time.monotonic() + _SECONDS_TO_DIE, has_hung=not has_ended)
+        yield running.close(
+            time.monotonic() + _SECONDS_TO_DIE, hung_after=None if has_ended else running.allowed
+        )
 
     def _give_turns(self) -> Iterator[Outcome]:
         if not (ready := [each for each in self._running if each.is_ready]):
@@ -205,7 +219,7 @@ class Pool:
         for each in ready:
             if time.monotonic() >= self._deadline:
                 break
-            each.limit = time.monotonic() + each.task.seconds
+            each.allow(each.task.seconds)
             for process in each.processes:
                 with contextlib.suppress(ConnectionError):  # It has died, which its exit code will show.
                     process.pipe.send(self._pauses)
@@ -215,6 +229,7 @@ class Pool:
         self._pauses.append((paused_at, time.monotonic()))
         for each in paused:
             each.signal_groups(signal.SIGCONT)
+            each.limit += time.monotonic() - paused_at
 
     def _give_up(self) -> Iterator[Outcome]:
         for each in self._running:

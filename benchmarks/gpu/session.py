@@ -1,6 +1,7 @@
 """One run of the GPU suite or benchmark: its options, its deadline, and the files that it writes."""
 
 import argparse
+import contextlib
 import dataclasses
 import faulthandler
 import json
@@ -57,8 +58,10 @@ class Row:
 
 def plain_verdict(outcome: Outcome) -> tuple[str, str]:
     """A task passes if all its processes end well. The first one's result is the detail."""
-    fault = outcome.fault()
-    return (FAIL, fault) if fault else (PASS, outcome.exits[0].result)
+    if fault := outcome.fault():
+        return FAIL, fault
+    result = outcome.exits[0].result
+    return (PASS, result) if isinstance(result, str | dict) else (FAIL, "it ended early, with no result")
 
 
 @dataclass(frozen=True)
@@ -133,18 +136,30 @@ def _context(host: Host, parts: Sequence[Part]) -> Any:
     return context
 
 
+def _set_aside_earlier_results(folder: Path, device: str) -> dict[str, Row]:
+    """Move an earlier command's files to a numbered folder. Return all rows that passed on this device."""
+    if (folder / "results.json").exists():
+        (place := folder / f"earlier-{len(list(folder.glob('earlier-*'))) + 1:03}").mkdir()
+        for name in ("results.json", "results.md", "failures.log"):
+            with contextlib.suppress(FileNotFoundError):
+                (folder / name).rename(place / name)
+    records = [json.loads(path.read_text()) for path in sorted(folder.glob("earlier-*/results.json"))]
+    rows = (Row(**row) for record in records if record.get("device") == device for row in record["rows"])
+    return {row.name: row for row in rows if row.result == PASS}
+
+
 class _Results:
     """The files are written anew after each part, so that a run which is killed loses nothing."""
 
-    def __init__(self, folder: Path, heading: str, sections: Sequence[Section]) -> None:
+    def __init__(self, folder: Path, heading: str, device: str, sections: Sequence[Section]) -> None:
         self._folder, self._heading, self._sections = folder, heading, sections
         self._parts = {part.task.name: part for section in sections for part in section.parts}
-        self._rows = {
+        folder.mkdir(parents=True, exist_ok=True)
+        self._rows = _set_aside_earlier_results(folder, device) | {
             name: Row(name, NOT_RUN, part.lacks or "the run ended early")
             for name, part in self._parts.items()
         }
-        self.is_complete = True
-        folder.mkdir(parents=True, exist_ok=True)
+        self._device, self.is_complete = device, True
         (folder / "failures.log").write_text("")
         self._save()
 
@@ -169,7 +184,8 @@ class _Results:
         return "\n\n".join([self._heading, *tables]) + "\n"
 
     def _save(self) -> None:
-        record = {"heading": self._heading, "rows": [dataclasses.asdict(row) for row in self.rows()]}
+        rows = [dataclasses.asdict(row) for row in self.rows()]
+        record = {"heading": self._heading, "device": self._device, "rows": rows}
         for name, text in {"results.md": self.text(), "results.json": json.dumps(record, indent=1)}.items():
             (draft := self._folder / f"{name}.partial").write_text(text)
             draft.replace(self._folder / name)
@@ -182,8 +198,8 @@ def run(command: Sequence[str], options: argparse.Namespace, host: Host, section
     faulthandler.dump_traceback_later(max(end - time.monotonic() - 1, _CLOSING_SECONDS), exit=True)
     folder = options.output or Path("outputs/gpu", f"{datetime.now():%Y-%m-%d-%H-%M-%S}")
     try:
-        results = _Results(folder, f"`{shlex.join(command)}`. {host.heading()}", sections)
-    except OSError as error:
+        results = _Results(folder, f"`{shlex.join(command)}`. {host.heading()}", host.name, sections)
+    except (OSError, ValueError) as error:
         sys.exit(f"error: cannot write the results to {folder}: {error}")
     print(f"{host.heading()}\nResults go to {folder} as they arrive.", file=sys.stderr)
     # nvidia-smi numbers the cards in the order of the bus.
@@ -193,8 +209,9 @@ def run(command: Sequence[str], options: argparse.Namespace, host: Host, section
     with tempfile.TemporaryDirectory(prefix="ddpx-gpu-", ignore_cleanup_errors=True) as scratch:
         cores = options.jobs or host.cores
         pool = Pool(_context(host, parts), Path(scratch), cores, host.free_gigabytes, end - _CLOSING_SECONDS)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: pool.stop("the run was interrupted"))
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+                signal.signal(number, lambda *_: pool.stop("the run was interrupted"))
         for outcome in pool.run([part.task for part in parts]):
             row = results.add(outcome)
             step = f"{row.measures['step_ms']:.2f} ms a step" if "step_ms" in row.measures else ""

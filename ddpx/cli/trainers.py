@@ -4,6 +4,7 @@ from datetime import timedelta
 from typing import Any
 
 import lightning
+from lightning.pytorch.plugins.environments import MPIEnvironment
 from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
@@ -15,6 +16,7 @@ from ddpx.errors import DDPXError
 from ddpx.host.processes import without_stdout
 from ddpx.lightning import vitals
 from ddpx.lightning.checkpoints import AtomicCheckpointIO
+from ddpx.patches import Changes
 
 
 class _EagerDDP(DDPStrategy):
@@ -36,7 +38,12 @@ def trainer_of(config: Config, folder: RunFolder, **own: Any) -> lightning.Train
     options: dict[str, Any] = {"enable_model_summary": False, "num_sanity_val_steps": 0}
     options |= build.instantiate(config.trainer.model_dump(), "trainer")
     try:
-        trainer = lightning.Trainer(**options | own, accelerator=config.device, default_root_dir=folder.path)
+        with Changes() as changes:
+            # Asking starts MPI wherever mpi4py is installed, which can fail or hang. No job here uses it.
+            changes.set(MPIEnvironment, "detect", staticmethod(lambda: False))
+            trainer = lightning.Trainer(
+                **options | own, accelerator=config.device, default_root_dir=folder.path
+            )
     except (ValueError, TypeError) as error:
         raise DDPXError(f"The Trainer refuses its settings: {error}") from error
     profiler: Any = trainer.profiler  # type: ignore[attr-defined]

@@ -1,11 +1,12 @@
 """The back end that calls a step as it is, on the CPU or on CUDA."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ddpx.backend import Backend, Call, Step
 from ddpx.collectives.job import Job
@@ -49,6 +50,13 @@ class EagerBackend(Backend):
 
     def runner(self, step: Step) -> Callable[[Call], Any]:
         return Call.run
+
+    def upload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """A blocking copy would wait for the GPU at each update. CUDA reads pageable memory at once."""
+        return [
+            tensor.detach().to(self.device, non_blocking=self._is_cuda and not tensor.is_pinned())
+            for tensor in tensors
+        ]
 
     def wait(self) -> None:
         if self._is_cuda:

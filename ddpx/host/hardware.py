@@ -100,8 +100,12 @@ def peak_flops(kind: str) -> float | None:
         names = (
             [path.read_text() for path in _GPU_DESCRIPTIONS.glob("*/information")] if kind == "gpu" else []
         )
-    found = {next((rate for key, rate in _PEAK_TERAFLOPS.items() if key in name), None) for name in names}
-    return rate * 1e12 if len(found) == 1 and (rate := found.pop()) else None
+    found = set(map(peak_flops_of, names))
+    return found.pop() if len(found) == 1 else None
+
+
+def peak_flops_of(name: str) -> float | None:
+    return next((rate * 1e12 for key, rate in _PEAK_TERAFLOPS.items() if key in f"{name}\n"), None)
 
 
 def processor() -> str:

@@ -94,6 +94,7 @@ class Gatherer:
         self._arrived: dict[Sharded, None] = {}
         self._averaging: tuple[list[Sharded], Callable[[], list[Tensor]]] | None = None
         self._queued_for = -1
+        self._outermost_pass: int | None = None
         self.addressed: list[Tensor] | None = None
         # Told of each gather before it is made, so that a rank with no batch can join it.
         self.announce: Callable[[Any], None] | None = None
@@ -172,6 +173,9 @@ class Gatherer:
 
     def _forward(self, unit: Unit, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         outer, is_recomputed, precision = self._work, _is_in_backward(), _autocast_dtype(unit.parameters[0])
+        history = {id(each): each.grad_fn for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)}
+        if not is_recomputed:
+            self._outermost_pass = None  # One that raised has not ended.
         if not is_recomputed or outer.unit is not unit:
             self._work = _Work(unit, _first_tensor((args, kwargs)), precision)
         try:
@@ -185,8 +189,13 @@ class Gatherer:
                 self._keep_only(outer.unit, unit, unit.before)
             else:
                 self._keep_only(outer.unit, unit.after)
+        # One that is only passed on, as T5's position bias is, gets its gradient after this unit's work.
         for each in tree_leaves(output):
-            if isinstance(each, Tensor) and each.grad_fn is not None:
+            if (
+                isinstance(each, Tensor)
+                and each.grad_fn is not None
+                and each.grad_fn is not history.get(id(each))
+            ):
                 each.register_hook(functools.partial(self._begin_backward, unit, precision))
         return output
 
@@ -234,10 +243,21 @@ class Gatherer:
         # By the pass's number, since one that raises runs no callbacks, and a reentrant one has its own.
         if self._queued_for != (number := torch._C._current_graph_task_id()):
             self._queued_for = number
-            torch.autograd.Variable._execution_engine.queue_callback(self.finish_backward)
+            if self._outermost_pass is None:
+                self._outermost_pass = number
+            torch.autograd.Variable._execution_engine.queue_callback(
+                functools.partial(self._end_pass, number)
+            )
+
+    def _end_pass(self, number: int) -> None:
+        if self._outermost_pass in (number, None):
+            self.finish_backward()
+        else:  # A reentrant checkpoint's. What has been gathered ahead is for the next one.
+            self._work = _Work()
+            self._begin_averaging()
 
     def finish_backward(self) -> None:
-        self._work = _Work()
+        self._work, self._outermost_pass = _Work(), None
         self.forget()
         self._begin_averaging()
         self.finish_averaging()

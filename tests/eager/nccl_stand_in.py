@@ -25,7 +25,10 @@ class Work:
     def wait(self):
         Communicator.log.append(("wait", self.name))
         if not Communicator.host_runs_ahead:
-            self.work.wait()
+            try:
+                self.work.wait()
+            except RuntimeError as error:
+                raise dist.DistBackendError(str(error)) from None
 
 
 class Event:

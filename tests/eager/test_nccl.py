@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import ddpx
 from ddpx.collectives import job
@@ -86,10 +87,31 @@ def count_host_exchanges():
 BLOCKS = 4
 
 
+class Block(nn.Sequential):
+    """As T5's do, the first makes a bias that the others pass on."""
+
+    def forward(self, hidden, bias):
+        hidden = super().forward(hidden)
+        bias = hidden.mean() if bias is None else bias
+        return hidden + bias, bias
+
+
+class Blocks(nn.ModuleList):
+    is_reentrant = False
+
+    def forward(self, hidden):
+        bias = None
+        for block in self:
+            if self.is_reentrant:
+                hidden, _ = checkpoint(block, hidden.requires_grad_(), None, use_reentrant=True)
+            else:
+                hidden, bias = block(hidden, bias)
+        return hidden
+
+
 def blocks(norm):
     torch.manual_seed(0)
-    layers = (nn.Sequential(norm(7), nn.Linear(7, 11), nn.Tanh(), nn.Linear(11, 7)) for _ in range(BLOCKS))
-    return nn.Sequential(*layers)
+    return Blocks(Block(norm(7), nn.Linear(7, 11), nn.Tanh(), nn.Linear(11, 7)) for _ in range(BLOCKS))
 
 
 def train(rank, norm, autocast, **options):
@@ -121,6 +143,9 @@ def counted(rank):
     found = {
         name: train(rank, norm, autocast, **options) for name, (norm, autocast, options) in cases.items()
     }
+    Blocks.is_reentrant = True
+    found["reentrant"] = train(rank, nn.LayerNorm, False, fsdp=True)
+    expected["reentrant"] = train(rank, nn.LayerNorm, False)[0]
     Communicator.is_lagging = False
     return expected, found
 
@@ -132,12 +157,14 @@ def runs():
         return run_ranks(counted, 2)[1]
 
 
-@pytest.mark.parametrize("name", ["sharded", "mixed", "recomputed"])
+@pytest.mark.parametrize("name", ["sharded", "mixed", "recomputed", "reentrant"])
 def test_a_sharded_block_is_one_gather_a_pass_and_one_reduce_scatter(runs, name):
     expected, (weights, log, exchanges) = runs[0][name], runs[1][name]
     assert_close(weights, expected, 1e-6)
     counts = collections.Counter(call for event, call in log if event == "launch")
     assert (counts, exchanges) == ({"_allgather_base": 2 * BLOCKS, "_reduce_scatter_base": BLOCKS}, 0)
+    if name == "reentrant":
+        return
     # G and R are launches, g and r the waits for them. Each block's gather starts before its turn.
     letters = {"_allgather_base": "g", "_reduce_scatter_base": "r"}
     order = "".join(letters[call].upper() if event == "launch" else letters[call] for event, call in log)

@@ -40,7 +40,7 @@ def main(arguments):
     if not (parts := _parts(options.parts, options.skip)):
         parser.error("--skip leaves no part to run")
     if options.list:
-        print(*(part.task.name for part in parts), sep="\n")
+        print(*(part.task.name for part in parts if not part.task.name.endswith("/flops")), sep="\n")
         return 0
     host = session.find_host(parser, options)
     return session.run(

@@ -20,6 +20,7 @@ CONTRACT = {
     "zero": partial(contract.like_pytorch, zero=True),
     "fsdp": partial(contract.like_pytorch, fsdp=True),
     "bf16": partial(contract.like_pytorch, precision="bf16-mixed"),
+    "fsdp-bf16": partial(contract.like_pytorch, precision="bf16-mixed", fsdp=True),
     "fp16": partial(contract.like_pytorch, precision="16-mixed"),
     "resume": contract.resume,
     "preemption": contract.preemption,

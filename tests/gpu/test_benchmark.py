@@ -9,11 +9,12 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks.gpu import cuda_graph, stopwatch
+from benchmarks.gpu import cuda_graph, session, stopwatch
 from benchmarks.gpu import host as hosts
 from benchmarks.gpu.backends import require_kind
 from benchmarks.gpu.benchmark import Benchmark
 from benchmarks.gpu.job import Job
+from benchmarks.gpu.pool import Exit, Outcome
 from benchmarks.gpu.session import FAIL, NOT_RUN, PASS, Row
 from benchmarks.gpu.workloads import WORKLOADS, WithLoss, step_flops
 from benchmarks.workloads import Batches, labelled
@@ -28,7 +29,7 @@ def host(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1")
     monkeypatch.setattr("ddpx.host.hardware.gpus", lambda: 2)
-    monkeypatch.setattr("ddpx.host.hardware.peak_flops", lambda kind: 1e15)
+    monkeypatch.setattr("ddpx.host.hardware.peak_flops_of", lambda name: 1e15)
     return hosts.find(is_rehearsal=False)
 
 
@@ -62,6 +63,22 @@ def test_the_table_compares_with_the_baseline_and_refuses_other_losses(host):
     assert lines["graph-compile"].endswith("not run: the time ran out |")
     assert "Card" not in lines["graph-compile"]
     assert lines["reduce-overhead"].endswith("**FAIL**: a \\| b &lt;c> |")
+
+
+def test_a_second_command_keeps_the_first_ones_results_and_takes_its_baseline(host, tmp_path):
+    def command(folder, contender, result):
+        benchmark = Benchmark(host, f"bench/bert/{contender}".__eq__)
+        results = session._Results(tmp_path / folder, "", host.name, [benchmark])
+        results.add(Outcome(benchmark.parts[-1].task, [Exit(code=0, result=result)]))
+        return results.text()
+
+    measures = {"step_ms": 1, "windows_ms": [1], "losses": {"10": 3.0, "20": 2.0}}
+    assert "its losses are unchecked" in command("alone", "graph", measures)
+    assert "it ended early, with no result" in command("quits", "graph", None)
+    first = command("both", "lightning", measures)
+    assert "against `lightning` in an earlier command" in command("both", "graph", measures)
+    assert FAIL in command("both", "compile", measures | {"losses": {"10": 3.0, "20": 2.5}})
+    assert (tmp_path / "both/earlier-001/results.md").read_text() == first
 
 
 @pytest.mark.parametrize(("step_seconds", "timed_steps"), [(0.002, 600), (0.25, 10)])

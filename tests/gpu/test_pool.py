@@ -66,12 +66,14 @@ def test_a_task_that_raises_crashes_or_hangs_costs_only_its_own_outcome(tmp_path
         Task(
             name="hangs late", function=partial(hang_in_its_turn, tmp_path / "pid"), seconds=2, is_timed=True
         ),
+        Task(name="hangs early", function=partial(time.sleep, 600), seconds_to_prepare=0.7, is_timed=True),
         Task(name="ranks", function=partial(os.getenv, "RANK"), environments=[{"RANK": "0"}, {"RANK": "1"}]),
     )
     assert outcomes["raises"].fault().startswith("ValueError: invalid literal")
     assert outcomes["crashes"].fault() == "killed by SIGKILL"
     assert outcomes["crashes"].exits[0].log == "last words\n"
     assert outcomes["hangs"].fault() == "hung, and was killed after 0.5 s"
+    assert outcomes["hangs early"].fault() == "hung, and was killed after 0.7 s"
     assert outcomes["hangs late"].has_hung and "in hang_in_its_turn" in outcomes["hangs late"].exits[0].log
     assert [each.result for each in outcomes["ranks"].exits] == ["0", "1"] and not outcomes["ranks"].fault()
 

@@ -95,4 +95,4 @@ def test_bad_arguments_are_refused(monkeypatch, capsys, arguments, message):
 @pytest.mark.eager
 def test_parts_are_chosen_by_the_words_of_their_names(capsys):
     assert main(["--list", "eager/zero", "--skip", "one", "gpt2/graph"]) == 0
-    assert capsys.readouterr().out.split() == ["eager/two/zero", "bench/gpt2/flops", "bench/gpt2/graph"]
+    assert capsys.readouterr().out.split() == ["eager/two/zero", "bench/gpt2/graph"]
