@@ -56,7 +56,7 @@ class Row:
     measures: dict[str, Any] = field(default_factory=dict)
 
 
-def plain_verdict(outcome: Outcome) -> tuple[str, str]:
+def plain_verdict(outcome: Outcome) -> tuple[str, Any]:
     """A task passes if all its processes end well. The first one's result is the detail."""
     if fault := outcome.fault():
         return FAIL, fault
