@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from lightning import LightningDataModule
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -89,6 +90,11 @@ def cache_folder(name: str) -> Path:
     return folder
 
 
+def printable(text: str) -> str:
+    """With control characters spelt out, so that data cannot steer a terminal."""
+    return "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text)
+
+
 class RecipeData(LightningDataModule):
     """Subclasses read their splits in `read`. The training split is indexed by `Draw`, the others by row."""
 
@@ -105,6 +111,17 @@ class RecipeData(LightningDataModule):
     def example_batch(self) -> Any:
         """A training batch of the right shapes and types, made with no data on disk."""
         raise NotImplementedError
+
+    def describe(self, sample: Any) -> str:
+        parts = (torch.as_tensor(each) for each in tree_leaves(sample))
+        return ", ".join(
+            str(each.tolist()) if each.numel() == 1 else f"{each.dtype}{list(each.shape)}" for each in parts
+        )
+
+    def previews(self) -> Iterator[str]:
+        """Samples as the model gets them, for `debug=data`. Call `load` first."""
+        samples = self._splits["val"]
+        return (self.describe(samples[index]) for index in range(len(samples)))
 
     def batches_an_epoch(self) -> int | None:
         """For each replica. None if that cannot be told in advance."""

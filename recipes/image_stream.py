@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
+from ddpx.data.rows import Row
+
 from .data import IMAGENET, ImageSpec
 from .image_folder import square_crop
-from .rows import Row
 from .stream_data import StreamData
 
 _IMAGES = ("image", "img", "jpg", "jpeg", "png", "webp")

@@ -3,57 +3,27 @@
 import logging
 import math
 import os
-import pickle
-import tempfile
-import weakref
-from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import Dataset
-
 import ddpx
+from ddpx import storage
+from ddpx.data.loader import StreamLoader
+from ddpx.data.rows import Row
+from ddpx.data.sources import Source, dataset_shards, files_at, listed
+from ddpx.data.spool import Spool
+from ddpx.data.stream import Samples, Stream
 from ddpx.errors import DDPXError
 
-from .data import RecipeData
-from .rows import Row
-from .sources import Source, dataset_shards, files_at
-from .stream import Samples, Stream, block_of
-from .stream_loader import StreamLoader
+from .data import RecipeData, run_seed
 
 log = logging.getLogger(__name__)
 # A schedule's length is found by reading the data once, up to this size.
 _MOST_BYTES_COUNTED = 2**28 - 1
 
 
-class Spool(Dataset):
-    """Items in a temporary file. With a length and an order, evaluation counts each once on any replicas."""
-
-    def __init__(
-        self, rows: Iterator[Row], items: Callable[[list[Row]], Iterable[Any]], samples: Samples
-    ) -> None:
-        self._samples, self._ends, self.rows = samples, array("q", [0]), 0
-        with tempfile.NamedTemporaryFile(prefix="ddpx-held-out-", delete=False) as file:
-            self._path = file.name
-            weakref.finalize(self, _remove, file.name, os.getpid())
-            while block := block_of((row, None) for row in rows)[0]:
-                self.rows += len(block)
-                for item in items(block):
-                    pickle.dump(item, file)
-                    self._ends.append(file.tell())
-
-    def __len__(self) -> int:
-        return len(self._ends) - 1
-
-    def __getitem__(self, index: int) -> Any:
-        with open(self._path, "rb") as file:
-            file.seek(self._ends[range(len(self))[index]])
-            return self._samples.sample(pickle.load(file), None)
-
-
-def _remove(path: str, owner: int) -> None:
-    if os.getpid() == owner:  # And not a loader's worker.
-        os.unlink(path)
+def _identity(source: Source) -> str:
+    return source.name if storage.is_url(source.name) else os.path.realpath(source.name)
 
 
 class StreamData(RecipeData):
@@ -73,36 +43,38 @@ class StreamData(RecipeData):
         super().__init__(source=str(root or dataset), batch_size=batch_size, num_workers=num_workers)
         if root and dataset:
             raise DDPXError("Both data.root and data.dataset are set. Choose one.")
-        if subset and not dataset:
-            raise DDPXError("data.subset is set, but data.dataset is not.")
-        self.root, self.val, self.dataset, self.subset, self.val_fraction = (
-            root,
-            val,
-            dataset,
-            subset,
-            val_fraction,
-        )
+        self.root, self.val, self.dataset, self.subset = root, val, dataset, subset
+        self.val_fraction = val_fraction
 
     @property
     def samples(self) -> Samples:
         raise NotImplementedError
 
     def _sources(self) -> tuple[list[Source], list[Source]]:
-        val = files_at(self.val, by_split=False)["train"] if self.val else []
+        columns = self.samples.columns
+        subset = self.subset if self.val == self.root else None
+        val = files_at(self.val, by_split=False, columns=columns, subset=subset)["train"] if self.val else []
         if val and not self.will_train:
             return [], val
-        if not (self.root or self.dataset):
+        if self.root:
+            found = files_at(self.root, by_split=True, columns=columns, subset=self.subset)
+        elif self.dataset:
+            found = dataset_shards(self.dataset, self.subset)
+        else:
             raise DDPXError(
                 "Set data.root to a file, folder, pattern or URL, or data.dataset to a dataset's name."
             )
-        found = (
-            files_at(self.root, by_split=True)
-            if self.root
-            else dataset_shards(str(self.dataset), self.subset)
-        )
-        if overlap := {each.name for each in val} & {each.name for each in found["train"]}:
-            log.info("%s is in data.val, so it is not trained on.", min(overlap))
-        return [each for each in found["train"] if each.name not in overlap], val or found["val"]
+        held_out = set(map(_identity, val))
+        if overlap := [each.name for each in found["train"] if _identity(each) in held_out]:
+            log.info("In data.val, and so not trained on: %s", listed(overlap))
+        if len(overlap) == len(found["train"]):
+            raise DDPXError(f"All the files of {self.source} are in data.val, which leaves none to train on.")
+        return [each for each in found["train"] if _identity(each) not in held_out], val or found["val"]
+
+    def first_rows(self) -> Iterator[Row]:
+        """In the files' order, and from those for training if there are any."""
+        sources = self._stream.sources or self._val_sources
+        return (row for source in sources for row in source.read(self.samples.columns))
 
     def held_out_rows(self) -> Iterator[Row]:
         if not self._val_sources:
@@ -112,7 +84,7 @@ class StreamData(RecipeData):
     def read(self) -> dict[str, Any]:
         sources, self._val_sources = self._sources()
         self._stream = Stream(sources, self.samples)
-        val = Spool(self.held_out_rows(), self.samples.items, self.samples)
+        val = Spool(self.held_out_rows(), self.samples)
         if not len(val):
             raise DDPXError(f"{self.val or self.source} has no rows to validate on.")
         log.info("Validating on %d rows%s.", val.rows, "" if self._val_sources else ", which are held out")
@@ -128,6 +100,7 @@ class StreamData(RecipeData):
             ranks=self.trainer.world_size,
             accumulated=self.trainer.accumulate_grad_batches,
             epoch=self.epoch,
+            seed=run_seed(),
             trained=self._trained,
             count_terms=self.count_terms,
         )

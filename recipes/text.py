@@ -14,11 +14,11 @@ from filelock import FileLock
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from ddpx.data.text_files import read_pieces
 from ddpx.errors import DDPXError
 
 from .causal_lm import load_pretrained
-from .data import Draw, RecipeData, cache_folder
-from .text_files import read_pieces
+from .data import Draw, RecipeData, cache_folder, printable
 
 log = logging.getLogger(__name__)
 
@@ -98,6 +98,12 @@ class PackedText(RecipeData):
 
     def example_batch(self) -> Tensor:
         return torch.zeros(self.batch_size, self.sequence_length, dtype=torch.int64)
+
+    def describe(self, sample: Any) -> str:
+        """Every token but the first is learned."""
+        if self.processor is None:
+            return super().describe(sample)
+        return printable("{}[[{}]]".format(*map(self.processor.decode, (sample[:1], sample[1:]))))
 
     def _whole(self, file: str) -> Dataset:
         tokens = token_file(file, self.processor)

@@ -11,13 +11,13 @@ from pathlib import Path
 import fsspec
 import pytest
 import torch
-from ddpx.recipes.sources import files_at
 from fsspec.asyn import AsyncFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
 from ddpx import DDPXError, storage
 from ddpx.checkpoint import finding, folder_reading, folder_writing, reading, weights, writing
+from ddpx.data.sources import files_at
 from ddpx.storage import calls
 from tests.stores import options, web  # noqa: F401
 

@@ -7,6 +7,7 @@ val_fraction: 0.05
 tokenizer: ${model.name}
 chat_template: null
 text_column: text
+columns: null
 sequence_length: 512
 batch_size: 4
 num_workers: 0

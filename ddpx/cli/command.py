@@ -16,7 +16,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from ddpx import storage
-from ddpx.cli import claims, compose, device_leases, placement, run_folder, sources, supervise
+from ddpx.cli import claims, compose, device_leases, placement, preview, run_folder, sources, supervise
 from ddpx.cli.checks import suggestion
 from ddpx.cli.run_folder import RunFolder, write_whole
 from ddpx.cli.schema import Config
@@ -72,11 +72,16 @@ def _run(composed: DictConfig, folder: RunFolder) -> float:
         rehearsal = placement.rehearse(composed, hydra.overrides.task)
     config = placement.place(compose.resolve(composed, hydra.overrides.task))
     storage.configure(config.locations(), config.storage_options)
+    recipe = sources.recipe_file(hydra.runtime.choices.get("recipe") or "")
+    if recipe:
+        config.recipe_folder = str(Path(hydra.runtime.cwd, recipe).parent)
+    if config.show_rows:
+        _discard_if_unused(folder)
+        preview.show_rows(config, config.show_rows)
+        return math.nan
     if config.run_dir and hydra.mode == RunMode.MULTIRUN:
         config.run_dir = str(storage.at(config.run_dir) / str(hydra.sweep.subdir))
     folder = dataclasses.replace(folder, run_dir=config.run_dir)
-    if recipe := sources.recipe_file(hydra.runtime.choices.get("recipe") or ""):
-        config.recipe_folder = str(Path(hydra.runtime.cwd, recipe).parent)
     with _claimed(folder, config) as held:
         if identity.was_requeued() and folder.has_checkpoint():
             config.resume = "auto"  # SLURM runs a requeued job's command again, and it is to go on.

@@ -38,8 +38,9 @@ def divert_libraries(log_file: Path, first_rank: bool) -> None:
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [], True
-    recipes = logging.getLogger("ddpx.recipes")
-    recipes.handlers, recipes.propagate = [screen], False
+    for name in ("ddpx.recipes", "ddpx.data"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [screen], False
     # These two add a handler of their own when they are imported.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")

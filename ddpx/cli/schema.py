@@ -87,6 +87,7 @@ class Config(Section):
     init_from: Location | None = None
     freeze: Annotated[list[Text] | None, BeforeValidator(_listed)] = None
     keep_best: bool = True
+    show_rows: Count | None = None
     peak_flops: Positive | None = None
     # Where the user's recipe file lay, and so its code.
     recipe_folder: Location | None = None
@@ -212,6 +213,7 @@ class _Documents(_Stream):
     tokenizer: Text
     chat_template: Location | None
     text_column: Text
+    columns: dict[str, Text | None] | None = None
     sequence_length: Annotated[int, Field(ge=2)]
 
 

@@ -16,8 +16,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ddpx.cli import hiding
+from ddpx.data.text_files import read_pieces
 from ddpx.errors import DDPXError
-from ddpx.recipes.text_files import read_pieces
 from ddpx.storage.secrets import OPTIONS
 
 _GROUPS = ("model", "data", "optimizer", "scheduler", "strategy", "logger", "debug")

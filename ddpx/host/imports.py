@@ -10,6 +10,18 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from ddpx.errors import DDPXError
+
+
+def require(module: str, extra: str) -> Any:
+    """Import a module that one of ddpx's extras installs."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise DDPXError(
+            f"This needs {module}. In the ddpx checkout run `pip install '.[{extra}]'`."
+        ) from error
+
 
 class _Watcher(importlib.abc.MetaPathFinder):
     def __init__(self, name: str, callback: Callable[[], None]) -> None:

@@ -105,9 +105,9 @@ class Rows:
 
 
 def own_stream(task):
-    from ddpx.recipes.sources import files_at
-    from ddpx.recipes.stream import Stream
-    from ddpx.recipes.stream_loader import StreamLoader
+    from ddpx.data.loader import StreamLoader
+    from ddpx.data.sources import files_at
+    from ddpx.data.stream import Stream
 
     ranks, file = task.trainer.world_size, Path(f"rows{task.global_rank}.jsonl")
     file.write_text("".join(f'{{"text": "{row}"}}\n' for row in range(2 * BATCHES * ranks)))

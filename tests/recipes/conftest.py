@@ -11,7 +11,8 @@ from tests.recipes.chat_model import write_chat_model
 def isolated(tmp_path, monkeypatch, caplog):
     """Keep caches out of the home folder, and let `caplog` hear the recipes."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
-    monkeypatch.setattr(logging.getLogger("ddpx.recipes"), "handlers", [caplog.handler])
+    for name in ("ddpx.recipes", "ddpx.data"):
+        monkeypatch.setattr(logging.getLogger(name), "handlers", [caplog.handler])
 
 
 @pytest.fixture(scope="session")

@@ -7,22 +7,17 @@ from pathlib import Path
 import pytest
 import torch
 from ddpx.recipes.documents import Documents
-from ddpx.recipes.finetune import FineTune, pretrained_lm
-from ddpx.recipes.rows import row_of
 from lightning import Callback
 from torch.nn import functional
 
-from ddpx import DDPXError, export
+from ddpx import export
 from ddpx.checkpoint import weights
+from ddpx.data.rows import row_of
 from tests.cli.commands import summary
 from tests.cli.test_whole_job import evaluated, train
 from tests.harness import assert_close, run_ranks
-from tests.recipes.chat_model import TEMPLATE
 
 AutoModelForCausalLM = pytest.importorskip("transformers").AutoModelForCausalLM
-TURNS = [
-    {"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "AbCd", strict=True)
-]
 
 
 def packed(model, *fields, length=32, **options):
@@ -33,63 +28,11 @@ def packed(model, *fields, length=32, **options):
     return [samples.sample(item, None) for item in items], samples.tokenizer
 
 
-@pytest.mark.parametrize(
-    ("fields", "learned"),
-    [
-        ({"messages": TURNS}, "b<end>d<end>"),
-        ({"Messages": json.dumps(TURNS[:3])}, "b<end>"),
-        ({"conversations": [{"from": "human", "value": "A"}, {"from": "GPT", "value": "b"}]}, "b<end>"),
-        ({"prompt": "A", "completion": "b"}, "b<end>"),
-        ({"text": "Abc"}, "bc<end>"),
-    ],
-)
-def test_only_answers_count(chat_lm, fields, learned):
-    (sample,), tokenizer = packed(chat_lm, fields)
-    assert tokenizer.decode(sample["labels"][sample["labels"] != -100]) == learned
-
-
-def test_an_answer_that_the_template_later_rewrites_is_its_own_document(chat_lm, tmp_path):
-    rewriting = TEMPLATE.replace("each.content", "each.content if loop.last or each.role == 'user' else '_'")
-    (tmp_path / "template").write_text(rewriting)
-    (sample,), tokenizer = packed(chat_lm, {"messages": TURNS}, chat_template=str(tmp_path / "template"))
-    assert tokenizer.decode(sample["labels"][sample["labels"] != -100]) == "d<end>b<end>"
-    assert sample["position_ids"].tolist().count(0) == 3
-
-
-@pytest.mark.parametrize(
-    ("fields", "message"),
-    [
-        ({"messages": TURNS[:1]}, "no assistant answers"),
-        ({"messages": ["hi"]}, "needs a .role"),
-        ({"prompt": "A"}, "needs a .role"),
-        ({"body": "x"}, "it has body, and none of text"),
-        ({"text": 3}, "int, not text"),
-        ({"text": "\ud83d"}, "not valid Unicode"),
-    ],
-)
-def test_a_bad_row_is_named(chat_lm, fields, message):
-    with pytest.raises(DDPXError, match=f"line 2: .*{message}"):
-        packed(chat_lm, {"text": "fine"}, fields)
-
-
 def loss_by_document(model, sample):
     """Each on its own, with transformers' own mask and positions."""
     starts = (sample["position_ids"] == 0).nonzero().flatten()[1:].tolist()
     parts = zip(*(sample[name].tensor_split(starts) for name in ("input_ids", "labels")), strict=True)
     return sum(functional.cross_entropy(model(x[None]).logits[0], y, reduction="sum") for x, y in parts)
-
-
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("name", ["chat_lm", "tiny_lm"])
-def test_packed_documents_do_not_see_one_another(request, chat_lm, name, attention):
-    (sample,), _ = packed(chat_lm, {"text": "first one"}, {"messages": TURNS}, {"text": "last"})
-    task = FineTune(
-        model=lambda: pretrained_lm(name=str(request.getfixturevalue(name)), spec=32), optimizer=None
-    )
-    task.configure_model()
-    task.model.set_attn_implementation(attention)
-    batch = {key: each[None] for key, each in sample.items()}
-    assert_close(task(batch), loss_by_document(task.model, sample), 1e-4)
 
 
 class Seen(Callback):

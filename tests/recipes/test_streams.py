@@ -6,21 +6,24 @@ import itertools
 import json
 import tarfile
 import tracemalloc
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
-from ddpx.recipes import stream
 from ddpx.recipes.image_stream import ImageStream
-from ddpx.recipes.rows import read_rows
-from ddpx.recipes.sources import dataset_shards, files_at
-from ddpx.recipes.stream import Place, Stream
-from ddpx.recipes.stream_loader import StreamLoader
 from PIL import Image
 
 from ddpx import DDPXError
+from ddpx.data import stream
+from ddpx.data.formats import read_rows
+from ddpx.data.json_values import json_values
+from ddpx.data.loader import StreamLoader
+from ddpx.data.sources import dataset_shards, files_at
+from ddpx.data.stream import Place, Stream
 from tests.harness import run_ranks
 
-datasets = pytest.importorskip("datasets")
+datasets, pyarrow = pytest.importorskip("datasets"), pytest.importorskip("pyarrow")
 TEXTS = ["café, noir", 'a "b"\nc', "d;e"]
 CSV = 'id,text\n1,"café, noir"\n2,"a ""b""\nc"\n3,d;e\n'
 JSONL = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
@@ -28,6 +31,16 @@ JSONL = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text i
 
 def parquet(path):
     datasets.Dataset.from_dict({"Text": TEXTS}).to_parquet(path)
+
+
+def arrow_file(path):
+    table = pyarrow.table({"text": TEXTS})
+    with pyarrow.ipc.new_file(path, table.schema) as writer:
+        writer.write_table(table)
+
+
+def zstd(text):
+    return pyarrow.compress(text.encode(), "zstd", asbytes=True)
 
 
 @pytest.mark.parametrize(
@@ -42,6 +55,14 @@ def parquet(path):
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)),
         ("a.txt", "\n\n\n".join(TEXTS).encode()),
         ("a.parquet", parquet),
+        ("a.arrow", arrow_file),
+        ("a.json", json.dumps([{"text": text} for text in TEXTS]).encode()),
+        ("a.json", json.dumps([{"text": text} for text in TEXTS], indent=2).encode("utf-16")),
+        (
+            "a.json.gz",
+            gzip.compress("".join(json.dumps({"text": t}, indent=1) for t in TEXTS).encode(), mtime=0),
+        ),
+        ("a.jsonl.zst", b"".join(map(zstd, JSONL.splitlines(keepends=True)))),
     ],
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, content):
@@ -52,8 +73,11 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, content):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", JSONL + '\n{"text": "cut', "a.jsonl, line 5: it is no JSON object"),
-        ("a.json", "[\n" + JSONL, "a.json, line 1: .*one object on each line"),
+        ("a.jsonl", JSONL + '\n{"text": "cut', "a.jsonl, line 5: it is no valid JSON"),
+        ("a.json", "[\n" + JSONL, "a.json, line 3: the array needs a comma or its end after item 1"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"},', "a.json, line 2: it is no valid JSON"),
+        ("a.json", '[{"text": "a"}, 7]', "a.json, line 1, item 2: it is no JSON object"),
+        ("a.jsonl.zst", zstd(JSONL)[:-9].decode(errors="surrogateescape"), "Cannot read .*zst: Truncated"),
         ("a.jsonl", '{"text": 1, "Text": 2}', "line 1: .*letter case"),
         ("a.csv", f"Title\n{CSV}4,one, two\n", "a.csv, line 7: it has 3 cells, and the header 2"),
         ("a.csv", CSV + '4,"open\n5,x\n', "a.csv, line 6: its quotes"),
@@ -103,31 +127,29 @@ def test_readers_get_every_row_once_and_like_shares(tmp_path, monkeypatch, read_
     assert shares[0] != sorted(shares[0]) and shares[0] != [n for n, *_ in data.items([0, 1], 0, 6, Place())]
 
 
-def test_folders_patterns_and_datasets_give_their_files(tmp_path, monkeypatch):
+def test_patterns_and_datasets_give_their_files(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    folder = write_numbers(tmp_path / "data[1]", [3, 4, 5])
-    for name in ("validation.jsonl", "test-0.jsonl", "._part-0.jsonl", "dataset_info.json"):
-        (tmp_path / "data[1]" / name).write_text("{}")
-    assert {split: len(files) for split, files in files_at(folder, True).items()} == {
-        "train": 3,
-        "val": 1,
-        "test": 1,
-    }
     plain = write_numbers(tmp_path / "plain", [3, 4, 5])
     for sources in (
+        files_at(write_numbers(tmp_path / "data[1]", [3, 4, 5]), True),
         files_at(f"{plain}/part-{{0..2}}.jsonl", True),
         files_at(f"{plain}/*.jsonl", True),
         dataset_shards(plain, None),
     ):
         found = [[row.fields["n"] for row in source.read(["text"])] for source in sources["train"]]
         assert found == [[0, 1, 2], [3, 4, 5, 6], [7, 8, 9, 10, 11]]
+        assert [each.size for each in sources["train"]] == [360, 480, 602]
 
 
-def test_memory_is_flat_at_ten_times_the_data(tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_array", [False, True])
+def test_memory_is_flat_at_ten_times_the_data(tmp_path, monkeypatch, is_array):
     monkeypatch.setattr(stream, "BLOCK_ROWS", 256)
 
     def peak(rows):
-        data = numbers(write_numbers(tmp_path / str(rows), [rows]))
+        file = Path(write_numbers(tmp_path / str(rows), [rows]), "part-0.jsonl")
+        if is_array:
+            file.write_text(f"[{','.join(file.read_text().splitlines())}]")
+        data = numbers(str(file))
         tracemalloc.start()
         assert sum(1 for _ in data.items([0, 0], 0, 1, Place())) == rows
         try:
@@ -139,30 +161,62 @@ def test_memory_is_flat_at_ten_times_the_data(tmp_path, monkeypatch):
     assert peak(20_000) < 1.2 * peak(2_000)
 
 
+def test_json_reads_the_same_wherever_its_pieces_end():
+    rows = [{"a": [True, None, -1.5e10, float("-inf")], "b": '\U0001f600 \\ " ]'}, {}, {"c": {"d": "x" * 40}}]
+    for text in (json.dumps(rows, indent=1), "\n".join(map(json.dumps, rows))):
+        whole = list(json_values(iter([text]), "a"))
+        assert [value for _, value in whole] == rows
+        for size in range(1, 30):
+            assert list(json_values((text[at : at + size] for at in range(0, len(text), size)), "a")) == whole
+
+
+class Terms(Numbers):
+    def sample(self, item, seed):
+        return {"n": torch.tensor(item), "seed": torch.tensor(seed)}
+
+
 def epochs_and_resumes(rank, location):
+    """The readers' shares are equal in bytes, and far from it in rows."""
     stream.BLOCK_ROWS, stream._BYTES_READ_BY_ALL = 7, 0
-
-    def loader():
-        options = {"batch_size": 3, "workers": 2, "ranks": 2, "accumulated": 1}
-        return StreamLoader(stream=numbers(location), rank=rank, epoch=lambda: 0, **options)
-
-    first, states, whole = loader(), [], []
-    for batch in first:
-        whole.append(batch.tolist())
-        states.append(first.state_dict())
-    for done in (1, 10, len(whole)):
-        (resumed := loader()).load_state_dict(states[done - 1])
-        assert [batch.tolist() for batch in resumed] == whole[done:]
-    assert loader().count() == len(whole)
-    return [n for batch in whole for n, _ in batch]
+    epochs = {}
+    for workers, accumulated in ((0, 3), (2, 1)):
+        loader = partial(
+            StreamLoader,
+            stream=Stream(files_at(f"{location}/*", True)["train"], Terms()),
+            batch_size=4,
+            workers=workers,
+            rank=rank,
+            ranks=3,
+            accumulated=accumulated,
+            epoch=lambda: 0,
+            count_terms=lambda sample: int(sample["n"]) % 5,
+        )
+        listed = lambda batch: {key: each.tolist() for key, each in batch.items()}  # noqa: E731
+        first, states, whole = loader(), [], []
+        for batch in first:
+            whole.append(listed(batch))
+            states.append(first.state_dict())
+        for done in range(1, len(whole) + 1, 3 if workers else 1):
+            (resumed := loader()).load_state_dict(states[done - 1])
+            assert list(map(listed, resumed)) == whole[done:], (workers, done)
+        assert loader().count() == len(whole)
+        epochs[accumulated] = whole
+    return epochs
 
 
 @pytest.mark.eager
-def test_ranks_end_together_and_resume_exactly(tmp_path):
-    location = write_numbers(tmp_path / "data", [50, 100])
-    (tmp_path / "data/long.jsonl").write_text(json.dumps({"n": 150, "text": "x" * 3000}))
-    first, second = run_ranks(epochs_and_resumes, 2, location)
-    assert len(first) == len(second) >= 45 and len({*first, *second}) == 2 * len(first)
+def test_an_epoch_leaves_out_less_than_a_global_batch_and_resumes_exactly(tmp_path):
+    location = write_numbers(tmp_path / "data", [50, 105])
+    (tmp_path / "data/long.jsonl").write_text(json.dumps({"n": 155, "text": "x" * 15000}))
+    ranks = run_ranks(epochs_and_resumes, 3, location)
+    for accumulated in (3, 1):
+        steps = list(zip(*(each[accumulated] for each in ranks), strict=True))
+        assert all(len(batch["n"]) == 4 for step in steps for batch in step)
+        assert sorted(n for step in steps for batch in step for n in batch["n"]) == list(range(156))
+        for start in range(0, len(steps), accumulated):
+            update = [batch for step in steps[start : start + accumulated] for batch in step]
+            weights = [sum(n % 5 for n in batch["n"]) * batch["update_factor"] for batch in update]
+            assert sum(weights) == pytest.approx(3 * accumulated)
 
 
 def test_webdataset_shards_are_read_from_a_url(tmp_path):

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from .rows import Row
-from .sources import Source
+from ddpx.data.rows import Row
+from ddpx.data.sources import Source
 
 BLOCK_ROWS, _BLOCK_BYTES = 4096, 2**27
 # Up to here, summed over the readers, each reads every file. That makes their shares equal.

@@ -1,45 +1,33 @@
-"""Read the rows of one file as a stream, each with the place that an error should name."""
+"""Read the rows of one file as a stream, in the format that its extension names."""
 
 import csv
+import io
 import itertools
 import json
+import lzma
 import posixpath
 import tarfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any
 
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
 from ddpx import storage
+from ddpx.data.json_values import json_values
+from ddpx.data.rows import MOST_CHARACTERS_A_ROW, Row, is_empty, row_of
+from ddpx.data.text_files import decode
 from ddpx.errors import DDPXError
+from ddpx.host.imports import require
 
-from .pretrained import require
-from .text_files import decode
-
-MOST_CHARACTERS_A_ROW = 2**26
 _LINES_ABOVE_A_HEADER = 20
 _CHARACTERS_A_PASSAGE = 2**16
 _ROWS_AT_A_TIME = 256
 
 
-class Row(NamedTuple):
-    where: str
-    # By name, in lower case.
-    fields: dict[str, Any]
-
-    def fault(self, cause: str) -> DDPXError:
-        return DDPXError(f"{self.where}: {cause}.")
-
-
-def row_of(where: str, fields: dict[Any, Any]) -> Row:
-    named = {str(name).strip().lower(): value for name, value in fields.items()}
-    if len(named) < len(fields):
-        raise DDPXError(
-            f"{where}: two of its names differ only in letter case: {', '.join(map(str, fields))}."
-        )
-    return Row(where, named)
+class NoRowError(DDPXError):
+    """A file holds valid JSON that is not a row."""
 
 
 def _lines(file: Any, name: str) -> Iterator[tuple[int, str]]:
@@ -57,20 +45,13 @@ def _lines(file: Any, name: str) -> Iterator[tuple[int, str]]:
         yield number + 1, "".join(unfinished)
 
 
-def _json_lines(file: Any, name: str, columns: Sequence[str]) -> Iterator[Row]:
-    for number, line in _lines(file, name):
-        if not line.strip():
-            continue
-        try:
-            fields = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            fields = f" ({getattr(error, 'msg', error)})"
-        if not isinstance(fields, dict):
-            cause = fields if isinstance(fields, str) and fields.startswith(" (") else ""
-            raise DDPXError(
-                f"{name}, line {number}: it is no JSON object{cause}. Write one object on each line."
+def _json(file: Any, name: str, columns: Sequence[str]) -> Iterator[Row]:
+    for where, value in json_values(decode(file, name), name):
+        if not isinstance(value, dict):
+            raise NoRowError(
+                f"{where}: it is no JSON object. Write an array of objects, or one on each line."
             )
-        yield row_of(f"{name}, line {number}", fields)
+        yield row_of(where, value)
 
 
 def _passages(file: Any, name: str, columns: Sequence[str]) -> Iterator[Row]:
@@ -98,7 +79,7 @@ def _table(file: Any, name: str, columns: Sequence[str]) -> Iterator[Row]:
     )
     above, separator, header = next((each for each in candidates if set(each[2]) & set(columns)), (0, "", []))
     if not header:
-        raise DDPXError(f"{name} has no header with a column named {' or '.join(columns)}.")
+        raise DDPXError(f"{name} has no header with a column named {', '.join(columns[:6])} or the like.")
     if repeated := [each for each in columns if header.count(each) > 1]:
         raise DDPXError(f"{name}, line {above}: two columns are named {repeated[0]}.")
     reader = csv.reader((f"{line}\n" for _, line in lines), delimiter=separator, strict=True)
@@ -119,20 +100,45 @@ def _table(file: Any, name: str, columns: Sequence[str]) -> Iterator[Row]:
             yield Row(where, dict(zip(header, cells, strict=False)))
 
 
-def _of_batches(batches: Any, name: str) -> Iterator[Row]:
-    for number, fields in enumerate((each for batch in batches for each in batch.to_pylist()), 1):
-        yield row_of(f"{name}, row {number}", fields)
+def _as_written(value: Any, kind: Any) -> Any:
+    """Arrow gives a struct the keys of all rows, with nulls, and keeps a field of any JSON as text."""
+    if isinstance(value, str) and getattr(kind, "extension_name", "") == "arrow.json":
+        return json.loads(value)
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        item = kind.value_type
+        return [_as_written(each, item) for each in value]
+    if isinstance(value, dict) and hasattr(kind, "fields"):
+        given = (field for field in kind.fields if value[field.name] is not None)
+        return {field.name: _as_written(value[field.name], field.type) for field in given}
+    return value
+
+
+def arrow_rows(batches: Iterable[Any], name: str, unread: Sequence[str] = ()) -> Iterator[Row]:
+    """The rows of Arrow's tables or batches. They have the `unread` columns too, with no values."""
+    numbers = itertools.count(1)
+    for batch in batches:
+        kinds = dict(zip(batch.schema.names, batch.schema.types, strict=True))
+        for start in range(0, batch.num_rows, _ROWS_AT_A_TIME):
+            for fields in batch.slice(start, _ROWS_AT_A_TIME).to_pylist(maps_as_pydicts="strict"):
+                written = {key: _as_written(value, kinds[key]) for key, value in fields.items()}
+                yield row_of(f"{name}, row {next(numbers)}", written | dict.fromkeys(unread))
 
 
 def _parquet(file: Any, name: str, columns: Sequence[str]) -> Iterator[Row]:
     table = require("pyarrow.parquet", "data").ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-    wanted = [each for each in table.schema_arrow.names if each.strip().lower() in columns] or None
-    return _of_batches(table.iter_batches(_ROWS_AT_A_TIME, columns=wanted, use_threads=False), name)
+    names = table.schema_arrow.names
+    wanted = [each for each in names if each.strip().lower() in columns] or names
+    batches = table.iter_batches(_ROWS_AT_A_TIME, columns=wanted, use_threads=False)
+    return arrow_rows(batches, name, [each for each in names if each not in wanted])
 
 
 def _arrow(file: Any, name: str, columns: Sequence[str]) -> Iterator[Row]:
-    """As `datasets` writes with `save_to_disk`."""
-    return _of_batches(require("pyarrow.ipc", "data").open_stream(file), name)
+    """`datasets` saves Arrow's stream format. Its file format starts with its name."""
+    ipc = require("pyarrow.ipc", "data")
+    if not file.peek(6).startswith(b"ARROW1"):
+        return arrow_rows(ipc.open_stream(file), name)
+    batches = ipc.open_file(file)
+    return arrow_rows(map(batches.get_batch, range(batches.num_record_batches)), name)
 
 
 def _shard(file: Any, name: str, columns: Sequence[str]) -> Iterator[Row]:
@@ -154,7 +160,7 @@ def _shard(file: Any, name: str, columns: Sequence[str]) -> Iterator[Row]:
 
 
 _READERS: dict[str, Callable[[Any, str, Sequence[str]], Iterator[Row]]] = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), _json_lines),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), _json),
     **dict.fromkeys((".csv", ".tsv"), _table),
     **dict.fromkeys((".tar", ".tgz"), _shard),
     ".txt": _passages,
@@ -175,13 +181,23 @@ def kind_of(name: str) -> str:
     return posixpath.splitext(stem)[1] if extension in (".gz", ".bz2", ".xz", ".zst") else extension
 
 
-def read_rows(location: str, columns: Sequence[str]) -> Iterator[Row]:
+def stem_of(name: str) -> str:
+    """In lower case, less its extension and that of its compression."""
+    return _bare(name).rpartition(kind_of(name))[0]
+
+
+def _decompressed(file: Any, location: str) -> Any:
+    if _bare(location).endswith(".zst"):  # Python has no such codec before 3.14.
+        return io.BufferedReader(require("pyarrow", "data").CompressedInputStream(file, "zstd"))
+    return compr[None if kind_of(location) == ".tgz" else infer_compression(_bare(location))](file, mode="rb")
+
+
+def read_rows(location: str, columns: Sequence[str]) -> Generator[Row, None, None]:
     """`columns` are the names that the caller can use. The first is the one for plain text."""
     try:
         with storage.at(location).open("rb") as file:
-            unpack = compr[None if kind_of(location) == ".tgz" else infer_compression(_bare(location))]
-            for row in _READERS[kind_of(location)](unpack(file, mode="rb"), location, columns):
-                if any(value not in (None, "") for value in row.fields.values()):
+            for row in _READERS[kind_of(location)](_decompressed(file, location), location, columns):
+                if not all(map(is_empty, row.fields.values())):
                     yield row
-    except (OSError, EOFError, ValueError, tarfile.TarError, zlib.error) as error:
+    except (OSError, EOFError, ValueError, tarfile.TarError, zlib.error, lzma.LZMAError) as error:
         raise DDPXError(f"Cannot read {location}: {getattr(error, 'strerror', None) or error}.") from error

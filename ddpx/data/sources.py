@@ -1,0 +1,235 @@
+"""Find the parts of a stream: files by folder or pattern, or the shards of a Hugging Face data set."""
+
+import collections
+import contextlib
+import logging
+import posixpath
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ddpx import storage
+from ddpx.data import splits
+from ddpx.data.formats import KINDS, NoRowError, arrow_rows, kind_of, read_rows, stem_of
+from ddpx.data.rows import Row
+from ddpx.data.splits import TEST, TRAIN, VAL
+from ddpx.data.text_files import read_pieces
+from ddpx.errors import DDPXError
+from ddpx.host.imports import require
+from ddpx.storage import secrets
+
+log = logging.getLogger(__name__)
+# Files that lie beside data. No content tells a licence from a book, so these go by their names.
+_ABOUT_THE_DATA = re.compile(
+    r"(read_?me|licen[cs]e|copying|notice|citation|changelog|requirements|(sha\d*|md5|check)sums?)(\W.*)?\.txt"
+    r"|cache-.*\.arrow|dataset_(infos?|dict)\.json",
+    re.IGNORECASE,
+)
+_MOST_FILES_OPENED_TO_TELL = 100
+_MOST_FILES_NAMED = 10
+# For shards that are not whole files. It only balances the readers.
+_ASSUMED_BYTES = 2**28
+
+
+class Source(NamedTuple):
+    name: str
+    size: int
+    # Takes the names of the columns that are wanted.
+    read: Callable[[Sequence[str]], Iterator[Row]]
+
+
+Splits = dict[str, list[Source]]
+
+
+def listed(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_FILES_NAMED
+    return ", ".join(names[:_MOST_FILES_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _account(location: str, used: dict[str, list[str]], left_out: dict[str, list[str]]) -> str:
+    lines = [f"  {split}: {listed(names)}" for split, names in used.items() if names]
+    lines += [f"  left out, {reason}: {listed(names)}" for reason, names in left_out.items() if names]
+    return "\n".join([f"Files of {location}:", *lines])
+
+
+def _below(folder: storage.Place) -> dict[str, int]:
+    """The sizes of its files, by their paths from it, less hidden ones and archivers' droppings."""
+    files = storage.listing(folder)
+    found: dict[str, int] = {}
+    for child in storage.children(folder):
+        if child.name.startswith("."):
+            continue
+        if child.name in files and not (isinstance(child, Path) and child.is_dir()):
+            found[child.name] = files[child.name].st_size
+        elif not child.name.startswith("__"):
+            found |= {f"{child.name}/{name}": size for name, size in _below(child).items()}
+    return found
+
+
+def _file(location: str, size: int) -> Source:
+    if kind_of(location) not in KINDS:
+        raise DDPXError(f"{location} is of no known kind. Its name must end in one of {', '.join(KINDS)}.")
+    return Source(location, max(size, 1), partial(read_rows, location))
+
+
+class _Folder:
+    """Sorts a folder's files into splits, and keeps the reason for each that it leaves out."""
+
+    def __init__(self, place: storage.Place, columns: Sequence[str]) -> None:
+        self._place, self._columns = place, columns
+        self._sizes = _below(place)
+        self._names = list(self._sizes)
+        self._left_out: dict[str, list[str]] = collections.defaultdict(list)
+
+    def _leave_out(self, reason: str, is_left_out: Callable[[str], Any]) -> None:
+        dropped = dict.fromkeys(filter(is_left_out, self._names))
+        self._left_out[reason] += dropped
+        self._names = [name for name in self._names if name not in dropped]
+
+    def _first_row(self, name: str) -> dict[str, Any] | None:
+        """None for a file that is empty or broken, which its reader reports in its turn."""
+        try:
+            with contextlib.closing(read_rows(str(self._place / name), self._columns)) as rows:
+                return next((row.fields for row in rows), None)
+        except NoRowError:
+            return {}
+        except DDPXError:
+            return None
+
+    def _keep_data(self) -> None:
+        self._leave_out("of no known kind", lambda name: kind_of(name) not in KINDS)
+        self._leave_out("not data", lambda name: _ABOUT_THE_DATA.fullmatch(posixpath.basename(name)))
+        plain = [name for name in self._names if name.lower().endswith(".json")]
+        if len(plain) <= _MOST_FILES_OPENED_TO_TELL and len(self._names) > 1:
+            first = {name: self._first_row(name) for name in plain}
+            others = {
+                name for name, row in first.items() if row is not None and not row.keys() & self._columns
+            }
+            if len(others) < len(self._names):
+                self._leave_out("with none of the columns", others.__contains__)
+        if any(kind_of(name) != ".txt" for name in self._names):
+            self._leave_out(
+                "plain text beside other data",
+                lambda name: kind_of(name) == ".txt" and not splits.is_named_for_a_split(name),
+            )
+
+    def _keep_one_of_each(self) -> None:
+        """A file may be there twice, as after `gunzip -k` or a conversion to Parquet."""
+        stems, seen = collections.Counter(map(stem_of, self._names)), []
+
+        def is_a_copy(name: str) -> bool:
+            if stems[stem_of(name)] == 1 or not (row := self._first_row(name)):
+                return False
+            seen.append((stem_of(name), {key: row[key] for key in row.keys() & self._columns}))
+            return seen[-1] in seen[:-1]
+
+        self._leave_out("a copy in another format", is_a_copy)
+
+    def sources(self, by_split: bool, subset: str | None) -> Splits:
+        self._keep_data()
+        card = "".join(read_pieces(self._place / "README.md")) if "README.md" in self._sizes else ""
+        split_of = splits.by_card(self._names, card, str(self._place), subset)
+        self._leave_out("in no split", lambda name: name not in split_of)
+        uses = {TRAIN: TRAIN, VAL: VAL}
+        if not by_split:
+            chosen = next((each for each in (VAL, TEST, TRAIN) if each in split_of.values()), None)
+            uses = {chosen: TRAIN} if chosen else {}
+        for split in sorted(set(split_of.values()) - set(uses)):
+            self._leave_out(
+                f"in the split {split}", {n for n in split_of if split_of[n] == split}.__contains__
+            )
+        self._keep_one_of_each()
+        used = {
+            split: [name for name in self._names if uses[split_of[name]] == split] for split in (TRAIN, VAL)
+        }
+        account = _account(str(self._place), used if by_split else {VAL: used[TRAIN]}, self._left_out)
+        if not used[TRAIN]:
+            raise DDPXError(
+                f"{self._place} has no files to {'train on' if by_split else 'read'}. Name them by a pattern "
+                f"with *. They must end in one of {', '.join(KINDS)}.\n{account}"
+            )
+        log.info("%s", account)
+        return {
+            split: [_file(str(self._place / name), self._sizes[name]) for name in names]
+            for split, names in used.items()
+        }
+
+
+def _matching(pattern: str, label: str) -> list[Source]:
+    """A pattern is the user's own choice of files, whatever splits they are named for."""
+    sizes: dict[str, int] = {}
+    about: list[str] = []
+    for each in require("braceexpand", "data").braceexpand(pattern) if "{" in pattern else [pattern]:
+        if "*" not in each:
+            try:
+                sizes[each] = storage.at(each).stat().st_size
+            except FileNotFoundError:
+                raise DDPXError(f"There is no file or folder {each}.") from None
+            continue
+        for name, size in sorted(storage.matches(each).items()):
+            if _ABOUT_THE_DATA.fullmatch(posixpath.basename(name)):
+                about.append(name)
+            elif not posixpath.basename(name).startswith("."):
+                sizes[name] = size
+    if not sizes:
+        raise DDPXError(f"No file of data matches {pattern}.")
+    log.info("%s", _account(pattern, {label: list(sizes)}, {"not data": about}))
+    return [_file(name, size) for name, size in sizes.items()]
+
+
+def files_at(
+    location: str, by_split: bool, columns: Sequence[str] = ("text",), subset: str | None = None
+) -> Splits:
+    """The files to train on and to validate on. Without `by_split`, `train` has those to evaluate."""
+    location = secrets.hidden(location)  # Rows carry their file's name into errors and predictions.
+    label = TRAIN if by_split else VAL
+    try:
+        if (place := storage.at(location)).is_dir():
+            return _Folder(place, columns).sources(by_split, subset)
+        if subset:
+            raise DDPXError(f"data.subset is set, but {location} is no folder.")
+        if not place.is_file():
+            return {TRAIN: _matching(location, label), VAL: []}
+        log.info("File for %s: %s", label, location)
+        return {TRAIN: [_file(location, place.stat().st_size)], VAL: []}
+    except OSError as error:
+        raise DDPXError(f"Cannot list {location}: {error}.") from error
+
+
+def _of_shard(shard: Any, name: str, columns: Sequence[str]) -> Iterator[Row]:
+    try:
+        # Plain iteration would split the shard among a loader's workers once more.
+        yield from arrow_rows(shard.with_format("arrow").iter(batch_size=64), name)
+    except (OSError, ValueError, TypeError) as error:
+        raise DDPXError(f"Cannot read {name}: {error}") from error
+
+
+def _shards(data: Any, files: Sequence[str], label: str) -> Iterator[Source]:
+    size_of = require("datasets.utils.file_utils", "data").xgetsize
+    for index in range(data.num_shards):
+        name, size = f"{label} shard {index}", _ASSUMED_BYTES
+        if len(files) == data.num_shards:
+            name, size = files[index], max(size_of(files[index]), 1)
+        yield Source(name, size, partial(_of_shard, data.shard(data.num_shards, index), name))
+
+
+def dataset_shards(name: str, subset: str | None) -> Splits:
+    found: Splits = {TRAIN: [], VAL: []}
+    left_out = {}
+    try:
+        builder = require("datasets", "data").load_dataset_builder(name, subset)
+        for theirs, data in (loaded := builder.as_streaming_dataset()).items():
+            files = list((builder.config.data_files or {}).get(theirs, ()))
+            if (split := splits.usual_name(theirs)) in found:
+                found[split] += _shards(data, files, f"{name}, {theirs}")
+            else:
+                left_out[f"in the split {theirs}"] = files
+    except (OSError, ValueError, RuntimeError) as error:
+        raise DDPXError(f"Cannot load data.dataset={name}: {error}") from error
+    if not found[TRAIN]:
+        raise DDPXError(f"data.dataset={name} has no split train, but {', '.join(loaded)}.")
+    used = {split: [each.name for each in sources] for split, sources in found.items()}
+    log.info("%s", _account(name, used, left_out))
+    return found
