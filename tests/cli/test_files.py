@@ -16,6 +16,7 @@ def test_a_resumed_run_keeps_earlier_rows_and_replaces_repeated_ones(tmp_path):
     with open(tmp_path / "metrics.csv", "a") as file:
         file.write("1")  # What a kill left of step 10.
     second = MetricsFile(tmp_path)
+    second.keep_rows(lambda number: number < 2)
     second.log_metrics({"loss": 20}, 2)
     second.log_metrics({"=A1": 7}, 2)
     assert [list(row.values()) for row in rows(tmp_path / "metrics.csv")] == [
@@ -25,6 +26,7 @@ def test_a_resumed_run_keeps_earlier_rows_and_replaces_repeated_ones(tmp_path):
         ["2", "7.0", ""],
     ]
     assert list(rows(tmp_path / "metrics.csv")[0]) == ["step", "'=A1", "loss"]
+    assert [row["step"] for row in rows(tmp_path / "metrics.csv.kept-1")][:4] == list("0123")
 
 
 def test_the_table_puts_a_diverged_job_last_and_holds_no_formula(tmp_path):

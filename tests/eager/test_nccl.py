@@ -139,6 +139,7 @@ def counted(rank):
     }
     expected = {name: train(rank, norm, autocast)[0] for name, (norm, autocast, _) in cases.items()}
     nccl_stand_in.use()
+    init(LONG)  # Batch norm takes the run's group, which has the transport that it was made with.
     Communicator.is_lagging = True
     found = {
         name: train(rank, norm, autocast, **options) for name, (norm, autocast, options) in cases.items()
