@@ -6,9 +6,9 @@ Importing ddpx starts no runtime and does not import torch. Each name loads when
 import importlib as _importlib
 import typing as _typing
 
+from ddpx.backends.xla import on_import as _on_import
 from ddpx.errors import DDPXError
 from ddpx.host.imports import when_imported as _when_imported
-from ddpx.xla import on_import as _on_import
 
 if _typing.TYPE_CHECKING:
     from ddpx.api import compile, init, launch, shard_optimizer

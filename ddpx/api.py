@@ -10,8 +10,9 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from ddpx import backends, trace
+from ddpx import trace
 from ddpx.backend import Backend, Call, Replay, Step
+from ddpx.backends import registry
 from ddpx.collectives import job, process_group
 from ddpx.collectives.group import Group
 from ddpx.errors import DDPXError
@@ -96,9 +97,9 @@ def init(
     limit, joined = job.seconds(timeout), job.current_or_none()
     name = backend if backend is not None else getattr(_running(), "name", "xla")
     kinds = [each.kind for each in joined.transports if each.name == name] if joined else []
-    kind = kinds[-1] if kinds and device == "auto" else backends.choose_device(name, device)
+    kind = kinds[-1] if kinds and device == "auto" else registry.choose_device(name, device)
     place = joined.placement if joined and joined.placement.world_size > 1 else identity.from_environment()
-    return start_for_good(backends.create(name, kind), place, timeout=limit).backend.device
+    return start_for_good(registry.create(name, kind), place, timeout=limit).backend.device
 
 
 def _run_rank(function: Callable[..., R], args: Sequence[Any], kind: str, timeout: float, backend: str) -> R:
@@ -121,7 +122,7 @@ def launch(
 
     Under torchrun or SLURM the processes exist already: this one calls `fn`, and returns just its own result.
     """
-    kind, limit = backends.choose_device(backend, device), job.seconds(timeout)
+    kind, limit = registry.choose_device(backend, device), job.seconds(timeout)
     if devices is not None and (isinstance(devices, bool) or not isinstance(devices, int) or devices < 1):
         raise DDPXError(f"devices={devices!r} is not a positive whole number.")
     run = functools.partial(_run_rank, fn, args, kind, limit, backend)
@@ -157,7 +158,7 @@ def compile(step: Callable[P, R], replay: Replay = "auto", strict: bool = False)
 
     @functools.cache
     def runner(backend: Backend, may_replay: bool, is_run_strict: bool) -> Callable[[Call], Any]:
-        backends.check(backend.name, {"replay": replay, "strict": strict})
+        registry.check(backend.name, {"replay": replay, "strict": strict})
         journal = Journal(strict=strict or is_run_strict, speaks=job.current().placement.rank == 0)
         roots = {"step": step}
         return backend.runner(Step(name=name, journal=journal, roots=roots, replay=may_replay and replay))

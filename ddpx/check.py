@@ -12,12 +12,13 @@ from importlib import metadata
 from pathlib import Path
 
 import ddpx
-from ddpx import backends, storage
+from ddpx import storage
+from ddpx.backends import registry
+from ddpx.backends.xla import cuda_plugin
 from ddpx.errors import DDPXError
 from ddpx.host import hardware
 from ddpx.membership import identity
 from ddpx.patches import Changes
-from ddpx.xla import cuda_plugin
 
 Row = tuple[str, str, str]
 _CPU_REPLICAS = 2
@@ -131,7 +132,7 @@ def _rows(backend: str, device: str, devices: int | None, timeout: float) -> lis
     if backend == "eager":
         rows = [("torch", "pass", metadata.version("torch")), rows[-1]]
     try:
-        kind = backends.choose_device(backend, device)
+        kind = registry.choose_device(backend, device)
         if kind != "cpu" and backend == "xla":
             rows.append(_version_row(*_PLUGINS[cuda_plugin.extra() if kind == "gpu" else kind]))
         return rows + _device_rows(backend, kind, devices, timeout)

@@ -42,8 +42,8 @@ NEEDED_FOR = {
 def hardware_extras() -> set[str]:
     """The extra for this host's accelerator. Exits if this Python cannot load torch_xla."""
     sys.path.insert(0, str(ROOT))
+    from ddpx.backends.xla.on_import import load_libpython
     from ddpx.host import hardware
-    from ddpx.xla.on_import import load_libpython
 
     load_libpython()
     version = f"{sys.version_info.major}.{sys.version_info.minor}"

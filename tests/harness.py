@@ -32,7 +32,14 @@ needs_libtpu = pytest.mark.skipif(
 )
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["ddpx", "lightning.pytorch", "ddpx.lightning.strategy", "ddpx.xla.backend", "torchvision", "pytest"]
+    [
+        "ddpx",
+        "lightning.pytorch",
+        "ddpx.lightning.strategy",
+        "ddpx.backends.xla.backend",
+        "torchvision",
+        "pytest",
+    ]
 )
 
 

@@ -13,11 +13,11 @@ from fsspec.implementations.memory import MemoryFileSystem
 from safetensors.torch import load
 
 from ddpx import DDPXError, export, storage
+from ddpx.backends.xla.caching import compile_cache
 from ddpx.checkpoint import folder_reading, reading, writing
 from ddpx.checkpoint.finding import newest_whole
 from ddpx.lightning.checkpoints import AtomicCheckpointIO
 from ddpx.storage import calls
-from ddpx.xla.caching import compile_cache
 from tests.cli.commands import TRAIN, rows, run
 from tests.harness import assert_close, environments, run_processes, run_ranks, show
 from tests.lightning.modules import Classifier, loader, trainer

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from ddpx import backends
+from ddpx.backends import registry
 from ddpx.cli import schema
 from ddpx.errors import DDPXError
 
@@ -159,7 +159,7 @@ def _check_combinations(config: schema.Config) -> None:
     if trainer.max_epochs == trainer.max_steps == -1 and not getattr(trainer, "max_time", None):
         raise DDPXError("trainer.max_epochs and trainer.max_steps are both -1, so the run would never end.")
     if config.strategy.get("backend") == "eager":
-        backends.check("eager", config.strategy)
+        registry.check("eager", config.strategy)
     if config.strategy.get("zero_group_size") and not config.strategy["zero"]:
         raise DDPXError("strategy.zero_group_size needs strategy=zero.")
     if config.strategy.get("fsdp_group_size") and not config.strategy.get("fsdp"):

@@ -7,7 +7,8 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from ddpx import backends, storage
+from ddpx import storage
+from ddpx.backends import registry
 from ddpx.cli.schema import Config
 from ddpx.errors import DDPXError
 from ddpx.host import hardware
@@ -57,7 +58,7 @@ def place(config: Config) -> Config:
     is_ddp = config.strategy["name"] == "ddp"
     if is_ddp and config.device == "tpu":
         raise DDPXError("strategy=ddp cannot use a TPU. Use strategy=ddpx, or device=cpu.")
-    device = backends.choose_device(
+    device = registry.choose_device(
         "eager" if is_ddp else config.strategy.get("backend", "xla"), config.device
     )
     trainer = config.trainer
@@ -86,7 +87,7 @@ def place(config: Config) -> Config:
 
 def _join_pod(asked: int | str) -> int:
     """Count the slice's hosts, all of which a job must use, and tell this one where they meet."""
-    from ddpx.xla.devices.tpu import pod  # Imports torch.
+    from ddpx.backends.xla.devices.tpu import pod  # Imports torch.
 
     hosts = pod()
     count = len(hosts.addresses)

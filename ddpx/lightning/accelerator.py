@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.accelerators.cpu import get_cpu_stats
 
-from ddpx import backends
+from ddpx.backends import registry
 from ddpx.errors import DDPXError
 from ddpx.host import hardware
 from ddpx.membership import identity
@@ -33,7 +33,7 @@ class DDPXAccelerator(Accelerator):
         pass
 
     def get_device_stats(self, device: Any) -> dict[str, Any]:
-        return backends.create(self.backend, self.kind).memory()
+        return registry.create(self.backend, self.kind).memory()
 
     @classmethod
     def name(cls) -> str:  # type: ignore[override]
@@ -93,7 +93,7 @@ class GpuAccelerator(DDPXAccelerator):
 
 def accelerator_for(requested: str | Accelerator, backend: str) -> DDPXAccelerator:
     name = requested if isinstance(requested, str) else requested.name()
-    kind = backends.choose_device(backend, {"cuda": "gpu", "xla": "tpu"}.get(name, name))
+    kind = registry.choose_device(backend, {"cuda": "gpu", "xla": "tpu"}.get(name, name))
     kinds = {"cpu": CpuAccelerator, "tpu": TpuAccelerator, "gpu": GpuAccelerator}
     accelerator = requested if isinstance(requested, DDPXAccelerator) else kinds[kind]()
     accelerator.backend = backend

@@ -11,7 +11,8 @@ from lightning.fabric.utilities.seed import reset_seed
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ddpx import api, backends, journal, trace
+from ddpx import api, journal, trace
+from ddpx.backends import registry
 from ddpx.checkpoint.reading import KEY
 from ddpx.checkpoint.writing import snapshot
 from ddpx.errors import DDPXError
@@ -84,7 +85,7 @@ class FabricStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
         if not name.endswith("mixed"):
             return Precision() if name == "32-true" else HalfPrecision(name)
         scaler = precision.loss_scaler(getattr(requested, "scaler", None)) if name == "16-mixed" else None
-        return MixedPrecision(name, backends.device_type(accelerator.backend, accelerator.kind), scaler)
+        return MixedPrecision(name, registry.device_type(accelerator.backend, accelerator.kind), scaler)
 
     def _set_world_ranks(self) -> None:
         self.set_world_ranks()
@@ -99,7 +100,7 @@ class FabricStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
         reset_seed()
         self._group = None
         self.set_world_ranks()
-        place, backend = self.placement(), backends.create(self.options.backend, self.accelerator.kind)
+        place, backend = self.placement(), registry.create(self.options.backend, self.accelerator.kind)
         joined = api.start_for_good(backend, place, **vars(self.options))
         self._group = joined.group([joined.placement.rank]) if place.world_size == 1 else joined.world
         if self._group.size != joined.world.size:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ddpx import backends
+from ddpx.backends import registry
 from ddpx.errors import DDPXError
 from ddpx.parallel.blocks import Kinds, check_kinds
 from ddpx.parallel.buckets import check_cap
@@ -43,7 +43,7 @@ class Options:
         for field in dataclasses.fields(self):
             if field.type is bool and not isinstance(value := getattr(self, field.name), bool):
                 raise DDPXError(f"{field.name}={value!r} is neither True nor False.")
-        backends.check(self.backend, vars(self))
+        registry.check(self.backend, vars(self))
         lengths = self.pad_to_buckets
         are_lengths = isinstance(lengths, Sequence) and all(
             type(each) is int and each > 0 for each in lengths

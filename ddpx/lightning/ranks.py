@@ -7,7 +7,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities import rank_zero_only
 
-from ddpx import backends
+from ddpx.backends import registry
 from ddpx.collectives import autograd, job, process_group
 from ddpx.collectives.group import Group
 from ddpx.lightning.options import Options
@@ -111,7 +111,7 @@ class Ranks(_Parallel):  # type: ignore[valid-type,misc]
 
     def name_devices(self, backend: str) -> None:
         """Lightning asks the accelerator's class for them, which knows no back end."""
-        if (kind := backends.device_type(backend, self.accelerator.kind)) != "cpu":
+        if (kind := registry.device_type(backend, self.accelerator.kind)) != "cpu":
             self.parallel_devices = [torch.device(kind, index) for index in range(self.num_processes)]
 
     def barrier(self, name: str | None = None) -> None:

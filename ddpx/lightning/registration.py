@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning.pytorch.strategies import Strategy, StrategyRegistry
 
-from ddpx import backends
+from ddpx.backends import registry
 from ddpx.errors import DDPXError
 from ddpx.lightning import connectors
 from ddpx.lightning.accelerator import accelerator_for
@@ -29,7 +29,7 @@ def _backend_of(strategy: Any) -> str | None:
 
 def _precision(requested: Any, accelerator: Any) -> Any:
     return precision_for(
-        requested, accelerator.kind, backends.device_type(accelerator.backend, accelerator.kind)
+        requested, accelerator.kind, registry.device_type(accelerator.backend, accelerator.kind)
     )
 
 

@@ -15,7 +15,8 @@ from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from ddpx import api, backends
+from ddpx import api
+from ddpx.backends import registry
 from ddpx.checkpoint import folder_writing, sharing
 from ddpx.checkpoint.reading import KEY, is_folder, read, require_state_dict
 from ddpx.checkpoint.writing import snapshot
@@ -140,7 +141,7 @@ class DDPXStrategy(RankedStrategy):
         self._group = None
         self.set_world_ranks()
         place, was_joined = self.placement(), job.current_or_none()
-        backend = backends.create(self.options.backend, self.accelerator.kind)
+        backend = registry.create(self.options.backend, self.accelerator.kind)
         with contextlib.ExitStack() as unless_started:
             run = unless_started.enter_context(Changes())
             joined = api.start(run, backend, place, **vars(self.options))

@@ -11,11 +11,11 @@ import torch
 
 import ddpx
 from ddpx import api
+from ddpx.backends.xla import cuda_plugin
+from ddpx.backends.xla.backend import XlaBackend
+from ddpx.backends.xla.exported import models, run
+from ddpx.backends.xla.planning.exporting import Export, ExportingDevice
 from ddpx.membership.identity import Placement
-from ddpx.xla import cuda_plugin
-from ddpx.xla.backend import XlaBackend
-from ddpx.xla.exported import models, run
-from ddpx.xla.planning.exporting import Export, ExportingDevice
 
 _SUFFIXES = {"32-true": "", "bf16-mixed": "-bf16"}
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
+from ddpx.backends.xla.backend import XlaBackend
+from ddpx.backends.xla.planning.stand_in_device import StandInDevice
 from ddpx.collectives import job
 from ddpx.membership.identity import Placement
 from ddpx.planning.targets import Target
 from ddpx.transport import Collective
-from ddpx.xla.backend import XlaBackend
-from ddpx.xla.planning.stand_in_device import StandInDevice
 
 
 class _Mirror:

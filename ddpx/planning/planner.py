@@ -12,7 +12,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ddpx import backends
+from ddpx.backends import registry
+from ddpx.backends.xla import cuda_plugin, stand_in
+from ddpx.backends.xla.planning import compiler
 from ddpx.errors import DDPXError
 from ddpx.host import hardware
 from ddpx.host.spawn import spawn
@@ -20,8 +22,6 @@ from ddpx.planning import advice, hlo
 from ddpx.planning.advice import Job
 from ddpx.planning.report import Memory, Plan, TracedStep
 from ddpx.planning.targets import Target
-from ddpx.xla import cuda_plugin, stand_in
-from ddpx.xla.planning import compiler
 
 _NOTICE_SECONDS = 20
 _ERROR_LINES = 12
@@ -33,14 +33,14 @@ def make_plan(job: Job, target: Target) -> Plan:
     """If the job does not fit, smaller forms of it are planned too."""
     if job.strategy.get("backend") == "eager":
         raise DDPXError("The eager back end has no graph to plan. Use the XLA back end.")
-    backends.check("xla")
+    registry.check("xla")
     _require_compiler(target)
     plan = _plan(job, target)
     return advice.with_advice(plan, job, functools.partial(_plan, target=target))
 
 
 def export_steps(folder: Path) -> None:
-    backends.check("xla")
+    registry.check("xla")
     if folder.is_file() or (any(folder.glob("*")) and not (folder / "steps.json").exists()):
         raise DDPXError(f"{folder} holds something else. Name a new folder, or an earlier export.")
     with _progress("Tracing the steps"):

@@ -5,8 +5,8 @@ import json
 import textwrap
 from dataclasses import dataclass, field
 
+from ddpx.backends.xla.planning.compiler import Compiled, Graph
 from ddpx.planning.hlo import Collective
-from ddpx.xla.planning.compiler import Compiled, Graph
 
 FORMAT_VERSION = 1
 

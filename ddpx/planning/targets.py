@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from ddpx.backends.xla.cuda_plugin import GPU_MEMORY_SHARE
 from ddpx.errors import DDPXError
-from ddpx.xla.cuda_plugin import GPU_MEMORY_SHARE
 
 
 @dataclass(frozen=True, kw_only=True)

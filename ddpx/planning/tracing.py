@@ -10,14 +10,14 @@ import lightning.pytorch as pl
 import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
+from ddpx.backends.xla import lazy, reads
+from ddpx.backends.xla.planning.dry_run import DryRun
 from ddpx.errors import DDPXError
 from ddpx.lightning.strategy import DDPXStrategy
 from ddpx.planning import lone_rank
 from ddpx.planning.advice import Job
 from ddpx.planning.report import TracedStep
 from ddpx.planning.targets import Target
-from ddpx.xla import lazy, reads
-from ddpx.xla.planning.dry_run import DryRun
 
 # Accumulation has three graphs however long it is: its start, its middle and its end.
 _PHASES = 3

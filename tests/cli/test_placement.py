@@ -6,9 +6,9 @@ import hydra
 import pytest
 
 from ddpx import DDPXError
+from ddpx.backends.xla.devices import tpu
 from ddpx.cli import compose, placement, sources
 from ddpx.host import hardware
-from ddpx.xla.devices import tpu
 
 
 def settle(*overrides):

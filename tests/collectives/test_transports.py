@@ -12,14 +12,14 @@ import torch_xla.runtime as xr
 from torch import nn
 
 import ddpx
+from ddpx.backends.xla import cpu_kernels, lazy
+from ddpx.backends.xla.transports.native import NativeTransport
 from ddpx.collectives import job
 from ddpx.collectives.group import Group
 from ddpx.parallel.layout import Layout
 from ddpx.parallel.synchronizer import Synchronizer
 from ddpx.parallel.zero import Zero
 from ddpx.transport import Collective, Members
-from ddpx.xla import cpu_kernels, lazy
-from ddpx.xla.transports.native import NativeTransport
 from tests.collectives import contract
 from tests.harness import assert_close, run_processes, run_ranks, show
 

@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader
 from torch_xla._internal import tpu
 
 from ddpx import api
+from ddpx.backends.xla import cuda_plugin, pjrt_table, stand_in
+from ddpx.backends.xla.devices import gpu
 from ddpx.host import hardware
-from ddpx.xla import cuda_plugin, pjrt_table, stand_in
-from ddpx.xla.devices import gpu
 
 V3, V5E, TPU7X = "0x0027", "0x0063", "0x0076"
 

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import ddpx
+from ddpx.backends.xla import pjrt_table, stand_in
+from ddpx.backends.xla.caching import compile_cache
 from ddpx.collectives import job
 from ddpx.host import processes
-from ddpx.xla import pjrt_table, stand_in
-from ddpx.xla.caching import compile_cache
 from tests.devices import fakes
 from tests.harness import assert_close, run_ranks
 

@@ -10,12 +10,12 @@ import torch
 import torch_xla
 
 import ddpx
-from ddpx import backends
+from ddpx.backends import registry
+from ddpx.backends.xla import cuda_plugin, lazy, native_ops, pjrt_table, pointers, stand_in
+from ddpx.backends.xla.devices import gpu
 from ddpx.cli import compose, device_leases, placement
 from ddpx.host import hardware
 from ddpx.membership.identity import Placement, free_port
-from ddpx.xla import cuda_plugin, lazy, native_ops, pjrt_table, pointers, stand_in
-from ddpx.xla.devices import gpu
 from tests.devices import fakes
 from tests.harness import assert_close, environments, run_processes, run_ranks, show
 
@@ -155,7 +155,7 @@ def test_a_gpu_with_no_nvidia_device_files_is_found_through_torch(monkeypatch, t
     """As under WSL2 and ROCm."""
     monkeypatch.setattr(hardware, "_DEVICE_FILES", tmp_path)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert [backends.choose_device("eager", each) for each in ("auto", "gpu")] == ["gpu", "gpu"]
+    assert [registry.choose_device("eager", each) for each in ("auto", "gpu")] == ["gpu", "gpu"]
     assert hardware.own_gpu(1, 2, may_be_confined=False) == 1
 
 

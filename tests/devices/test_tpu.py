@@ -9,14 +9,14 @@ import torch_xla.runtime as xr
 from torch_xla._internal import tpu as upstream
 
 import ddpx
+from ddpx.backends.xla import lazy, native_ops
+from ddpx.backends.xla.devices import tpu
+from ddpx.backends.xla.planning import compiler
 from ddpx.collectives import job
 from ddpx.host import hardware
 from ddpx.membership.identity import Placement, free_port
 from ddpx.parallel.layout import Layout
 from ddpx.parallel.zero import Zero
-from ddpx.xla import lazy, native_ops
-from ddpx.xla.devices import tpu
-from ddpx.xla.planning import compiler
 from tests.devices import fakes
 from tests.harness import assert_close, environments, run_processes, run_ranks, show
 

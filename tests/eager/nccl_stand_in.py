@@ -6,8 +6,8 @@ import weakref
 import torch
 import torch.distributed as dist
 
+from ddpx.backends.native.nccl import NcclTransport
 from ddpx.collectives import job
-from ddpx.eager.nccl import NcclTransport
 
 
 class Work:

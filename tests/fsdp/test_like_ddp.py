@@ -49,7 +49,7 @@ def test_two_groups_of_two():
 
 
 def gathering_ahead(rank):
-    from ddpx.xla.transports.gloo import GlooTransport
+    from ddpx.backends.xla.transports.gloo import GlooTransport
 
     GlooTransport.overlaps = True  # As an accelerator's does.
     uneven_sizes(rank, 2, FSDP)

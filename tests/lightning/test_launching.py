@@ -171,7 +171,7 @@ requests.get = refuse
 import lightning as L
 for strategy in ("auto", "ddp", "ddpx"):
     L.Trainer(strategy=strategy, accelerator="auto", logger=False)
-from ddpx.xla import lazy
+from ddpx.backends.xla import lazy
 assert not lazy.is_started()
 
 # The stub does catch the request that ddpx prevents.
@@ -179,7 +179,7 @@ print("reached the control")
 import os
 assert not [name for name in os.environ if name.startswith("TPU_")], "a job on real TPUs would inherit these"
 from torch_xla._internal import tpu
-ddpx.xla.on_import.no_metadata_query.undo()
+ddpx.backends.xla.on_import.no_metadata_query.undo()
 tpu.version()
 """
 

@@ -7,8 +7,8 @@ import torch
 import torch_xla
 from torch.utils import _pytree as pytree
 
+from ddpx.backends.xla import lazy, reads
 from ddpx.errors import DDPXError
-from ddpx.xla import lazy, reads
 from tests.operators.cases import stages
 
 # From best to worst. The last three are faults.

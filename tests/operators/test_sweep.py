@@ -5,8 +5,8 @@ import random
 
 import torch
 
-from ddpx.xla.corrections import miscellany
-from ddpx.xla.overrides import Override
+from ddpx.backends.xla.corrections import miscellany
+from ddpx.backends.xla.overrides import Override
 from tests.harness import run_ranks
 
 SLICE = 40

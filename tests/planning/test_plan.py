@@ -11,13 +11,13 @@ from torch import nn
 import ddpx
 from ddpx import DDPXError
 from ddpx import plan as command
+from ddpx.backends.xla.planning.compiler import Graph
 from ddpx.host import hardware
 from ddpx.plan import plan
 from ddpx.planning import advice, targets
 from ddpx.planning.planner import compile_step
 from ddpx.planning.report import TracedStep
 from ddpx.planning.tracing import trace_step
-from ddpx.xla.planning.compiler import Graph
 from tests.collectives import contract
 from tests.harness import FORMAT_1, assert_holds_every_key, needs_libtpu, run_ranks
 
@@ -189,9 +189,9 @@ def test_a_tpu_plan_without_libtpu_says_what_can_be_planned(monkeypatch, capsys)
 
 
 def _trace_every_collective(_):
+    from ddpx.backends.xla import lazy
     from ddpx.collectives import job
     from ddpx.planning import lone_rank
-    from ddpx.xla import lazy
 
     lone_rank.join(targets.find("v5p-8"))
     world = job.current().world.queued()

@@ -5,14 +5,14 @@ import sys
 
 import pytest
 
+from ddpx.backends.xla.planning import compiler
 from ddpx.planning.targets import TARGETS
-from ddpx.xla.planning import compiler
 from tests.harness import needs_libtpu
 
 COUNT = """
 import json, sys
 from ddpx.planning.targets import TARGETS
-from ddpx.xla.planning.compiler import absent_devices
+from ddpx.backends.xla.planning.compiler import absent_devices
 
 targets = [TARGETS[name] for name in sys.argv[1:]]
 print(json.dumps([len(absent_devices("tpu", t.chip.generation, t.shape, t.wraps)) for t in targets]))

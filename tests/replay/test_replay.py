@@ -20,8 +20,8 @@ from torch.utils.checkpoint import checkpoint
 
 import ddpx
 from ddpx import trace
-from ddpx.xla import lazy
-from ddpx.xla.step import cached_graph, replay
+from ddpx.backends.xla import lazy
+from ddpx.backends.xla.step import cached_graph, replay
 from tests.harness import Counts, assert_close, run_ranks
 from tests.lightning.modules import TRACED, Classifier, PerBatch, loader, trainer
 from tests.replay import cases
@@ -195,7 +195,7 @@ def speaking(rank):
         said.clear()
 
     # ddpx's own code is not observed, so a fault in it is what the checks are for.
-    replay.FIRST_CHECK, hidden = 2, {"__name__": "ddpx.xla.faulty", "scale": 1.0}
+    replay.FIRST_CHECK, hidden = 2, {"__name__": "ddpx.backends.xla.faulty", "scale": 1.0}
     faulty = eval("lambda x: x * scale", hidden)
 
     def run(mode):

@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch_xla
 
-from ddpx.xla import corrections
-from ddpx.xla.torch_patches import torch_device
+from ddpx.backends.xla import corrections
+from ddpx.backends.xla.torch_patches import torch_device
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ import ddpx  # noqa: F401  Loads libpython for torch_xla.
 import torch_xla
 from torch_xla.utils.checkpoint import checkpoint
 
-from ddpx.xla import cpu_kernels
+from ddpx.backends.xla import cpu_kernels
 from tests.xla.against_eager import Case, case, check, kernels_in
 
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch_xla
 
-from ddpx.xla import lazy
-from ddpx.xla.host_call import host_call
+from ddpx.backends.xla import lazy
+from ddpx.backends.xla.host_call import host_call
 from tests.harness import run_ranks
 
 _xla = torch_xla._XLAC

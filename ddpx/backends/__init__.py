@@ -1,0 +1,1 @@
+"""The back ends, which implement `ddpx.backend`, and the choice among them."""

@@ -1,0 +1,120 @@
+"""A Cloud TPU: one process a chip, on one host or on every host of a pod."""
+
+import functools
+import os
+from dataclasses import dataclass, replace
+
+import torch_xla.runtime as xr
+from torch_xla._internal import pjrt, tpu
+
+from ddpx.backends.xla import lazy
+from ddpx.backends.xla.devices.accelerator import Accelerator
+from ddpx.collectives.job import Job
+from ddpx.errors import DDPXError
+from ddpx.host import hardware
+from ddpx.membership.identity import Placement
+
+# Each host's launcher picks a free port of its own, so a pod needs one that all know.
+_POD_PORT = "29570"
+# What describes one process, each with the variable that says the same of its host.
+_OF_A_PROCESS = {
+    "CLOUD_TPU_TASK_ID": "TPU_WORKER_ID",
+    "TPU_PROCESS_BOUNDS": "TPU_HOST_BOUNDS",
+    "TPU_CHIPS_PER_PROCESS_BOUNDS": "TPU_CHIPS_PER_HOST_BOUNDS",
+    "TPU_PROCESS_ADDRESSES": None,
+    "TPU_PROCESS_PORT": None,
+}
+
+
+@dataclass(frozen=True)
+class Pod:
+    addresses: tuple[str, ...]
+    this_host: int
+
+    @property
+    def port(self) -> int:
+        text = os.environ.get("DDPX_POD_PORT", _POD_PORT)
+        if not text.isdigit() or not 0 < int(text) < 65536:
+            raise DDPXError(f"DDPX_POD_PORT={text!r} is not a port number.")
+        return int(text)
+
+
+def _drop_presets() -> None:
+    """Kaggle and others describe one process that drives the host, and torch_xla keeps what it finds set."""
+    for name, of_the_host in _OF_A_PROCESS.items():
+        if (value := os.environ.pop(name, None)) and of_the_host:
+            os.environ.setdefault(of_the_host, value)
+
+
+def _choose_chip(placement: Placement) -> None:
+    listed = [chip.strip() for chip in os.environ.pop("TPU_VISIBLE_CHIPS", "").split(",") if chip.strip()]
+    if len(listed) >= placement.local_world_size:
+        os.environ["TPU_VISIBLE_CHIPS"] = listed[placement.local_rank]
+    elif len(listed) > 1:
+        raise DDPXError(
+            f"TPU_VISIBLE_CHIPS={','.join(listed)} has too few chips for {placement.local_world_size} ranks."
+        )
+
+
+@functools.cache
+def pod() -> Pod:
+    """This slice's hosts. Cached: once the topology is set up, torch_xla mixes up process and host ids."""
+    _drop_presets()
+    try:
+        addresses = tuple(tpu.get_worker_ips())
+        return Pod(addresses, tpu.worker_id() if len(addresses) > 1 else 0)
+    except (OSError, TypeError, ValueError, KeyError) as error:
+        raise _unknown_slice(error) from error
+
+
+def _unknown_slice(error: Exception) -> DDPXError:
+    return DDPXError(
+        f"torch_xla cannot tell which TPU slice this host is part of ({error!r}). It asks the cloud's "
+        "metadata server or, if TPU_SKIP_MDS_QUERY is set, reads TPU_ACCELERATOR_TYPE, TPU_HOST_BOUNDS, "
+        "TPU_CHIPS_PER_HOST_BOUNDS, TPU_WORKER_ID and TPU_WORKER_HOSTNAMES."
+    )
+
+
+class Tpu(Accelerator):
+    kind = "tpu"
+
+    def place(self, placement: Placement) -> Placement:
+        """A job of one takes a chip. Any other takes the whole slice: libtpu waits for every chip of it."""
+        chips, local = hardware.tpu_chips(), placement.local_world_size
+        if placement.world_size == 1 and chips > 1:
+            return placement
+        hosts = len(pod().addresses)
+        if local != chips or placement.world_size not in (chips, hosts * chips):
+            raise DDPXError(
+                f"This job has {placement.world_size} processes, {local} of them on this host, but the TPU "
+                f"slice has {chips} chips on each of {hosts} host(s). Run a process a chip, or a single one."
+            )
+        if placement.world_size == hosts * chips:
+            return placement
+        return replace(
+            placement,
+            rank=pod().this_host * chips + placement.local_rank,
+            world_size=hosts * chips,
+            address=pod().addresses[0],
+            port=pod().port,
+        )
+
+    def plugin(self) -> str:
+        return tpu.TpuPlugin().library_path()
+
+    def start_client(self, job: Job) -> None:
+        placement = job.placement
+        xr.set_device_type("TPU")
+        is_alone, local = placement.world_size == 1, (placement.local_rank, placement.local_world_size)
+        _drop_presets()
+        _choose_chip(placement)
+        # torch_xla's initializers take both these steps too, but may abort where these raise.
+        try:
+            tpu.configure_one_chip_topology() if is_alone else tpu.configure_topology(*local)
+        except (OSError, TypeError, ValueError, KeyError, AttributeError) as error:
+            raise _unknown_slice(error) from error
+        lazy.start()
+        pjrt.initialize_singleprocess() if is_alone else pjrt.initialize_multiprocess(*local)
+
+    def hint(self) -> str:
+        return "A chip serves one process at a time: see that no earlier job still holds it."
