@@ -28,6 +28,8 @@ from ddpx.parallel.fully_sharded import FullySharded
 from ddpx.parallel.zero import Zero
 from ddpx.patches import Changes
 
+__replay_scope__ = "trusted"
+
 P = ParamSpec("P")
 R = TypeVar("R")
 

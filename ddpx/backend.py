@@ -74,8 +74,20 @@ class Backend(ABC):
     name: str
     kind: str
     device: torch.device
-    # Whether a step is captured as a graph. If not, collectives overlap its work only if begun early.
-    compiles = False
+    # Whether a step is captured as a graph, so that there are compiles and replays to report.
+    captures_steps = False
+    # Whether a compiler overlaps collectives with other work. If not, they overlap only if begun early.
+    schedules_collectives = False
+    # Whether a compiler plans a step's memory. If not, gradient buckets keep their buffers between steps.
+    plans_memory = False
+    # Whether every rank must run the same operators, at every step.
+    needs_static_program = False
+    # Whether torch's optimizers are replaced by update rules, in which each hyperparameter is a tensor.
+    updates_by_rule = False
+    # Whether the optimizer state of small parameters is packed, since each tensor adds to a launch's cost.
+    packs_optimizer_state = False
+    # Whether a step's random numbers follow from `seed_at`, and not from torch's own generator.
+    seeds_by_position = False
     # Whether the device is tied to the first job that it serves.
     starts_once = False
     # Where values are made before they are uploaded. A plan, which needs none, makes them on "meta".

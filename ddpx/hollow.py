@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ddpx.errors import DDPXError
 
+__replay_scope__ = "trusted"
+
 
 class AroundField(property):
     """A field of `Tensor` with another setter, which differs only for hollow values.

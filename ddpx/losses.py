@@ -9,6 +9,8 @@ from torch.nn import functional
 from ddpx.collectives import job
 from ddpx.errors import DDPXError
 
+__replay_scope__ = "trusted"
+
 # 256 MB in float32.
 _LOGITS_AT_A_TIME = 2**26
 

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+__replay_scope__ = "trusted"
+
 _MISSING = object()
 
 

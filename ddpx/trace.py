@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+__replay_scope__ = "trusted"
+
 
 class Observer:
     """Takes the calls of the same names below. This one is for a trace that will not be replayed."""

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+__replay_scope__ = "trusted"
+
 COMBINE: dict[str, Callable[..., torch.Tensor]] = {
     "sum": torch.add,
     "product": torch.mul,

@@ -36,7 +36,7 @@ def primitives(_):
     backend.set_random_state(own | {"another back end's": None})
     assert draw() == drawn != draw()
     assert backend.memory()["peak_bytes_used"] > 2**20
-    assert (backend.statistics().compiles > 0) == backend.compiles == is_xla()
+    assert (backend.statistics().compiles > 0) == backend.captures_steps == is_xla()
 
     trainer({"profile_dir": "profile"}, 1).fit(Classifier(), loader(8))
     assert [file for file in Path("profile/rank0").rglob("*.*") if file.stat().st_size]

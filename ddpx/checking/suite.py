@@ -41,7 +41,9 @@ def _expect(actual: torch.Tensor, expected: torch.Tensor) -> str:
 
 def _in_graph(function: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
     backend = job.current().backend
-    return ddpx.compile(lambda tensor: function(tensor), strict=backend.compiles)(tensor.to(backend.device))
+    return ddpx.compile(lambda tensor: function(tensor), strict=backend.captures_steps)(
+        tensor.to(backend.device)
+    )
 
 
 def _collective(name: str) -> str:
@@ -114,8 +116,10 @@ def _train(replay: bool = False, zero: bool = False) -> str:
     pairs = zip(backend.read(list(model.parameters())), eager.parameters(), strict=True)
     error = float(torch.stack([(ours - theirs.detach()).abs().max() for ours, theirs in pairs]).max())
     detail = f"{error:.0e} from eager; {_STEPS} steps"
-    detail += f", {_STEPS - len(replays)} traced, {graphs} compiled" if backend.compiles else ""
-    expected = (0, 1) if replay else (int(backend.compiles),)  # Replay runs the graph of the check before.
+    detail += f", {_STEPS - len(replays)} traced, {graphs} compiled" if backend.captures_steps else ""
+    expected = (
+        (0, 1) if replay else (int(backend.captures_steps),)
+    )  # Replay runs the graph of the check before.
     if not error <= _TOLERANCE or graphs not in expected or (replay and not replays):
         raise Mismatch(detail)
     return detail

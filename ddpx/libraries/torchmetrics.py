@@ -19,6 +19,8 @@ from ddpx.host.imports import on_import
 from ddpx.libraries.visiting import call_on_host, visiting_host
 from ddpx.patches import Changes, Span, patch
 
+__replay_scope__ = "observed"
+
 # What leaves each aggregator's state as it is.
 _NEUTRAL = {"sum_value": 0.0, "mean_value": 0.0, "max_value": -math.inf, "min_value": math.inf}
 

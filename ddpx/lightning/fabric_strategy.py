@@ -25,6 +25,8 @@ from ddpx.lightning.ranks import Ranks
 from ddpx.optim.updates import parameters_of
 from ddpx.parallel.ddp import DistributedDataParallel
 
+__replay_scope__ = "observed"
+
 _OF_A_TRAINER = (
     "skip_nonfinite",
     "async_save",

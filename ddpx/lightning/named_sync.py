@@ -9,6 +9,8 @@ from ddpx.collectives.channel import list_by_rank
 from ddpx.collectives.group import Group
 from ddpx.errors import DDPXError
 
+__replay_scope__ = "trusted"
+
 _ADVICE = "With sync_dist=True, every rank must log the same keys"
 
 

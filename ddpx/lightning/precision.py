@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 from ddpx import trace
 from ddpx.errors import DDPXError
 
+__replay_scope__ = "observed"
+
 
 class FullPrecision(Precision):
     # Given the gradients' norm before each clipping. A hook could see it only with whole gradients.

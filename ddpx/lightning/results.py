@@ -20,6 +20,8 @@ from ddpx.collectives.group import Group
 from ddpx.lightning import named_sync
 from ddpx.lightning.internals import Loops, ResultCollection
 
+__replay_scope__ = "trusted"
+
 _LONGEST_QUEUE = 1024
 _OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "metric_attribute")
 _TOTALS, _CACHES = ("value", "cumulated_batch_size"), ("_forward_cache", "_computed")

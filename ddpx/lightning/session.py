@@ -97,9 +97,11 @@ class Session:
         self.loops.changes.callback(self.synchronizer.close)
         for number, optimizer in enumerate(self.trainer.optimizers):
             name = type(optimizer).__name__
-            if self.backend.compiles and isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
+            if self.backend.updates_by_rule and isinstance(
+                optimizer, torch.optim.LBFGS | torch.optim.SparseAdam
+            ):
                 raise DDPXError(f"ddpx does not support {name}, whose step cannot be one graph.")
-            if self.backend.compiles or options.skip_nonfinite:
+            if self.backend.updates_by_rule or options.skip_nonfinite:
                 updates.by_rule(optimizer, self.backend)
             layout.attach(optimizer)
             if options.skip_nonfinite:

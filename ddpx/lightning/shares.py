@@ -22,6 +22,8 @@ from ddpx.journal import Journal
 from ddpx.lightning.internals import Loops
 from ddpx.patches import Changes
 
+__replay_scope__ = "trusted"
+
 # On a sampler that has been cut. It may serve a later run too.
 _PADDED = "padded_size"
 _REPEATS = (

@@ -16,6 +16,8 @@ from ddpx.collectives.group import Group, watching
 from ddpx.errors import DDPXError
 from ddpx.parallel.layout import Layout
 
+__replay_scope__ = "trusted"
+
 
 class StandBy:
     """A rank's position is the number of its loader, or half more once it has run out of that one."""

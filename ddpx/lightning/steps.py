@@ -30,6 +30,8 @@ from ddpx.parallel import replicas
 from ddpx.parallel.layout import Layout
 from ddpx.patches import Changes
 
+__replay_scope__ = "trusted"
+
 _STEP_NAMES = ("training step", "validation step", "test step", "predict step")
 _PROGRESS_BAR_SECONDS = 0.5
 
@@ -42,7 +44,7 @@ class Steps:
         self._module = loops.trainer.lightning_module
         # Like eager dropout, each call of `predict` or `test` draws anew unless it is seeded anew.
         is_seeded = self._trainer.state.fn == "fit" or "PL_GLOBAL_SEED" in os.environ
-        draws_anew = group.backend.compiles and not is_seeded
+        draws_anew = group.backend.seeds_by_position and not is_seeded
         self.seed = int(torch.randint(2**62, (), device="cpu")) if draws_anew else torch.initial_seed()
         self._seed_at(anew=True)
         self.before_shared_batch: Callable[[], None] = lambda: None

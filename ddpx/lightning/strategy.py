@@ -33,6 +33,8 @@ from ddpx.parallel import batch_norm, replicas
 from ddpx.parallel.blocks import Kinds
 from ddpx.patches import Changes
 
+__replay_scope__ = "observed"
+
 
 class DDPXStrategy(RankedStrategy):
     """Data-parallel training, one process a replica.
@@ -338,7 +340,7 @@ class DDPXStrategy(RankedStrategy):
         self._running.backend.wait()
         self.last_report = self._running.report()
         if self.is_global_zero:
-            report.show(self.last_report, self._running.backend.compiles)
+            report.show(self.last_report, self._running.backend.captures_steps)
 
     def on_exception(self, exception: BaseException) -> None:
         session = self._session

@@ -1,1 +1,3 @@
 """Optimizer updates as functions of tensors, and their state."""
+
+__replay_scope__ = "trusted"

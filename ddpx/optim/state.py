@@ -255,7 +255,9 @@ class DeviceState:
         """Those whose state is to be packed."""
         small = {p for p in parameters if 0 < math.prod(self.share.shape_of(p)) <= packs.LARGEST_MEMBER}
         is_worth_it = (
-            self._backend.compiles and self.rule.is_elementwise and len(small) >= packs.FEWEST_MEMBERS
+            self._backend.packs_optimizer_state
+            and self.rule.is_elementwise
+            and len(small) >= packs.FEWEST_MEMBERS
         )
         return small if is_worth_it else set()
 

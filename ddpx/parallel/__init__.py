@@ -1,1 +1,3 @@
 """Data parallelism: buckets, the layouts, and when gradients are averaged."""
+
+__replay_scope__ = "trusted"

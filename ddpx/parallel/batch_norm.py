@@ -13,6 +13,8 @@ from ddpx.collectives import autograd, process_group
 from ddpx.collectives.group import Group
 from ddpx.patches import Changes, Span, patch
 
+__replay_scope__ = "observed"
+
 
 def _batch_norm(
     group: Group,

@@ -19,6 +19,8 @@ from ddpx.parallel.recomputation import recompute
 from ddpx.parallel.synchronizer import Synchronizer
 from ddpx.patches import Changes
 
+__replay_scope__ = "observed"
+
 
 class DistributedDataParallel(nn.Module):
     """Averages gradients across ranks by the time `backward()` returns.

@@ -127,7 +127,7 @@ class Gatherer:
                     self.announce(([parameter.label], None, parameter.label))
                 return parameter.gathered()
             return self.begin_gathering([parameter], [dtype], parameter.label, None)()[0]
-        if is_exact and not self._shards.backend.compiles:  # A graph must not differ from the step before.
+        if is_exact and not self._shards.backend.needs_static_program:
             self._needed_exact.add(parameter)
         self._fetch(unit, exact=parameter if is_exact else None)
         if unit.after and self._is_ahead(unit) and not _is_in_backward():
@@ -276,7 +276,7 @@ class Gatherer:
             wait = self._shards.begin_averaging(wholes, name)
         self.finish_averaging()
         self._averaging = arrived, wait
-        if self._shards.backend.compiles or not self._shards.overlaps:
+        if self._shards.backend.schedules_collectives or not self._shards.overlaps:
             self.finish_averaging()
 
     def finish_averaging(self) -> None:

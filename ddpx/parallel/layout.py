@@ -45,7 +45,7 @@ class Layout(Share):
         self.plan = plan_buckets(self.parameters.items(), bucket_cap_mb)
         self.buckets = [[self.parameters[name] for name in bucket.names] for bucket in self.plan]
         self.find_unused_parameters, self.compression = find_unused_parameters, compression
-        self._buffers = None if self.backend.compiles else Buffers(len(self.plan))
+        self._buffers = None if self.backend.plans_memory else Buffers(len(self.plan))
 
     def attach(self, optimizer: torch.optim.Optimizer) -> None:
         """Have `optimizer` work on this rank's share."""

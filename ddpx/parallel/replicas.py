@@ -84,8 +84,7 @@ def broadcast(tensors: Sequence[torch.Tensor], group: Group) -> None:
     for bucket in plan_buckets(numbered, _BROADCAST_MB):
         targets = [by_number[number] for number in bucket.names]
         flat = group.broadcast(pack(backend.read(targets) if on_host else targets))
-        # In a graph, all ranks run the same program.
-        if group.index != 0 or (backend.compiles and not on_host):
+        if group.index != 0 or (backend.needs_static_program and not on_host):
             for target, value in zip(targets, backend.split(flat, [t.shape for t in targets]), strict=True):
                 backend.write(target, value)
 

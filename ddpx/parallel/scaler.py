@@ -58,7 +58,7 @@ class LossScaler:
             return
         if any(each.dtype == torch.float16 for each in parameters):
             raise DDPXError("16-mixed needs float32 parameters, and this model has some in float16.")
-        if backend.compiles:
+        if backend.updates_by_rule:
             updates.by_rule(optimizer, backend)
         share = updates.share_of(optimizer)
         self._is_finite[optimizer] = share.are_gradients_finite(parameters)

@@ -89,7 +89,7 @@ class Synchronizer:
         layout.account_for_unused()
         begun, self._begun = self._begun, []
         buckets = layout.buckets[len(begun) :]
-        if layout.backend.compiles:
+        if layout.backend.schedules_collectives:
             for bucket in buckets:
                 self._begin(bucket)()
             return
@@ -126,7 +126,7 @@ class Synchronizer:
         self._is_due = True
         self._queue()
         layout = self.layout
-        if not self._must_reduce or layout.backend.compiles or layout.find_unused_parameters:
+        if not self._must_reduce or layout.backend.schedules_collectives or layout.find_unused_parameters:
             return
         self._arrived.add(parameter)
         # The last bucket has nothing left to overlap.

@@ -77,7 +77,13 @@ def _updates_by_rule(changes: Changes, backend: Backend) -> None:
 class XlaBackend(Backend):
     name = "xla"
     device = torch.device("xla", 0)
-    compiles = True
+    captures_steps = True
+    schedules_collectives = True
+    plans_memory = True
+    needs_static_program = True
+    updates_by_rule = True
+    packs_optimizer_state = True
+    seeds_by_position = True
 
     def __init__(self, hardware: Device) -> None:
         self._hardware, self.kind, self.starts_once = hardware, hardware.kind, hardware.has_collectives

@@ -20,6 +20,8 @@ from ddpx.backends.xla import lazy
 from ddpx.backends.xla.reads import TraceWithReads
 from ddpx.patches import Changes, Span, patch
 
+__replay_scope__ = "inherited"
+
 # Two doubles in the state of torch's CPU generator, which it writes as 0 and never reads.
 _SPARE_OFFSETS = 5016, 5032
 _ABSENT, _UNSEEDED = 0, 1

@@ -76,7 +76,7 @@ class Calls:
         self.uses.pin(function)
         cls: type = type(function := unwrapped(function))
         if cls is types.FunctionType:
-            if scope_of(function.__globals__.get("__name__")) is Scope.TRUSTED:
+            if scope_of(function.__globals__) is Scope.TRUSTED:
                 self._before_trusted(args, kwargs)
             return PASSES
         if cls is types.MethodType:

@@ -151,7 +151,7 @@ class Follower:
                 self.stop(error)
 
     def _on_call(self, frame: types.FrameType, event: str, _: Any) -> Any:
-        scope, code, calls = scope_of(module := frame.f_globals.get("__name__")), frame.f_code, self._calls
+        scope, code, calls = scope_of(frame.f_globals), frame.f_code, self._calls
         if calls is None:
             return None
         if scope is Scope.TRUSTED and code is not trace.call.__code__:
@@ -159,7 +159,7 @@ class Follower:
         is_called_by_followed = frame.f_back is not None and type(frame.f_back.f_trace) is _Frame
         if scope is Scope.INHERITED and not is_called_by_followed and code not in calls.callbacks:
             return self._pass_over(frame, calls)
-        if (module, code.co_qualname) in TRUSTED_FUNCTIONS:
+        if (frame.f_globals.get("__name__"), code.co_qualname) in TRUSTED_FUNCTIONS:
             return None
         try:
             with torch._C.DisableTorchFunction():

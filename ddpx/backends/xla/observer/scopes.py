@@ -1,48 +1,37 @@
-"""Whose Python is followed."""
+"""Decides whose Python the observer follows.
+
+A module of ddpx says so itself, as in `__replay_scope__ = "trusted"`, so that its scope moves with the file.
+One that says nothing has its package's scope. Other libraries' modules are listed here by name.
+"""
 
 import enum
 import functools
 import sys
+from collections.abc import Mapping
+from typing import Any
 
 
 class Scope(enum.Enum):
     # The user's code and that of libraries, whoever calls it.
-    OBSERVED = enum.auto()
+    OBSERVED = "observed"
     # Helpers, which are followed if their caller is.
-    INHERITED = enum.auto()
+    INHERITED = "inherited"
     # What it does follows from its arguments and torch's settings, or it tells `ddpx.trace` otherwise.
-    TRUSTED = enum.auto()
+    TRUSTED = "trusted"
 
 
-_OF_LIGHTNING = {
-    Scope.TRUSTED: "results steps named_sync shares stand_by",
-    Scope.OBSERVED: "strategy precision fabric_strategy",
-}
 # The longest name that matches decides.
 _PACKAGES = {
-    Scope.INHERITED: """
-        torch torch_xla numpy jax jaxlib typing_extensions namedtuple
-        ddpx ddpx.backends.xla.generator ddpx.backends.xla.torch_patches.generator_objects
-    """,
-    Scope.OBSERVED: """
-        torch.nn.modules torch.nn.utils torch.nn.parallel torch.optim torch.distributions
-        ddpx.parallel.ddp ddpx.parallel.batch_norm ddpx.libraries.torchmetrics
-    """,
+    Scope.INHERITED: "ddpx torch torch_xla numpy jax jaxlib typing_extensions namedtuple",
+    Scope.OBSERVED: "torch.nn.modules torch.nn.utils torch.nn.parallel torch.optim torch.distributions",
     Scope.TRUSTED: """
         torch._tensor torch._ops torch._library torch._VF torch.overrides torch.autograd
         torch.amp.autocast_mode torch.functional torch.nn.functional torch.nn.utils.clip_grad
         torch.backends.mha torch.distributed torch.utils.checkpoint torch.utils._device
         torch._compile torch._dynamo.eval_frame
-        ddpx.backends.xla ddpx.optim ddpx.parallel ddpx.collectives ddpx.trace ddpx.transport
-        ddpx.api ddpx.patches ddpx.hollow ddpx.losses
     """,
 }
-_SCOPES = {name: scope for scope, names in _PACKAGES.items() for name in names.split()} | {
-    f"ddpx.{package}.{name}": scope
-    for package in ("lightning", "pytorch_lightning")
-    for scope, names in _OF_LIGHTNING.items()
-    for name in names.split()
-}
+SCOPES = {name: scope for scope, names in _PACKAGES.items() for name in names.split()}
 
 # The first two load a driver to ask about the hardware. The last hashes all of a metric's state whenever
 # modules are walked, which decides nothing.
@@ -55,9 +44,18 @@ TRUSTED_FUNCTIONS = frozenset(
 )
 
 
+def scope_of(namespace: Mapping[str, Any]) -> Scope:
+    """The scope of the code that has these globals."""
+    return _scope_of_module(namespace.get("__name__") or "", namespace.get("__replay_scope__"))
+
+
 @functools.cache
-def scope_of(module: str | None) -> Scope:
-    name = "namedtuple" if (module or "").startswith("namedtuple_") else module or ""
-    while name not in _SCOPES and "." in name:
-        name = name.rpartition(".")[0]
-    return _SCOPES.get(name, Scope.INHERITED if name in sys.stdlib_module_names else Scope.OBSERVED)
+def _scope_of_module(name: str, declared: str | None) -> Scope:
+    if declared is not None and name.startswith("ddpx."):
+        return Scope(declared)
+    if (listed := SCOPES.get("namedtuple" if name.startswith("namedtuple_") else name)) is not None:
+        return listed
+    if package := name.rpartition(".")[0]:
+        parent = sys.modules.get(package) if package.startswith("ddpx.") else None
+        return _scope_of_module(package, getattr(parent, "__replay_scope__", None))
+    return Scope.INHERITED if name in sys.stdlib_module_names else Scope.OBSERVED

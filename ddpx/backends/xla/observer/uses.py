@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import sys
 import types
 import weakref
 from collections.abc import Callable
@@ -181,7 +182,7 @@ def _declares_its_state(cls: type) -> bool:
     return (
         issubclass(cls, dict)
         and cls.__module__.startswith("ddpx.")
-        and scope_of(cls.__module__) is Scope.TRUSTED
+        and scope_of(vars(sys.modules[cls.__module__])) is Scope.TRUSTED
     )
 
 

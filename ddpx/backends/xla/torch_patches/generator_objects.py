@@ -14,6 +14,8 @@ from ddpx.backends.xla import lazy
 from ddpx.backends.xla.torch_patches import cuda
 from ddpx.patches import Changes, Span, patch
 
+__replay_scope__ = "inherited"
+
 # What these draw depends on their tensor's shape and type alone, so it need not be read.
 _FILLS = frozenset(
     getattr(Tensor, f"{name}_")
