@@ -15,10 +15,10 @@ from ddpx.backend import Backend, Call, Replay, Step
 from ddpx.backends import registry
 from ddpx.collectives import job, process_group
 from ddpx.collectives.group import Group
+from ddpx.compile_stats import CompileStats
 from ddpx.errors import DDPXError
 from ddpx.host import hardware, processes, watchdog
 from ddpx.host.spawn import spawn
-from ddpx.journal import Journal
 from ddpx.libraries import generation, torch_cuda
 from ddpx.membership import identity
 from ddpx.membership.identity import Placement
@@ -161,9 +161,9 @@ def compile(step: Callable[P, R], replay: Replay = "auto", strict: bool = False)
     @functools.cache
     def runner(backend: Backend, may_replay: bool, is_run_strict: bool) -> Callable[[Call], Any]:
         registry.check(backend.name, {"replay": replay, "strict": strict})
-        journal = Journal(strict=strict or is_run_strict, speaks=job.current().placement.rank == 0)
+        stats = CompileStats(strict=strict or is_run_strict, is_rank_zero=job.current().placement.rank == 0)
         roots = {"step": step}
-        return backend.runner(Step(name=name, journal=journal, roots=roots, replay=may_replay and replay))
+        return backend.runner(Step(name=name, stats=stats, roots=roots, replay=may_replay and replay))
 
     @functools.wraps(step, updated=())
     def compiled(*args: P.args, **kwargs: P.kwargs) -> R:

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ddpx.journal import Journal
+from ddpx.compile_stats import CompileStats
 from ddpx.membership.identity import Placement
 from ddpx.patches import Changes
 from ddpx.transport import Transport
@@ -35,9 +35,9 @@ class Call:
     # What kind of graph the caller knows this to be, such as a batch that only accumulates.
     phase: str = ""
     # Why these new shapes are no surprise here, if they are none.
-    excuse_for: Callable[[list[Reshaping]], str | None] = lambda changes: None
+    why_expected: Callable[[list[Reshaping]], str | None] = lambda changes: None
     # What to do about lengths that vary.
-    length_cure: str = "Pad to a few lengths with ddpx.PaddingCollate"
+    length_hint: str = "Pad to a few lengths with ddpx.PaddingCollate"
 
     @property
     def given(self) -> dict[str, Any]:
@@ -52,7 +52,7 @@ class Step:
     """A function that is called again and again."""
 
     name: str
-    journal: Journal
+    stats: CompileStats
     # Where to look for the Python state that may explain a recompile, and the types not to look into.
     roots: dict[str, Any]
     opaque: tuple[type, ...] = ()

@@ -42,7 +42,7 @@ class Trace:
     # What the step is reading its inputs for, if that is to run on the host.
     host_work: str | None = None
     on_state: Callable[[Any], None] = lambda value: None
-    before_cut: Callable[[], None] | None = None
+    before_graph_break: Callable[[], None] | None = None
 
 
 class _Local(threading.local):
@@ -106,10 +106,10 @@ def uses(value: Any) -> None:
         _local.trace.observer.uses(value)
 
 
-def before_cut(action: Callable[[], None]) -> None:
+def before_graph_break(action: Callable[[], None]) -> None:
     """For the rest of this step, call `action` before a read launches what has been traced so far."""
     if _local.trace is not None:
-        _local.trace.before_cut = action
+        _local.trace.before_graph_break = action
 
 
 def check_later(check: Callable[..., None], *args: Any) -> None:

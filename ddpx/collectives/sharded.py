@@ -16,8 +16,8 @@ from ddpx.collectives import in_checkpoints, mirrors, sharded_calls
 from ddpx.collectives.probe import Path, follow
 from ddpx.collectives.shards import Shards
 from ddpx.errors import DDPXError
-from ddpx.hollow import AroundField, Hollow
 from ddpx.patches import Changes, Span, patch
+from ddpx.wrapper_tensor import AroundField, WrapperTensor
 
 
 class Reader(Protocol):
@@ -47,7 +47,7 @@ class _InPlaceOf(torch.autograd.Function):
         return gradient, None
 
 
-class Sharded(Hollow):
+class Sharded(WrapperTensor):
     shards: Shards
     # The "value" and the "grad", on this rank.
     parts: dict[str, Any]
@@ -284,7 +284,7 @@ class Sharded(Hollow):
         if self.reader is not None:
             self.reader.finish_averaging()
         part = self.part("grad")
-        if part is None or isinstance(part, Hollow):
+        if part is None or isinstance(part, WrapperTensor):
             return whole_gradient(self) if part is None else part
         gradient = Sharded.of(part, self.shape, self.shards)
         gradient.label, gradient.gradient_in = f"the gradient of {self.label}", self.parts
@@ -297,7 +297,7 @@ class Sharded(Hollow):
         trace.state(self.parts, "grad")
         if isinstance(value, Sharded):
             value = value.part() if value.is_entire else self.shards.own_part(value.clone())
-        elif value is not None and not isinstance(value, Hollow):
+        elif value is not None and not isinstance(value, WrapperTensor):
             value = self.shards.own_part(value)
         self.parts["grad"] = value
         whole_gradient(self, clear=True)

@@ -10,8 +10,8 @@ from torchmetrics import Metric
 from ddpx.backend import Backend
 from ddpx.collectives.group import Group
 from ddpx.collectives.sharded import Sharded
-from ddpx.hollow import Hollow
 from ddpx.nested import map_tensors
+from ddpx.wrapper_tensor import WrapperTensor
 
 # Of all ranks' gradients together. Past this, a checkpoint holds their mean.
 MOST_GRADIENT_BYTES = 2**30
@@ -30,7 +30,7 @@ def gradients(module: nn.Module, group: Group) -> tuple[Gradients, Gradients]:
     for name, parameter in module.named_parameters():
         if isinstance(gradient := parameter.grad, Sharded):
             shared[name] = _copy_on_host(gradient, group.backend)
-        elif gradient is not None and not isinstance(gradient, Hollow):
+        elif gradient is not None and not isinstance(gradient, WrapperTensor):
             own[name] = _copy_on_host(gradient, group.backend)
     sizes = {name: each.numel() * each.element_size() for name, each in own.items()}
     of_ranks = group.gather_objects(sizes, "saving a checkpoint")

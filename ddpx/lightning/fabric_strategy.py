@@ -11,7 +11,7 @@ from lightning.fabric.utilities.seed import reset_seed
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ddpx import api, journal, trace
+from ddpx import api, compile_stats, trace
 from ddpx.backends import registry
 from ddpx.checkpoint.reading import KEY
 from ddpx.checkpoint.writing import snapshot
@@ -170,7 +170,7 @@ class FabricStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
             read = self._group.backend.read if self._group else list
             own = {"world_size": self.world_size}
             self.checkpoint_io.save_checkpoint(snapshot(converted, own, read), path, storage_options)
-        journal.checkpoints.note(path)
+        compile_stats.checkpoints.note(path)
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from ddpx.backend import Backend
-from ddpx.journal import Journal
+from ddpx.compile_stats import CompileStats
 from ddpx.log import log
 
 _FIRST_PROFILED_BATCH, _PROFILED_BATCHES = 5, 5
 
 
 class RunClock:
-    def __init__(self, journal: Journal, backend: Backend, profile_dir: Path | None) -> None:
-        self._journal, self._backend, self._profile_dir = journal, backend, profile_dir
+    def __init__(self, stats: CompileStats, backend: Backend, profile_dir: Path | None) -> None:
+        self._stats, self._backend, self._profile_dir = stats, backend, profile_dir
         self._started = self._fetch_started = time.perf_counter()
         self._at_start = backend.statistics()
         self._batches = 0
@@ -26,7 +26,7 @@ class RunClock:
         self._fetch_started = time.perf_counter()
 
     def end_fetch(self) -> None:
-        self._journal.seconds["data_wait"] += time.perf_counter() - self._fetch_started
+        self._stats.seconds["data_wait"] += time.perf_counter() - self._fetch_started
 
     def start_batch(self, batches_in_run: float) -> None:
         first = min(_FIRST_PROFILED_BATCH, batches_in_run - 1)
@@ -40,17 +40,17 @@ class RunClock:
         self._profile.close()
 
     def report(self, buckets: list[list[torch.nn.Parameter]], skipped_steps: int | None) -> dict[str, Any]:
-        journal, total = self._journal, time.perf_counter() - self._started
+        stats, total = self._stats, time.perf_counter() - self._started
         now, before = self._backend.statistics(), self._at_start
         seconds = {"total": total, "compile": now.compile_seconds - before.compile_seconds}
-        seconds |= {name: journal.seconds[name] for name in ("trace", "data_wait", "device_wait", "step")}
+        seconds |= {name: stats.seconds[name] for name in ("trace", "data_wait", "device_wait", "step")}
         training = seconds["step"] + seconds["data_wait"]
         return {
             "backend": self._backend.name,
-            "graphs": journal.graphs,
+            "graphs": stats.graphs,
             "compiles": now.compiles - before.compiles,
             "compile_cache_hits": now.compile_cache_hits - before.compile_cache_hits,
-            "graph_cuts": journal.cuts,
+            "graph_cuts": stats.graph_breaks,
             "buckets": [
                 {
                     "dtype": str(trained[0].dtype).removeprefix("torch."),
@@ -60,12 +60,12 @@ class RunClock:
                 for bucket in buckets
                 if (trained := [parameter for parameter in bucket if parameter.requires_grad])
             ],
-            "traced_calls": journal.calls["traced"],
-            "replayed_calls": journal.calls["replayed"],
-            "replayed_share": _share(journal.calls["replayed"], journal.calls["traced"]),
-            "not_replayed": dict(journal.not_replayed),
+            "traced_calls": stats.calls["traced"],
+            "replayed_calls": stats.calls["replayed"],
+            "replayed_share": _share(stats.calls["replayed"], stats.calls["traced"]),
+            "not_replayed": dict(stats.not_replayed),
             "skipped_steps": skipped_steps,
-            "samples_per_second": journal.calls["samples"] / training if training > 0 else 0.0,
+            "samples_per_second": stats.calls["samples"] / training if training > 0 else 0.0,
             "seconds": seconds,
         }
 

@@ -10,8 +10,8 @@ import torch
 from ddpx.collectives.group import Group
 from ddpx.collectives.job import Job
 from ddpx.collectives.shards import Shards
+from ddpx.compile_stats import CompileStats
 from ddpx.errors import DDPXError
-from ddpx.journal import Journal
 from ddpx.libraries import generation
 from ddpx.lightning import gradients
 from ddpx.lightning.internals import Loops
@@ -36,9 +36,9 @@ class Session:
         self.trainer, self.job, self.group, self.options = trainer, job, group, options
         self.backend, self.loops = group.backend, Loops(trainer, run)
         self.is_fitting = trainer.state.fn == "fit"
-        self.journal = Journal(strict=options.strict, speaks=group.index == 0)
-        self.clock = RunClock(self.journal, self.backend, self._folder(options.profile_dir))
-        self.steps = Steps(self.loops, group, self.journal, options.replay, self._folder(options.hlo_dir))
+        self.stats = CompileStats(strict=options.strict, is_rank_zero=group.index == 0)
+        self.clock = RunClock(self.stats, self.backend, self._folder(options.profile_dir))
+        self.steps = Steps(self.loops, group, self.stats, options.replay, self._folder(options.hlo_dir))
         self.shards = Shards(group, options.fsdp_group_size) if options.fsdp else None
         self.layout: Layout | None = None
         self.synchronizer: Synchronizer | None = None

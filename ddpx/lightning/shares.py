@@ -18,7 +18,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from ddpx.collectives import repeats
 from ddpx.collectives.group import Group, watching
-from ddpx.journal import Journal
+from ddpx.compile_stats import CompileStats
 from ddpx.lightning.internals import Loops
 from ddpx.patches import Changes
 
@@ -56,8 +56,8 @@ def _batch_as_under_ddp(loader: Any, index: int) -> Any:
 
 
 class Shares:
-    def __init__(self, loops: Loops, group: Group, journal: Journal) -> None:
-        self._loops, self._trainer, self._group, self._journal = loops, loops.trainer, group, journal
+    def __init__(self, loops: Loops, group: Group, stats: CompileStats) -> None:
+        self._loops, self._trainer, self._group, self._stats = loops, loops.trainer, group, stats
         # For each loader, the batches that each rank has.
         self._counts: list[tuple[float, ...]] = []
         # The shapes of the user's collectives in this loader's batches. None for one that takes any.
@@ -88,7 +88,7 @@ class Shares:
             for unit in (0, 1)
         )
         possibilities = [samples, *([each] for each in samples), batches, *([each] for each in batches)]
-        on_repeat = functools.partial(self._journal.say_once, _REPEATED_ENTRIES)
+        on_repeat = functools.partial(self._stats.say_once, _REPEATED_ENTRIES)
         repeats.current = repeats.UnevenShares(self._group.ranks, possibilities, on_repeat)
 
     def shared_batches(self, loader: int) -> float:
@@ -120,11 +120,11 @@ class Shares:
         if loader.drop_last or (isinstance(limit, float) and limit < 1):
             pass  # It leaves samples out anyway, and these are the ones that DDP evaluates.
         elif size < sampler.num_replicas:
-            self._journal.say_once(
+            self._stats.say_once(
                 "As under DDP, a set that is too small to give each rank a batch repeats some."
             )
         elif takes_iterator or not _is_plain(loader):  # Its last batch could not be made again.
-            self._journal.say_once(
+            self._stats.say_once(
                 "As under DDP, evaluation repeats a few samples, since ddpx cannot tell the batches of a "
                 "custom batch sampler, or of a step that takes dataloader_iter, in advance."
             )
@@ -165,7 +165,7 @@ class Shares:
             # With no earlier batch, only the step's first collective is known, and any may follow it.
             is_needed |= last == 0 and bool(self._shapes - {None})
             if is_agreed := any(self._group.gather_objects(is_needed, "agreeing on the last batch")):
-                self._journal.say_once(_REPEATS)
+                self._stats.say_once(_REPEATS)
                 self._evaluated[number] = padded, last + 1, False
             return is_agreed
 

@@ -56,7 +56,7 @@ class StandBy:
         """Within the step. A graph's gathers run when it is launched, so the others hear of them then."""
         if self._listeners is not None:
             trace.prevent_replay("has a batch that other ranks lack. Give all ranks as many")
-            trace.before_cut(self._tell)
+            trace.before_graph_break(self._tell)
         yield
         self._tell()
 

@@ -18,8 +18,8 @@ from ddpx import trace
 from ddpx.backend import Call, Replay, Reshaping, Step
 from ddpx.collectives import repeats
 from ddpx.collectives.group import Group
+from ddpx.compile_stats import CompileStats, checkpoints
 from ddpx.host import watchdog
-from ddpx.journal import Journal, checkpoints
 from ddpx.lightning.internals import Loops, fetching_to
 from ddpx.lightning.padding import Buckets
 from ddpx.lightning.results import DeferredResults
@@ -38,9 +38,9 @@ _PROGRESS_BAR_SECONDS = 0.5
 
 class Steps:
     def __init__(
-        self, loops: Loops, group: Group, journal: Journal, replay: Replay, hlo_dir: Path | None
+        self, loops: Loops, group: Group, stats: CompileStats, replay: Replay, hlo_dir: Path | None
     ) -> None:
-        self._loops, self._trainer, self._group, self._journal = loops, loops.trainer, group, journal
+        self._loops, self._trainer, self._group, self._stats = loops, loops.trainer, group, stats
         self._module = loops.trainer.lightning_module
         # Like eager dropout, each call of `predict` or `test` draws anew unless it is seeded anew.
         is_seeded = self._trainer.state.fn == "fit" or "PL_GLOBAL_SEED" in os.environ
@@ -55,14 +55,14 @@ class Steps:
         self._buffers_may_differ = False
         options: Any = {"roots": {"self": self._module}, "opaque": (pl.Trainer, Logger), "hlo_dir": hlo_dir}
         self._runners = {
-            name: group.backend.runner(Step(name=name, journal=journal, replay=replay, **options))
+            name: group.backend.runner(Step(name=name, stats=stats, replay=replay, **options))
             for name in _STEP_NAMES
         }
         loops.around_optimization(self._train)
         loops.around_accumulation_choice(_guarding_the_answer)
         if group.size > 1:
             self._keep_ranks_in_step()
-        self._shares = Shares(loops, group, journal)
+        self._shares = Shares(loops, group, stats)
         _note_checkpoints(loops)
         loops.evaluate_without_inference_mode()
         if group.backend.kind == "cpu":
@@ -99,7 +99,7 @@ class Steps:
         inputs = {
             name: fetching_to(device, value) for name, value in arguments.items() if name != "batch_idx"
         }
-        self._journal.calls["samples"] += _samples(inputs) * self._group.size
+        self._stats.calls["samples"] += _samples(inputs) * self._group.size
         call = Call(
             function=step,
             arguments=inputs,
@@ -107,12 +107,12 @@ class Steps:
             form=(is_automatic, *names),
             number=trainer.global_step,
             phase=phase,
-            excuse_for=functools.partial(self._excuse, is_last),
-            length_cure=_length_cure(inputs),
+            why_expected=functools.partial(self._excuse, is_last),
+            length_hint=_length_hint(inputs),
         )
-        started = time.perf_counter() - self._journal.seconds["compile"]
+        started = time.perf_counter() - self._stats.seconds["compile"]
         output = self._run("training step", call, loops.batches_trained)
-        self._journal.seconds["step"] += time.perf_counter() - self._journal.seconds["compile"] - started
+        self._stats.seconds["step"] += time.perf_counter() - self._stats.seconds["compile"] - started
         return output
 
     def start_evaluation(self) -> None:
@@ -129,7 +129,7 @@ class Steps:
     def _stand_by(self) -> StandBy | None:
         if self.layout is None or self._group.size == 1:
             return None
-        step = Step(name="step of a rank with no batch", journal=self._journal, roots={})
+        step = Step(name="step of a rank with no batch", stats=self._stats, roots={})
         return StandBy(self.layout, self._group, self._group.backend.runner(step))
 
     def _keep_ranks_in_step(self) -> None:
@@ -201,8 +201,8 @@ class Steps:
             form=has_idle_ranks,
             number=self._trainer.global_step,
             phase=f"loader {loader}" if loader else "",
-            excuse_for=functools.partial(self._excuse, remaining <= 0 or not is_shared),
-            length_cure=_length_cure({"batch": batch}),
+            why_expected=functools.partial(self._excuse, remaining <= 0 or not is_shared),
+            length_hint=_length_hint({"batch": batch}),
         )
         return self._run(name, call, self._trainer.global_step, loader, batch_idx)
 
@@ -301,10 +301,10 @@ def _guarding_the_answer(should_accumulate: Callable[[], bool]) -> bool:
         return should_accumulate()
 
 
-def _length_cure(arguments: dict[str, Any]) -> str:
+def _length_hint(arguments: dict[str, Any]) -> str:
     if any(name.endswith('["attention_mask"]') for name in named_leaves(arguments)):
         return "Set DDPXStrategy(pad_to_buckets=True), or pad to a few lengths with ddpx.PaddingCollate"
-    return Call.length_cure
+    return Call.length_hint
 
 
 def _samples(arguments: dict[str, Any]) -> int:

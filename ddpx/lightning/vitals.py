@@ -64,7 +64,7 @@ class Vitals(pl.Callback):
         if isinstance(plugin := strategy.precision_plugin, FullPrecision) and type(self) is Vitals:
             plugin.on_gradient_norm = self._log_norm
         if self._peak_flops and isinstance(strategy, DDPXStrategy) and strategy.options.backend == "xla":
-            strategy._running.journal.flops = self._in_graphs
+            strategy._running.stats.flops = self._in_graphs
         elif self._peak_flops:
             self._in_eager = _CountingFlops()
         self._since = time.perf_counter()

@@ -14,10 +14,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ddpx import trace
 from ddpx.backend import Backend
-from ddpx.hollow import Hollow
 from ddpx.optim import packs
 from ddpx.optim.rules import State
 from ddpx.optim.share import Share
+from ddpx.wrapper_tensor import WrapperTensor
 
 
 def scalar(value: Any) -> Tensor:
@@ -30,7 +30,7 @@ def _users(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(torch._C._storage_id(tensor))  # type: ignore[attr-defined]
 
 
-class Entry(Hollow):
+class Entry(WrapperTensor):
     # The entries that the next update must look at, by identity. Its optimizer's state keeps this.
     touched: dict[int, "Entry"]
     # The value, while views of it may be in use.

@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_map_only
 
 from ddpx import trace
 from ddpx.backend import Backend
-from ddpx.hollow import Hollow
 from ddpx.optim.rules import State
+from ddpx.wrapper_tensor import WrapperTensor
 
 LARGEST_MEMBER, FEWEST_MEMBERS = 2**14, 16
 # The time that XLA takes to compile a concatenation grows faster than its operands.
@@ -28,7 +28,7 @@ OF_THE_FORM = {
 }
 
 
-class Part(Hollow):
+class Part(WrapperTensor):
     """An entry of `optimizer.state`. Each use of it gets a view of the buffer as that is then."""
 
     whole: Tensor

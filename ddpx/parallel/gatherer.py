@@ -19,9 +19,9 @@ from torch.utils._pytree import tree_leaves
 from ddpx import trace
 from ddpx.collectives.sharded import Sharded, whole_gradient
 from ddpx.collectives.shards import Shards
-from ddpx.hollow import Hollow
 from ddpx.parallel.blocks import Forward
 from ddpx.patches import Changes
+from ddpx.wrapper_tensor import WrapperTensor
 
 # The dtype in which matrices travel, if it is not their own.
 Precision = torch.dtype | None
@@ -211,7 +211,7 @@ class Gatherer:
     def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
         base = tensor if tensor._base is None else tensor._base
         if (origin := vars(base).get("gathered_from")) is None:
-            kept = tensor if isinstance(tensor, Hollow) else tensor.detach()
+            kept = tensor if isinstance(tensor, WrapperTensor) else tensor.detach()
             return functools.partial(_unchanged, kept, kept._version)
         (parameter, version), dtype = origin, base.dtype
         if tensor is base:

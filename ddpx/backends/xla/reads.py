@@ -67,8 +67,8 @@ class TraceWithReads(trace.Trace):
         self.observer.prevent_replay(
             "reads a value from the device. Keep it a tensor, or read it outside the step"
         )
-        if cuts_graph and self.before_cut is not None:
-            self.before_cut()
+        if cuts_graph and self.before_graph_break is not None:
+            self.before_graph_break()
 
 
 @dataclass

@@ -159,7 +159,7 @@ class Memory:
             self.write(gradient)
             self._read_hooks(tensor)
 
-    def use_hollow(self, tensor: torch.Tensor) -> None:
+    def use_wrapper(self, tensor: torch.Tensor) -> None:
         """It declares its values itself."""
         if (id(tensor), "kind") not in self.seen and self.ages.is_old(tensor):
             self.read(Place((id(tensor), "kind"), "a tensor", functools.partial(tensor_kind, tensor)))

@@ -18,7 +18,7 @@ from ddpx.backends.xla.observer.natives import Kind, cure_for, kind_of
 from ddpx.backends.xla.observer.places import MISSING, Obstacle, Place
 from ddpx.backends.xla.observer.scopes import Scope, scope_of
 from ddpx.collectives import process_group
-from ddpx.hollow import AroundField, Hollow
+from ddpx.wrapper_tensor import AroundField, WrapperTensor
 
 MOST_BYTES = 2**20
 # C code looks these up, beside the special methods.
@@ -104,8 +104,8 @@ class Uses:
         kind = kind_of(cls := type(value))
         if kind is Kind.TENSOR and value.is_xla:
             self.memory.use_tensor(value)
-        elif issubclass(cls, Hollow):
-            self.memory.use_hollow(value)
+        elif issubclass(cls, WrapperTensor):
+            self.memory.use_wrapper(value)
         elif kind in (Kind.TENSOR, Kind.ARRAY) and self._is_old(value):
             self._on_the_host(value)
         elif kind is Kind.UNKNOWN and self._is_old(value):

@@ -21,7 +21,7 @@ from ddpx.backends.xla.observer.places import ByValue, Obstacle, Place
 from ddpx.backends.xla.observer.program import Program
 from ddpx.backends.xla.observer.uses import content_of
 from ddpx.backends.xla.step.launch import Launch
-from ddpx.hollow import Hollow
+from ddpx.wrapper_tensor import WrapperTensor
 
 # The registers that a replay fills, each with a list.
 SOURCES, OUTPUTS, UPLOADS, NUMBERS, ARGUMENTS = range(5)
@@ -151,7 +151,7 @@ class Effects:
         cls, kind = type(value), kind_of(type(value))
         if cls is functools.partial:
             return self._made(_partial, value.func, value.args, value.keywords)
-        if kind is Kind.ARRAY or (kind is Kind.TENSOR and not isinstance(value, Hollow)):
+        if kind is Kind.ARRAY or (kind is Kind.TENSOR and not isinstance(value, WrapperTensor)):
             is_a_view = (value._base if kind is Kind.TENSOR else value.base) is not None
             if not is_a_view and not getattr(value, "requires_grad", False):
                 return self.program.call(

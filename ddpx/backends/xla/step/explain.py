@@ -27,10 +27,10 @@ def describe_recompile(
     """The reason, and whether the caller expected it."""
     if causes := arguments.tensor_changes(earlier.signature, now.signature):
         reason, shapes = "; ".join(causes[:3]), arguments.reshapings(earlier.signature, now.signature)
-        if excuse := shapes and call.excuse_for(shapes):
+        if excuse := shapes and call.why_expected(shapes):
             return f"{excuse}: {reason}", True
         is_a_length = any(new and old[1:] != new[1:] for old, new in shapes or ())
-        return f"{reason}. {call.length_cure}" if is_a_length else reason, False
+        return f"{reason}. {call.length_hint}" if is_a_length else reason, False
     values = public_values.changes(earlier.values, now.values)
     causes = [*arguments.value_changes(earlier.signature, now.signature), *values][:3]
     if cut := next((read for read in reads if read.cuts_graph), None):

@@ -9,7 +9,7 @@ import torch
 
 from ddpx.backends.xla.observer.numbers import Changing, Miss
 from ddpx.backends.xla.step.recording import Changed, Recording
-from ddpx.journal import checkpoints
+from ddpx.compile_stats import checkpoints
 
 FIRST_CHECK = 256
 # A recording keeps alive all that it read, such as an optimizer that has since been replaced.

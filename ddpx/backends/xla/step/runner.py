@@ -36,9 +36,9 @@ from ddpx.backends.xla.step.recording import Recording
 from ddpx.backends.xla.step.replay import Kind, Recordings, Variant
 from ddpx.backends.xla.step.survivors import NeedsSync, noting_hidden_holders, survivors
 from ddpx.backends.xla.torch_patches import autocast_regions, calls
+from ddpx.compile_stats import checkpoints
 from ddpx.errors import DDPXError
 from ddpx.host import frames, processes
-from ddpx.journal import checkpoints
 from ddpx.libraries import torch_transformer
 from ddpx.nested import named_leaves
 
@@ -98,8 +98,8 @@ class StepRunner(Step):
             if variant is not None and replay is not None:
                 variant.unchecked_since = variant.unchecked_since or (call.number, checkpoints.count)
                 self._wait_for_room()
-                self.journal.calls["replayed"] += 1
-                self.journal.not_replayed.pop(self.name, None)
+                self.stats.calls["replayed"] += 1
+                self.stats.not_replayed.pop(self.name, None)
                 self._traces_in_a_row = 0
                 with processes.interrupts_deferred():
                     return replay()
@@ -118,17 +118,17 @@ class StepRunner(Step):
             raise DDPXError(variant.describe_failed_check(self.name, difference))
         self._traces_in_a_row += 1
         if self._traces_in_a_row == self._calls:
-            self.journal.not_replayed[self.name] = kind.reason
+            self.stats.not_replayed[self.name] = kind.reason
         if kind.traces_in_a_row == _OF_ONE_KIND or self._traces_in_a_row == _TRACES_BEFORE_NOTICE:
             notice = f"The {self.name} is being traced, not replayed"
-            self.journal.say_once(f"{notice}: {kind.reason}.", notice)
+            self.stats.say_once(f"{notice}: {kind.reason}.", notice)
 
     def _trace(
         self, call: Call, seed: int, should_observe: bool = False
     ) -> tuple[Any, Recording | str | None]:
         """The result, and if it was observed, its recording or why there is none."""
         signature = signature_of(named_leaves(call.arguments))
-        if self.journal.speaks:
+        if self.stats.is_rank_zero:
             compile_clock().step_name = self.name
         try:
             with torch_xla.compile(name=self._file_name), _launching_nothing_on_error(), _collector_paused():
@@ -136,12 +136,12 @@ class StepRunner(Step):
                 step = reads.TraceWithReads()
                 result, outcome = self._trace_and_launch(call, step, seed, should_observe)
         finally:
-            if self.journal.speaks:
+            if self.stats.is_rank_zero:
                 compile_clock().step_name = None
         if isinstance(outcome, Recording):
             with torch._C.DisableTorchFunction():
                 outcome.settle()
-        self.journal.calls["traced"] += 1
+        self.stats.calls["traced"] += 1
         if count := lazy.compiles() - compiles:
             self._explain(call, signature, step, count, lazy.compile_seconds() - compile_seconds)
         elif call.phase not in self._compiled:  # An earlier run in this process compiled it.
@@ -210,15 +210,13 @@ class StepRunner(Step):
             self._slices.end_trace()
         for read in step.reads:
             if read.cuts_graph or read.fallback_op:
-                self.journal.note_cut(f"In the {self.name}, {describe_read(read)}")
+                self.stats.note_graph_break(f"In the {self.name}, {describe_read(read)}")
         if self.hlo_dir is not None:
             self._dump_graph(self.hlo_dir)
-        if self.journal.flops is not None and (self.name, call.phase) not in self.journal.flops:
+        if self.stats.flops is not None and (self.name, call.phase) not in self.stats.flops:
             # What ran before a cut is no longer in the graph.
             outputs = [] if step.was_cut else _pending_outputs()
-            self.journal.flops[self.name, call.phase] = (
-                flops.count(lazy.graph_text(outputs)) if outputs else 0
-            )
+            self.stats.flops[self.name, call.phase] = flops.count(lazy.graph_text(outputs)) if outputs else 0
         return result, step.checks
 
     def _wait_for_room(self) -> None:
@@ -242,7 +240,7 @@ class StepRunner(Step):
         self._compiled[call.phase] = earlier._replace(values=now.values) if earlier and is_excused else now
         if count > 1:
             reason += f" (cut into {count} graphs)"
-        self.journal.note_graph(self.name, call.number, reason, is_expected, count, seconds)
+        self.stats.note_graph(self.name, call.number, reason, is_expected, count, seconds)
 
     def _dump_graph(self, folder: Path) -> None:
         outputs = _pending_outputs()
@@ -257,7 +255,7 @@ class StepRunner(Step):
         try:
             yield
         finally:
-            self.journal.seconds[activity] += time.perf_counter() - start
+            self.stats.seconds[activity] += time.perf_counter() - start
 
 
 def _pending_outputs() -> list[torch.Tensor]:

@@ -20,11 +20,11 @@ def inference_as_no_grad(changes: Changes) -> None:
 
 
 @patch("`torch.compile` runs the original", Span.RUN, "Its compilers know no XLA tensors")
-def uncompiled(changes: Changes, speaks: bool) -> None:
+def uncompiled(changes: Changes, should_notify: bool) -> None:
     def callback_for(callback: Any) -> None:
-        nonlocal speaks
-        if callback and speaks:
-            speaks = False
+        nonlocal should_notify
+        if callback and should_notify:
+            should_notify = False
             log.info("Code under torch.compile runs as it was written, since XLA compiles the whole step.")
 
     def adapt(eval_frame: Any) -> None:

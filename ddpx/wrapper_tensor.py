@@ -12,7 +12,7 @@ __replay_scope__ = "trusted"
 
 
 class AroundField(property):
-    """A field of `Tensor` with another setter, which differs only for hollow values.
+    """A field of `Tensor` with another setter, which differs only for wrapper tensors.
 
     Replay's observer accounts for it as for the field itself.
     """
@@ -22,7 +22,7 @@ class AroundField(property):
         self.field = field
 
 
-class Hollow(Tensor):
+class WrapperTensor(Tensor):
     """It has a shape, a dtype and a device. A subclass says what using it means, and tells `ddpx.trace`."""
 
     # No buffer is behind it, so no step takes it for an input or an output.

@@ -1,4 +1,4 @@
-"""What happened in the steps of one run: its graphs, the cuts in them, and where the time went."""
+"""What happened in the steps of one run: its compiles, its graph breaks, and where the time went."""
 
 import collections
 from dataclasses import dataclass, field
@@ -35,14 +35,14 @@ checkpoints = Checkpoints()
 
 
 @dataclass
-class Journal:
+class CompileStats:
     strict: bool = False
-    # Only one rank speaks of what all ranks do alike.
-    speaks: bool = True
+    # Only rank 0 warns of what all ranks do alike.
+    is_rank_zero: bool = True
     graphs: list[dict[str, Any]] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
     calls: collections.Counter[str] = field(default_factory=collections.Counter)
-    cuts: list[str] = field(default_factory=list)
+    graph_breaks: list[str] = field(default_factory=list)
     # For each step that has not been replayed yet, why.
     not_replayed: dict[str, str] = field(default_factory=dict)
     # For each step and phase, the FLOPs of its first graph. None until someone wants them counted.
@@ -52,7 +52,7 @@ class Journal:
     def say_once(self, message: str, key: str | None = None) -> None:
         if (key or message) not in self._said:
             self._said.add(key or message)
-            if self.speaks:
+            if self.is_rank_zero:
                 log.warning(message)
 
     def note_graph(
@@ -78,9 +78,9 @@ class Journal:
                 self._said.add(f"{name} {reason}")
                 log.warning(message)
 
-    def note_cut(self, message: str) -> None:
+    def note_graph_break(self, message: str) -> None:
         if self.strict:
             raise DDPXError(f"{message} (strict=True)")
-        if message not in self.cuts:
-            self.cuts.append(message)
+        if message not in self.graph_breaks:
+            self.graph_breaks.append(message)
             self.say_once(message)
