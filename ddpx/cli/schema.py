@@ -88,6 +88,7 @@ class Config(Section):
     freeze: Annotated[list[Text] | None, BeforeValidator(_listed)] = None
     keep_best: bool = True
     show_rows: Count | None = None
+    whole_checkpoints: bool = False
     peak_flops: Positive | None = None
     # Where the user's recipe file lay, and so its code.
     recipe_folder: Location | None = None
