@@ -1,9 +1,11 @@
 """Evaluate a run's weights, counting each sample once.
 
     python -m ddpx.evaluate run=FOLDER [checkpoint=last|best|PATH] [predictions=FILE.jsonl|.csv] [to=FILE]
+                            [base=FOLDER]
 
 The metrics go to FOLDER/evaluation.json, or to `to`. Any key of the run's config can be set, as in
-trainer.devices=4, device=cpu or data.val=OTHER_DATA, and data=OPTION chooses another kind of data.
+trainer.devices=4, device=cpu or data.val=OTHER_DATA, and data=OPTION chooses another kind of data. `base` is
+where the pretrained model that the run began with is now.
 """
 
 import json
@@ -26,7 +28,7 @@ from ddpx.errors import DDPXError
 from ddpx.host import hardware
 from ddpx.membership import identity
 
-_KEYS = ("run", "checkpoint", "predictions", "to")
+_KEYS = ("run", "checkpoint", "predictions", "to", "base")
 # What concerns training alone, or the machine that trained.
 _RESET: dict[str, Any] = {
     **{"resume": None, "init_from": None, "freeze": None, "run_dir": None, "logger": {}},
@@ -52,11 +54,35 @@ def _option(group: str, name: Any, values: dict[str, Any]) -> dict[str, Any]:
         return OmegaConf.to_container(known[group], resolve=True)  # type: ignore[return-value]
 
 
-def _config(run: saved_run.SavedRun, overrides: dict[str, Any]) -> Config:
+def _as_trained(run: saved_run.SavedRun, values: dict[str, Any]) -> None:
+    """A resume may have changed how the weights are used, as by another `lora_alpha`."""
+    try:
+        own = run.own_config() or {}
+    except DDPXError:  # It may need the user's classes. The ranks have those, and name any other fault.
+        return
+    for section in ("model", "task"):
+        if isinstance(now := values.get(section), dict) and isinstance(then := own.get(section), dict):
+            # Text names code and files, and the run knows best where those are now.
+            same_kind = now.get("_target_") == then.get("_target_")
+            now |= {key: each for key, each in then.items() if same_kind and not isinstance(each, str | dict)}
+
+
+def _with_base(values: dict[str, Any], base: str) -> None:
+    """The tokenizer's key may name it too."""
+    model = values.get("model") or {}
+    if old := model.get("pretrained") or model.get("name"):
+        for section in (each for each in map(values.get, ("model", "task", "data")) if each):
+            section |= {key: base for key, each in section.items() if each == old}
+
+
+def _config(run: saved_run.SavedRun, overrides: dict[str, Any], base: str | None = None) -> Config:
     if not isinstance(values := upgraded(run.config()), dict):
         raise DDPXError(
             f"{run.checkpoint} does not record its config. Add run=FOLDER, a run of the same model."
         )
+    _as_trained(run, values)
+    if base:
+        _with_base(values, base)
     for group in {"data", "strategy"} & overrides.keys():
         values[group] = _option(group, overrides.pop(group), values)
     if values["strategy"]["name"] == "ddp":  # It repeats samples to even out the ranks.
@@ -70,7 +96,7 @@ def _config(run: saved_run.SavedRun, overrides: dict[str, Any]) -> Config:
     values = saved_run.nested(_RESET | overrides, into=values)
     # Other images must get the labels that the model learned, whichever folders they are in.
     if (values.get("data") or {}).get("_target_", "").endswith("image_folder.ImageFolder"):
-        values["data"].setdefault("classes", run.model_record().get("classes"))
+        values["data"].setdefault("classes", run.classes())
     return placement.place(check(values))
 
 
@@ -79,10 +105,11 @@ def _evaluate(given: Sequence[str]) -> None:
     if not own.get("predictions", ".csv").lower().endswith((".jsonl", ".csv")):
         raise DDPXError(f"predictions={own['predictions']} ends in neither .jsonl nor .csv.")
     run = saved_run.SavedRun.find(own.get("run"), own.get("checkpoint"))
-    config = _config(run, overrides)
+    config = _config(run, overrides, own.get("base"))
     storage.configure(config.locations(), config.storage_options)
     result = storage.at(own["to"]) if "to" in own else (run.home or Path()) / "evaluation.json"
-    request = {"checkpoint": str(run.checkpoint), "to": str(result), "predictions": own.get("predictions")}
+    request: dict[str, Any] = {"checkpoint": str(run.checkpoint), "to": str(result)}
+    request |= {key: own.get(key) for key in ("predictions", "base")}
     code = Path(config.recipe_folder) if config.recipe_folder else None
     with tempfile.TemporaryDirectory(prefix="ddpx-evaluate-") as name:
         (folder := RunFolder(Path(name))).write_config(config)

@@ -20,6 +20,10 @@ def load_pretrained(auto_class: str, name: str, **options: Any) -> Any:
     """Load a model or tokenizer from a folder or from the Hugging Face hub."""
     import transformers
 
+    if (
+        name.startswith(("/", ".")) and not Path(name).exists()
+    ):  # transformers would find fault with the name.
+        raise DDPXError(f"{auto_class} cannot load {name!r}: there is no such folder.")
     transformers.logging.disable_progress_bar()
     verbosity = transformers.logging.get_verbosity()
     if options.get("output_loading_info"):  # The caller says what matters of it.

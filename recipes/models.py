@@ -72,6 +72,7 @@ def fed_by(spec: ImageSpec, model: nn.Module, name: str, least: Sequence[int], i
     size = (least[0], least[1]) if is_fixed else (max(spec.height, least[0]), max(spec.width, least[1]))
     if size != (spec.height, spec.width):
         log.info("%s cannot take %dx%d images: resizing them to %dx%d.", name, spec.height, spec.width, *size)
+    model.fed_size = size  # type: ignore[assignment]  # An export records it.
     model.register_forward_pre_hook(partial(_as_rgb, size=size))
     return model
 

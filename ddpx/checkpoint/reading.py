@@ -1,9 +1,12 @@
 """Read a checkpoint file with no code run, and tell one that is torn from one that merely cannot be read."""
 
+import argparse
 import collections
 import contextlib
+import datetime
 import functools
 import os
+import pathlib
 import pickle
 import shutil
 import sys
@@ -13,6 +16,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, ParamSpec, TypeVar
 
+import numpy as np
 import torch
 from fsspec.implementations.local import LocalFileSystem
 
@@ -23,7 +27,9 @@ from ddpx.storage import secrets
 P = ParamSpec("P")
 T = TypeVar("T")
 KEY = "ddpx"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# In ddpx's section: the tensors that are to be read from a base model. Only these make a checkpoint format 2.
+LEFT_OUT = "left_out"
 Path = str | os.PathLike[str] | storage.Remote
 
 _ZIP, _PICKLE = b"PK\x03\x04", "/data.pkl"
@@ -40,6 +46,22 @@ class TornError(DDPXError):
 
 class MissingError(DDPXError, FileNotFoundError):
     """Code written for Lightning catches the latter."""
+
+
+def plain_data() -> list[Any]:
+    """What modules and callbacks commonly save, and `weights_only=True` may load. None of it runs code."""
+    numbers = {type(np.dtype(code)) for code in "?bhilqBHILQefdFDUS"}
+    arrays = np.dtype, np.ndarray, np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0]
+    times = datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone
+    others = pathlib.PosixPath, pathlib.PurePosixPath, argparse.Namespace, range, slice, frozenset
+    containers = collections.defaultdict, dict, list, int, float
+    return [*numbers, *arrays, *times, *others, *containers]
+
+
+def allowing_plain_data() -> contextlib.AbstractContextManager[Any]:
+    """On leaving, torch forgets all that it was given, even what it had known before."""
+    known = torch.serialization.get_safe_globals()
+    return torch.serialization.safe_globals([each for each in plain_data() if each not in known])
 
 
 class _Unloaded:
@@ -80,6 +102,14 @@ def _first_unloaded(value: Any) -> str | None:
     return None
 
 
+def _annealing_schedules(checkpoint: dict[str, Any]) -> list[dict[str, Any]]:
+    """torch's `SWALR` saves a function that its constructor chooses. Lightning's SWA callback has one."""
+    callbacks = [each for each in checkpoint.get("callbacks", {}).values() if isinstance(each, dict)]
+    states = [*checkpoint.get("lr_schedulers", ()), *(each.get("scheduler_state") for each in callbacks)]
+    found = {id(each): each for each in states if isinstance(each, dict) and "anneal_func" in each}
+    return list(found.values())
+
+
 def _load_safely(file: BinaryIO, path: Path, is_mapped: bool) -> Any:
     names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
     stand_ins: list[Any] = [(type("Unloaded", (_Unloaded,), {"name": name}), name) for name in names]
@@ -93,6 +123,8 @@ def _load_safely(file: BinaryIO, path: Path, is_mapped: bool) -> Any:
         checkpoint[key] = {name: value for name, value in record.items() if not _first_unloaded(value)}
     if isinstance(checkpoint.get("hparams_type"), type):
         del checkpoint["hparams_type"]
+    for state in _annealing_schedules(checkpoint):
+        del state["anneal_func"]
     for key, value in checkpoint.items():
         if name := _first_unloaded(value):
             raise _unsafe(path, f"{name}, under {key!r}")

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import json
 import pickle
-import re
 import struct
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -37,6 +36,14 @@ class Stored(NamedTuple):
 Weights = dict[str, Stored]
 
 
+class Contents(dict[str, Stored]):
+    """The weights that a file or folder holds. A checkpoint of ddpx's also has its own `section`."""
+
+    def __init__(self, weights: Weights, section: Any = None) -> None:
+        super().__init__(weights)
+        self.section: dict[str, Any] = section if isinstance(section, dict) else {}
+
+
 def _of_tensors(tensors: Mapping[str, Any], read: Callable[[str], Tensor]) -> Weights:
     return {
         name: Stored(tuple(each.shape), each.dtype, functools.partial(read, name))
@@ -45,14 +52,15 @@ def _of_tensors(tensors: Mapping[str, Any], read: Callable[[str], Tensor]) -> We
     }
 
 
-def _of_sharded(folder: Place) -> Weights:
-    outline = (save := folder_reading.Save(folder)).outline()["state_dict"]
+def _of_sharded(folder: Place) -> Contents:
+    checkpoint = (save := folder_reading.Save(folder)).outline()
+    outline = checkpoint["state_dict"]
 
     def read(name: str) -> Tensor:
         save.fill({f"state_dict.{name}": (tensor := torch.empty_like(outline[name], device="cpu"))})
         return tensor
 
-    return _of_tensors(outline, read)
+    return Contents(_of_tensors(outline, read), checkpoint.get(reading.KEY))
 
 
 def _of_safetensors(file: Path, origin: Place) -> Weights:
@@ -77,15 +85,17 @@ def _of_safetensors(file: Path, origin: Place) -> Weights:
         ) from error
 
 
-def _of_torch_file(loaded: Any, origin: Place) -> Weights:
+def _of_torch_file(loaded: Any, origin: Place) -> Contents:
+    section = None
     if isinstance(loaded, dict):
+        section = loaded.get(reading.KEY)
         loaded = next((loaded[key] for key in _HOLDERS if isinstance(loaded.get(key), dict)), loaded)
     if not isinstance(loaded, dict) or not (weights := _of_tensors(loaded, loaded.__getitem__)):
         raise DDPXError(f"{origin} holds no state dict, at its top or under {', '.join(_HOLDERS)}.")
-    return weights
+    return Contents(weights, section)
 
 
-def _of_file(file: Place, stack: contextlib.ExitStack) -> Weights:
+def _of_file(file: Place, stack: contextlib.ExitStack) -> Contents:
     with file.open("rb") as opened:
         head = opened.read(16)
     if head.startswith(b"PK\x03\x04"):
@@ -94,33 +104,48 @@ def _of_file(file: Place, stack: contextlib.ExitStack) -> Weights:
     if not isinstance(local, Path):
         storage.copy(file, local := Path(stack.enter_context(tempfile.TemporaryDirectory()), file.name))
     if head[8:9] == b"{" or not head.startswith(b"\x80"):
-        return _of_safetensors(local, file)
+        return Contents(_of_safetensors(local, file))
     try:  # torch.save's format before zip files, which much that is published still has.
         return _of_torch_file(torch.load(local, "cpu", weights_only=True), file)
     except (pickle.UnpicklingError, EOFError, RuntimeError) as error:
         raise DDPXError(f"{file} is damaged, or holds more than weights_only=True loads.") from error
 
 
+def files_in(folder: Place) -> list[Place]:
+    """A published model's weights: those that transformers would read, or else all safetensors files."""
+    found = {each.name: each for each in storage.children(folder)}
+    others = [each for name, each in found.items() if name.endswith(".safetensors")]
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if name in found:
+            return [found[name]]
+        if index := found.get(f"{name}.index.json"):
+            try:
+                return [
+                    folder / each for each in sorted({*json.loads(index.read_bytes())["weight_map"].values()})
+                ]
+            except (ValueError, KeyError) as error:
+                raise DDPXError(f"{index} is damaged ({error}).") from error
+        if others:
+            break
+    return others
+
+
 @contextlib.contextmanager
-def opened(location: reading.Path) -> Iterator[Weights]:
-    """A folder is a sharded checkpoint, or holds a model's safetensors files."""
+def opened(location: reading.Path) -> Iterator[Contents]:
+    """A folder is a sharded checkpoint, or holds a model's files."""
     place = storage.at(location)
     with contextlib.ExitStack() as stack:
         try:
-            is_folder = place.is_dir()
-            files = (
-                [each for each in storage.children(place) if each.name.endswith(".safetensors")]
-                if is_folder
-                else [place]
-            )
-            parts = [_of_file(file, stack) for file in files] or [_of_sharded(place)]
+            files = files_in(place) if place.is_dir() else [place]
+            with reading.allowing_plain_data():
+                parts = [_of_file(file, stack) for file in files] or [_of_sharded(place)]
         except OSError as error:
             cause = "there is no such file" if isinstance(error, FileNotFoundError) else error
             raise DDPXError(f"Cannot read weights from {location}: {cause}.") from error
         weights = {name: each for part in parts for name, each in part.items()}
         if len(weights) < sum(map(len, parts)):
             raise DDPXError(f"{location} holds several sets of the same weights. Name one file.")
-        yield weights
+        yield Contents(weights, parts[0].section)
 
 
 def write_safetensors(file: BinaryIO, weights: Weights, metadata: Mapping[str, str]) -> None:
@@ -139,8 +164,3 @@ def write_safetensors(file: BinaryIO, weights: Weights, metadata: Mapping[str, s
     file.write(struct.pack("<Q", len(text)) + text)
     for name in order:
         file.write(weights[name].read().detach().contiguous().view(-1).view(torch.uint8).numpy().data)
-
-
-def plain_name(name: str) -> str:
-    """A tensor's name without what DDP, `torch.compile` and peft add to it."""
-    return re.sub(r"^module\.|(?<!\w)(_orig_mod|base_layer|base_model\.model)\.", "", name)

@@ -11,7 +11,7 @@ import torch
 
 from ddpx import storage
 from ddpx.checkpoint.folder_format import LATEST, REST, is_part_of_one
-from ddpx.checkpoint.reading import FORMAT_VERSION, KEY, RECORDS, Path
+from ddpx.checkpoint.reading import KEY, LEFT_OUT, RECORDS, Path
 from ddpx.errors import DDPXError
 from ddpx.nested import TiedCopies, map_tensors
 from ddpx.storage import secrets
@@ -28,8 +28,14 @@ def snapshot(
             return tensor
         return tied.share(tensor, tensor.detach().clone() if tensor.is_cpu else read([tensor])[0])
 
-    section = checkpoint.get(KEY, {}) | {"format_version": FORMAT_VERSION} | own
-    return map_tensors(checkpoint | {KEY: section}, copy)
+    return map_tensors(versioned(checkpoint | {KEY: checkpoint.get(KEY, {}) | own}), copy)
+
+
+def versioned(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """With the oldest format that can hold it, so that earlier releases read what they can."""
+    if KEY not in checkpoint:
+        return checkpoint
+    return checkpoint | {KEY: checkpoint[KEY] | {"format_version": 2 if LEFT_OUT in checkpoint[KEY] else 1}}
 
 
 def without_secrets(checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Keep the weights that were best by the run's metric."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
@@ -11,14 +10,14 @@ from ddpx.checkpoint.finding import outline_of
 from ddpx.checkpoint.reading import KEY, TornError
 from ddpx.cli.resuming import set_aside
 from ddpx.cli.schema import Metric
-from ddpx.patches import Changes
+from ddpx.cli.scored import ScoredWeights
 
 
 class BestCheckpoint(Callback):
     """`best.ckpt` holds weights alone, and its own score, since it may be newer than `last.ckpt`."""
 
-    def __init__(self, folder: storage.Place, metric: Metric, record: Callable[[], dict[str, Any]]) -> None:
-        self._path, self._metric, self._record = folder / "best.ckpt", metric, record
+    def __init__(self, folder: storage.Place, metric: Metric, scored: ScoredWeights) -> None:
+        self._path, self._metric, self._scored = folder / "best.ckpt", metric, scored
         self._validated_step: int | None = None
         # On the first rank.
         self.best: dict[str, Any] | None = None
@@ -56,13 +55,4 @@ class BestCheckpoint(Callback):
         if not trainer.strategy.broadcast(is_best):
             return
         self.best = {"metric": self._metric.model_dump(), "value": score, "step": trainer.global_step}
-        modules_own = module.on_save_checkpoint
-
-        def with_record(checkpoint: dict[str, Any]) -> None:
-            """Lightning calls no callback for a checkpoint of weights alone."""
-            modules_own(checkpoint)
-            checkpoint[KEY] = self._record() | {"best": self.best}
-
-        with Changes() as changes:
-            changes.set(module, "on_save_checkpoint", with_record)
-            trainer.save_checkpoint(str(self._path), weights_only=True)
+        self._scored.save(trainer, self._path, {"best": self.best})

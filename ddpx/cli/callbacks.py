@@ -13,6 +13,7 @@ from ddpx.checkpoint.reading import KEY
 from ddpx.cli.metrics_file import MetricsFile
 from ddpx.cli.resuming import set_aside_unless_resumed
 from ddpx.cli.run_folder import RunFolder
+from ddpx.cli.scored import ScoredWeights
 from ddpx.errors import DDPXError
 from ddpx.lightning.internals import Loops, steps_logged
 from ddpx.lightning.strategy import DDPXStrategy
@@ -26,8 +27,9 @@ class LastCheckpoint(ModelCheckpoint):
     mid-epoch, Lightning counts the epoch as over, so that save is made at the batch's end instead.
     """
 
-    def __init__(self, folder: storage.Place, every_n_steps: int | None) -> None:
+    def __init__(self, folder: storage.Place, every_n_steps: int | None, scored: ScoredWeights) -> None:
         super().__init__()
+        self._scored = scored
         self.dirpath = str(folder)  # Given a URL, Lightning would open a client that has no deadline.
         self._path, self._interval, self._saved_step = folder / "last.ckpt", every_n_steps, 0
         self.saves = 0
@@ -71,7 +73,8 @@ class LastCheckpoint(ModelCheckpoint):
     def _save(self, trainer: Trainer) -> None:
         if not trainer.fast_dev_run:  # type: ignore[attr-defined]
             self._saved_step, self.saves = trainer.global_step, self.saves + 1
-            trainer.save_checkpoint(str(self._path), weights_only=False)
+            with self._scored.noting_the_weights(trainer):
+                trainer.save_checkpoint(str(self._path), weights_only=False)
 
 
 class SendHome(Callback):

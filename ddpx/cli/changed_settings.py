@@ -8,7 +8,7 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
-from ddpx.checkpoint.reading import FORMAT_VERSION, KEY
+from ddpx.checkpoint.reading import KEY
 from ddpx.cli.schema import Config
 from ddpx.errors import DDPXError
 from ddpx.storage import secrets
@@ -73,7 +73,7 @@ class ChangedSettings(Callback):
         checkpoint[KEY] = self.record()
 
     def record(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, "settings": json.dumps(self._now)}
+        return {"settings": json.dumps(self._now)}
 
     def on_load_checkpoint(
         self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 import ddpx
-from ddpx import storage
+from ddpx import storage, weights
 from ddpx.cli import build, resuming, trainers
 from ddpx.cli.metrics_file import MetricsFile
 from ddpx.cli.predictions import Predictions
@@ -50,6 +50,7 @@ def evaluate(config: Config, folder: RunFolder) -> None:
     if isinstance(data, RecipeData):
         data.load(replicas, will_train=False)
     task = build.build_task(config, data, replicas)
+    weights.store_changes(task, base=request.get("base"))
     loaded = _noting_the_step(task)
     writers = [Predictions(_to_write(request["predictions"]))] if request["predictions"] else []
     users = build.instantiate(config.callbacks, "callbacks").values()  # They may log metrics.

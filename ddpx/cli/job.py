@@ -14,6 +14,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 import ddpx
+from ddpx import weights
 from ddpx.cli import build, evaluation, quiet, resuming, starting, trainers
 from ddpx.cli.best import BestCheckpoint
 from ddpx.cli.callbacks import LastCheckpoint, LastValidation, RunProgress, SendHome
@@ -23,6 +24,7 @@ from ddpx.cli.metrics_file import MetricsFile
 from ddpx.cli.model_record import ModelRecord
 from ddpx.cli.run_folder import RunFolder
 from ddpx.cli.schema import Config
+from ddpx.cli.scored import ScoredWeights
 from ddpx.cli.tracking import Tracking
 from ddpx.errors import DDPXError
 from ddpx.host import hardware
@@ -44,14 +46,17 @@ class _Watchers:
         users = build.instantiate(config.callbacks, "callbacks")
         settings = ChangedSettings(config, users)
         self.validation, self.tracking = LastValidation(), Tracking(config, folder)
-        self.best = BestCheckpoint(folder.checkpoints, config.metric, settings.record)
-        last = LastCheckpoint(folder.checkpoints, config.checkpoint_every_n_steps)
+        self.scored = ScoredWeights(folder.checkpoints, settings.record)
+        self.best = BestCheckpoint(folder.checkpoints, config.metric, self.scored)
+        last = LastCheckpoint(folder.checkpoints, config.checkpoint_every_n_steps, self.scored)
         saves = getattr(config.trainer, "enable_checkpointing", None) is not False
+        is_trial = getattr(config.trainer, "fast_dev_run", False)
         keeps_best = saves and config.keep_best and config.metric.name
         wanted = {
             settings: True,  # First, since others may add to the optimizers.
             last: saves,
-            self.best: keeps_best and not getattr(config.trainer, "fast_dev_run", False),
+            self.best: keeps_best and not is_trial,
+            self.scored: saves and not is_trial,
             RunProgress(): config.trainer.enable_progress_bar,
             **dict.fromkeys((self.validation, self.tracking, ModelRecord(folder.path), vitals), True),
             SendHome(folder, last): folder.home != folder.path,
@@ -72,6 +77,7 @@ def train(config: Config, folder: RunFolder) -> None:
     task = build.build_task(config, data, replicas)
     resuming.allow_plain_data()
     starting.prepare(task, config.init_from, config.freeze)
+    weights.store_changes(task, whole=config.whole_checkpoints)
     strategy, peak_flops = (
         trainers.strategy_of(config),
         config.peak_flops or hardware.peak_flops(config.device),
@@ -89,10 +95,11 @@ def train(config: Config, folder: RunFolder) -> None:
     report = trainer.strategy.report() if hasattr(trainer.strategy, "report") else None
     metrics = trainers.scalars(trainer)
     # Lightning does not validate when max_steps ends a run mid-epoch.
-    is_validated = watchers.validation.step == trainer.global_step
+    is_validated = watchers.validation.step == trainer.global_step and not watchers.scored.are_new
     if not is_validated and trainers.has_split(task, data, "validation_step", "val_dataloader"):
         trainer.validate(task, datamodule=data, verbose=False)
         metrics |= trainers.scalars(trainer)
+    watchers.scored.save_final(trainer)
     if trainers.has_split(task, data, "test_step", "test_dataloader"):
         trainer.test(task, datamodule=data, verbose=False)
         metrics |= trainers.scalars(trainer)

@@ -1,32 +1,19 @@
 """Choose the checkpoint that a job resumes from, and see that it overwrites no other."""
 
-import argparse
-import collections
-import datetime
 import itertools
 import pathlib
 import sys
 from typing import Any
 
-import numpy as np
 import torch
 from lightning import Trainer
 from lightning.pytorch.strategies import Strategy
 
 from ddpx import storage
 from ddpx.checkpoint import finding
+from ddpx.checkpoint.reading import plain_data
 from ddpx.cli.run_folder import RunFolder
 from ddpx.errors import DDPXError
-
-
-def plain_data() -> list[Any]:
-    """What modules and callbacks commonly save, and `weights_only=True` may load. None of it runs code."""
-    numbers = {type(np.dtype(code)) for code in "?bhilqBHILQefdFDUS"}
-    arrays = np.dtype, np.ndarray, np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0]
-    times = datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone
-    others = pathlib.PosixPath, pathlib.PurePosixPath, argparse.Namespace, range, slice, frozenset
-    containers = collections.defaultdict, dict, list, int, float
-    return [*numbers, *arrays, *times, *others, *containers]
 
 
 def allow_plain_data() -> None:

@@ -13,12 +13,13 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 from ddpx import storage
-from ddpx.cli import arguments, compose, hiding
+from ddpx.cli import arguments, compose, hiding, sweep
 from ddpx.cli.supervise import Stopped
 from ddpx.errors import DDPXError
 from ddpx.storage import secrets
 
-MODEL_CONFIG, MODEL_RECORD, MODEL_RECORD_VERSION = "model_config", "ddpx.json", 1
+MODEL_CONFIG = "model_config"
+_NAMED = (None, "best", "last", "final")
 
 
 def _marked(key: str, value: Any) -> Any:
@@ -78,17 +79,20 @@ class SavedRun:
 
     @classmethod
     def find(cls, run: str | None, checkpoint: str | None) -> "SavedRun":
-        if run is None and checkpoint in (None, "best", "last"):
+        if run is None and checkpoint in _NAMED:
             raise DDPXError("Name the run's folder with run=FOLDER, or a checkpoint with checkpoint=PATH.")
         home = storage.at(run) if run else None
         if home is not None and not (home / "config.yaml").exists():
-            raise DDPXError(f"run={run} has no config.yaml, so it is no run's folder.")
-        is_named = home is not None and checkpoint in (None, "best", "last")
-        place = (
-            home / "checkpoints" / f"{checkpoint or 'last'}.ckpt"
-            if home and is_named
-            else storage.at(checkpoint)
-        )
+            if (home := sweep.best_job(home, by_best=checkpoint == "best")) is None:
+                raise DDPXError(
+                    f"run={run} has no config.yaml, so it is no run's folder, and it is no sweep's."
+                )
+            print(f"The sweep's best job is {home}.", file=sys.stderr)
+        if home is not None and checkpoint in _NAMED:
+            default = "final" if checkpoint is None and (home / "checkpoints/final.ckpt").exists() else "last"
+            place = home / "checkpoints" / f"{checkpoint or default}.ckpt"
+        else:
+            place = storage.at(checkpoint)
         place = place if isinstance(place, storage.Remote) else place.absolute()
         if not place.exists():
             raise DDPXError(f"There is no checkpoint {place}.")
@@ -107,22 +111,28 @@ class SavedRun:
                 return yaml.safe_load((self.home / "config.yaml").read_bytes())
             except yaml.YAMLError as error:
                 raise DDPXError(f"{self.home / 'config.yaml'} is damaged: {error}") from error
-        from ddpx.checkpoint.finding import outline_of  # Imports torch.
+        settings = self.own_config()
+        return settings and {"callbacks": {}} | settings
 
-        settings = outline_of(self.checkpoint).get("ddpx", {}).get("settings")
-        return settings and {"callbacks": {}} | nested(json.loads(settings)["config"])
+    def own_config(self) -> dict[str, Any] | None:
+        """The config that the checkpoint was trained with, which a later resume may have changed."""
+        from ddpx.checkpoint import finding, reading  # Imports torch.
 
-    def model_files(self) -> list[storage.Place]:
-        """`gpt_text` runs of the first releases have them in `model/`, beside the weights."""
+        with reading.allowing_plain_data():
+            settings = finding.outline_of(self.checkpoint).get("ddpx", {}).get("settings")
+        return (
+            secrets.hidden(secrets.unnumbered(nested(json.loads(settings)["config"]))) if settings else None
+        )
+
+    def model_config(self) -> storage.Place | None:
+        """`gpt_text` runs of the first releases have these files in `model/`, beside the weights."""
         folders = [self.home / name for name in (MODEL_CONFIG, "model")] if self.home else []
-        files = next(filter(None, map(storage.children, folders)), [])
-        return [file for file in files if ".safetensors" not in file.name and file.is_file()]
+        return next(filter(storage.children, folders), None)
 
-    def model_record(self) -> dict[str, Any]:
-        records = [json.loads(file.read_bytes()) for file in self.model_files() if file.name == MODEL_RECORD]
-        if records and records[0]["format_version"] > MODEL_RECORD_VERSION:
-            raise DDPXError(f"A newer release wrote {self.home}/{MODEL_CONFIG}. Upgrade ddpx.")
-        return records[0] if records else {}
+    def classes(self) -> list[str] | None:
+        from ddpx.weights import record  # Imports torch.
+
+        return record.of_checkpoint({}, self.checkpoint, self.model_config()).classes
 
 
 def run_command(command: Callable[[Sequence[str]], None], given: Sequence[str] | None, usage: Any) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import json
 import math
 import sys
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import yaml
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, read_write
 
+from ddpx import storage
 from ddpx.cli import claims
 from ddpx.cli.csv_text import as_text
 from ddpx.cli.run_folder import RunFolder
@@ -81,6 +83,39 @@ def _read_job(path: Path) -> _Job:
         metrics=folder.read_summary()["metrics"] if finished else {},
         error=folder.read_error() or (None if finished else "It did not finish."),
     )
+
+
+def _jobs_of(sweep: storage.Place) -> list[storage.Place]:
+    """Those of the latest sweep in the folder. At a URL, the jobs' own `run_dir`s are all that there is."""
+    if not isinstance(sweep, Path):
+        return [each for each in storage.children(sweep) if (each / "config.yaml").exists()]
+    if (table := sweep / "results.csv").exists():
+        with open(table, encoding="utf-8", newline="") as file:
+            return [sweep / row["job"] for row in csv.DictReader(file) if "job" in row]
+    return sorted(_job_folders(sweep)) if (sweep / "multirun.yaml").exists() else []
+
+
+def best_job(sweep: storage.Place, by_best: bool) -> storage.Place | None:
+    """The folder of the finished job with the best final score, or best `best.ckpt`. None for no sweep."""
+    if not (jobs := _jobs_of(sweep)):
+        return None
+    scores, metrics = [], set()
+    for job in (each for each in jobs if (each / "summary.json").exists()):
+        config, summary = (
+            yaml.safe_load((job / "config.yaml").read_bytes()),
+            json.loads((job / "summary.json").read_bytes()),
+        )
+        name, mode = config["metric"]["name"], config["metric"]["mode"]
+        value = (summary.get("best") or {}).get("value") if by_best else summary["metrics"].get(name)
+        metrics.add(name)
+        if value is not None:
+            is_elsewhere = config.get("run_dir") and not (job / "checkpoints").exists()
+            home = storage.at(config["run_dir"]) if is_elsewhere else job
+            scores.append(((-value if mode == "max" else value, len(job.name), job.name), home))
+    if not scores or len(metrics) > 1:
+        cause = "its jobs have different metrics" if scores else "none of its jobs has finished with a score"
+        raise DDPXError(f"The sweep {sweep} has no best job: {cause}. Name one, as in run={jobs[0]}.")
+    return min(scores, key=lambda each: each[0])[1]
 
 
 def _aligned(rows: list[list[Any]]) -> str:

@@ -33,7 +33,7 @@ class AtomicCheckpointIO(CheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Path, storage_options: Any = None) -> None:
         self.wait()
         target = self.place(path, storage_options)
-        self._submit(lambda: write(checkpoint, target))
+        self._submit(lambda: write(writing.versioned(checkpoint), target))
 
     def save_parts(self, begin: Callable[[], Callable[[], None]]) -> None:
         """Every rank calls this. `begin` takes what is to be saved, and returns what writes it."""

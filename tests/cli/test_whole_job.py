@@ -1,6 +1,7 @@
 """Start from weights, track, keep the best, evaluate and export. Jobs run in the test's own ranks."""
 
 import json
+import logging
 import os
 import shutil
 from pathlib import Path
@@ -48,7 +49,7 @@ def started(*overrides):
 @pytest.fixture
 def source(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(starting.log, "handlers", [caplog.handler])
+    monkeypatch.setattr(logging.getLogger("ddpx.recipes.starting"), "handlers", [caplog.handler])
     return started("model.width=4")
 
 
@@ -128,6 +129,9 @@ def pretrained_models(_):
         images = torch.rand(2, 3, size, size) * 255
         output = load(f"{name}_out").eval()((images - task.mean) / task.std)
         assert_close(getattr(output, "logits", output), task(images), 0)
+    assert timm.create_model("local-dir:of_timm_out").pretrained_cfg["input_size"] == (3, 32, 32)
+    processor = transformers.AutoImageProcessor.from_pretrained("of_hub_out")
+    assert processor(torch.zeros(3, 50, 70), return_tensors="pt")["pixel_values"].shape == (1, 3, 8, 8)
     assert_close(task.mean.flatten() / 255, torch.tensor([0.1, 0.2, 0.3]))
 
 

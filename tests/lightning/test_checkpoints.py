@@ -183,7 +183,7 @@ def bad_files(rank, folder):
         content = good.read_bytes()
         (folder / "cut.ckpt").write_bytes(content[: len(content) // 2])
         (folder / "flipped.ckpt").write_bytes(content[:900] + bytes([content[900] ^ 1]) + content[901:])
-        torch.save(torch.load(good) | {"ddpx": {"format_version": 2}}, folder / "newer.ckpt")
+        torch.save(torch.load(good) | {"ddpx": {"format_version": 3}}, folder / "newer.ckpt")
         torch.save(torch.load(good) | {"extra": Path("x")}, folder / "unsafe.ckpt")
         torch.save(Classifier().state_dict(), folder / "bare.ckpt")
     fitter.strategy.barrier()
@@ -194,7 +194,7 @@ def bad_files(rank, folder):
     for module, name, cause in [
         (Classifier(), "cut", "truncated"),
         (Classifier(), "flipped", "damaged"),
-        (Classifier(), "newer", "format 2"),
+        (Classifier(), "newer", "format 3"),
         (Classifier(), "unsafe", "weights_only"),
         (Classifier(), "bare", "no state_dict"),
         (Classifier(), "absent", "no such file"),

@@ -53,7 +53,7 @@ class Trap:
 @pytest.mark.parametrize(
     ("write", "message"),
     [
-        (lambda path: path.write_bytes(content(ddpx={"format_version": 2})), "format 2"),
+        (lambda path: path.write_bytes(content(ddpx={"format_version": 3})), "format 3"),
         (lambda path: path.write_bytes(content(extra=[{"deep": Trap()}])), "weights_only.*under 'extra'"),
         (lambda path: path.write_text("Quota exceeded"), "no checkpoint at all"),
         (lambda path: torch.save({"w": torch.ones(1)}, path), "no state_dict"),

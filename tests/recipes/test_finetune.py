@@ -72,6 +72,7 @@ def sharded_with_lora(rank, model, data):
         weights.opened("whole/checkpoints/last.ckpt") as whole,
     ):
         assert_close(*({name: each.read() for name, each in stored.items()} for stored in (resumed, whole)))
+        assert all("lora_" in name for name in (*resumed, *whole))
 
     evaluated("lora", "rows.jsonl", **{"strategy": "zero", "strategy.backend": "eager"})
     if rank == 0:

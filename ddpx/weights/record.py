@@ -1,0 +1,202 @@
+"""All but the weights that an export needs to know of a module. A checkpoint carries it as JSON."""
+
+import copy
+import dataclasses
+import json
+import tempfile
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ddpx import storage
+from ddpx.errors import DDPXError
+from ddpx.weights import adapters, configs, published
+from ddpx.weights.adapters import Adapters
+from ddpx.weights.models import adapted_models, library_models, library_of, unwrapped_name, without_peft
+
+VERSION = 2
+# The record's key in ddpx's section of a checkpoint, and its name in `model_config/`.
+KEY, FILE = "models", "ddpx.json"
+# In `model_config/`, what belongs to one model alone lies in a folder of its name under this one.
+_OF_MODELS = "models"
+_OF_VERSION_1 = ("config.json", "generation_config.json", "adapter_config.json")
+
+
+@dataclasses.dataclass
+class Model:
+    library: str | None
+    is_trained: bool
+    # The class, if transformers has it.
+    architecture: str | None = None
+    # The texts of its config files, by name.
+    files: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass
+class Record:
+    """Models and adapters are by their prefixes, with no wrapper's name in them."""
+
+    models: dict[str, Model] = dataclasses.field(default_factory=dict)
+    adapters: dict[str, Adapters] = dataclasses.field(default_factory=dict)
+    # Those that an export may take unasked. With none it takes the whole module, and of several it asks.
+    preferred: list[str] = dataclasses.field(default_factory=list)
+    classes: list[str] | None = None
+    image_size: list[int] | None = None
+
+    def as_json(self) -> str:
+        return json.dumps({"format_version": VERSION} | dataclasses.asdict(self), indent=1)
+
+
+def _preferred(module: nn.Module, models: dict[str, Any], described: dict[str, Model]) -> list[str]:
+    trained = [prefix for prefix, each in described.items() if each.is_trained]
+    if of_libraries := [prefix for prefix in trained if described[prefix].library]:
+        return ["model."] if "model." in of_libraries else of_libraries
+    if len(trained) != 1 or any(each.requires_grad for each in module.parameters(recurse=False)):
+        return []
+
+    def shapes(prefix: str) -> dict[str, Any]:
+        return {name: each.shape for name, each in models[prefix].named_parameters()}
+
+    # A frozen layer may be a part of the one model. A copy of the trained one, or a library's, is another.
+    others = [prefix for prefix in described if prefix != trained[0]]
+    are_models = others and all(
+        described[each].library or shapes(each) == shapes(trained[0]) for each in others
+    )
+    return trained if are_models else []
+
+
+def _texts(write: Callable[[Path], None]) -> dict[str, str]:
+    with tempfile.TemporaryDirectory(prefix="ddpx-") as name:
+        write(Path(name))
+        return {file.name: file.read_text(encoding="utf-8") for file in Path(name).iterdir()}
+
+
+def describe(module: nn.Module, data: Any = None, optimized: Iterable[nn.Parameter] | None = None) -> Record:
+    """`data` is the data module. A trained model has a parameter that is `optimized` and not frozen."""
+    trained = {
+        id(each) for each in (module.parameters() if optimized is None else optimized) if each.requires_grad
+    }
+    found = library_models(module)
+    plain = {
+        f"{name}.": child
+        for name, child in module.named_children()
+        if list(child.parameters())
+        and not any(f"{name}.".startswith(p) or p.startswith(f"{name}.") for p in found)
+    }
+    models = {unwrapped_name(prefix): each for prefix, each in (found | plain).items()}
+    record = Record(classes=configs.classes_of(data))
+    for prefix, model in models.items():
+        is_trained = any(id(each) in trained for each in model.parameters())
+        record.models[prefix] = described = Model(library_of(model), is_trained)
+        if described.library:
+            base = without_peft(model)
+            described.architecture = published.architecture_of(base)
+            described.files = _texts(lambda folder: configs.write(base, data, is_trained, folder))  # noqa: B023
+    for prefix, model in adapted_models(module).items():
+        record.adapters[unwrapped_name(prefix)] = adapters.describe(model)
+    record.preferred = _preferred(module, models, record.models)
+    record.image_size = configs.image_size_of(models.get([*record.preferred, "model."][0]), data)
+    return record
+
+
+def write_folder(folder: Path, record: Record, module: nn.Module, data: Any = None) -> None:
+    """`model_config/`: the record, and the tokenizers and processors, which are too large to go in it."""
+    models = {unwrapped_name(prefix): each for prefix, each in library_models(module).items()}
+    for prefix, model in models.items():
+        configs.write_preprocessors([model], configs.image_size_of(model, data), _own_folder(folder, prefix))
+    others = [] if "model." in models else [getattr(module, "model", None)]
+    configs.write_preprocessors([*others, data, module], record.image_size, folder)
+    (folder / FILE).write_text(record.as_json(), encoding="utf-8")
+
+
+def _own_folder(folder: Any, prefix: str) -> Any:
+    return folder / _OF_MODELS / (prefix.removesuffix(".") or "module")
+
+
+def _tree(folder: storage.Place, without: Collection[str] = ()) -> dict[str, storage.Place]:
+    found: dict[str, storage.Place] = {}
+    for each in storage.children(folder):
+        if each.name not in without and ".safetensors" not in each.name:
+            found |= (
+                {each.name: each}
+                if each.is_file()
+                else {f"{each.name}/{k}": v for k, v in _tree(each).items()}
+            )
+    return found
+
+
+def preprocessors_in(folder: storage.Place, prefix: str) -> dict[str, storage.Place]:
+    """The files of a model's tokenizer or processor. The module's or its data's go before the model's own."""
+    return _tree(_own_folder(folder, prefix)) | _tree(folder, (FILE, _OF_MODELS, *_OF_VERSION_1))
+
+
+def _parsed(text: str | bytes, origin: Any) -> dict[str, Any]:
+    try:
+        values = json.loads(text)
+        is_newer = values["format_version"] > VERSION
+    except (ValueError, KeyError, TypeError) as error:
+        raise DDPXError(f"{origin} is damaged: {error}.") from error
+    if is_newer:
+        raise DDPXError(f"A newer release wrote {origin}. Upgrade ddpx.")
+    return values
+
+
+def _of_version_2(values: dict[str, Any]) -> Record:
+    record = Record(**{key: value for key, value in values.items() if key != "format_version"})
+    record.models = {prefix: Model(**each) for prefix, each in values["models"].items()}
+    record.adapters = {prefix: Adapters(**each) for prefix, each in values["adapters"].items()}
+    return record
+
+
+def _of_version_1(values: dict[str, Any], folder: storage.Place) -> Record:
+    """It knew one model, whose config files lay beside it."""
+    files = {
+        each.name: each.read_bytes().decode()
+        for each in storage.children(folder)
+        if each.name in _OF_VERSION_1
+    }
+    record, prefix = Record(classes=values.get("classes")), values.get("prefix", "model.")
+    if adapter := files.pop("adapter_config.json", None):
+        kinds = {
+            name: "Conv1D" if each["transposed"] else "Linear"
+            for name, each in (values["lora"] or {}).items()
+        }
+        record.adapters[prefix] = Adapters({"default": json.loads(adapter)}, ["default"], kinds)
+    if "config.json" in files:
+        config = json.loads(files["config.json"])
+        is_built_in = config.get("architectures") and "auto_map" not in config
+        library = "timm" if "pretrained_cfg" in config else "transformers"
+        record.models[prefix] = Model(
+            library, True, config["architectures"][0] if is_built_in else None, files
+        )
+        record.preferred = [prefix]
+    return record
+
+
+def _as_of(record: Record, settings: dict[str, Any]) -> Record:
+    """The folder describes a run's latest start, and a checkpoint of version 1 may be of an earlier one."""
+    record = copy.deepcopy(record)
+    for each in record.adapters.values():
+        each.foreign_start = settings.get("init_from")
+        if (
+            settings.get("model._target_") == "ddpx.recipes.finetune.pretrained_lm"
+            and settings["model.lora_rank"]
+        ):
+            each.scales = {}
+            each.configs["default"]["lora_alpha"] = (
+                settings.get("model.lora_alpha") or 2 * settings["model.lora_rank"]
+            )
+    return record
+
+
+def of_checkpoint(section: dict[str, Any], checkpoint: Any, folder: storage.Place | None) -> Record:
+    """The checkpoint's own, or else that of the run's `model_config/`."""
+    if KEY in section:
+        return _of_version_2(_parsed(section[KEY], checkpoint))
+    if folder is None:
+        return Record()
+    values = _parsed((folder / FILE).read_bytes(), folder / FILE) if (folder / FILE).exists() else {}
+    record = _of_version_2(values) if values.get("format_version") == 2 else _of_version_1(values, folder)
+    return _as_of(record, json.loads(section.get("settings", "{}")).get("config", {}))

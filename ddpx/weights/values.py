@@ -1,0 +1,51 @@
+"""The values that this rank holds of a tensor, on whichever device and whether or not it is sharded."""
+
+import hashlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ddpx.collectives import job
+from ddpx.collectives.sharded import Sharded
+
+
+def held(tensor: Tensor) -> Tensor:
+    """On the host. It is no copy if it was there already."""
+    if isinstance(tensor, Sharded):
+        return tensor.shards.backend.read([tensor.part()])[0]
+    joined = job.current_or_none()
+    return joined.world.backend.read([tensor])[0] if joined else tensor.detach().cpu()
+
+
+def digest(tensor: Tensor) -> str:
+    """The SHA-256 of the bytes of a tensor on the host."""
+    tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
+    return hashlib.sha256(tensor.contiguous().view(-1).view(torch.uint8).numpy().data).hexdigest()
+
+
+def digests(state: dict[str, Any]) -> dict[str, str]:
+    """Of what this rank holds of a state dict."""
+    return {name: digest(held(each)) for name, each in state.items() if isinstance(each, Tensor)}
+
+
+def copied_state(module: nn.Module, is_first_rank: bool) -> dict[str, Tensor]:
+    """A state dict on the host, for a checkpoint. Only the first rank saves what is not sharded."""
+    state, copies = module.state_dict(keep_vars=True), {}
+    for name, tensor in state.items():
+        if not isinstance(tensor, Tensor):
+            continue
+        if id(tensor) not in copies:  # Tied weights stay one tensor.
+            copies[id(tensor)] = (
+                tensor,
+                _copy(tensor) if is_first_rank or isinstance(tensor, Sharded) else tensor,
+            )
+        state[name] = copies[id(tensor)][1]
+    return state
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, Sharded) and not tensor.is_entire:
+        return tensor.on_host()
+    values = held(tensor).clone() if tensor.is_cpu else held(tensor)
+    return Sharded.of(values, tensor.shape, tensor.shards) if isinstance(tensor, Sharded) else values
