@@ -1,16 +1,15 @@
 """Pretrained image classifiers from torchvision, timm and Hugging Face, each with its own normalization."""
 
-import importlib
 import json
 import logging
 import re
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 from ddpx.errors import DDPXError
+from ddpx.host.imports import require
 
 from .causal_lm import load_pretrained
 from .data import ImageSpec
@@ -19,15 +18,6 @@ from .models import fed_by, torchvision_sizes
 log = logging.getLogger(__name__)
 # Five halvings, as in most convolutional networks.
 _LEAST_SIZE = (32, 32)
-
-
-def require(module: str, extra: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise DDPXError(
-            f"This needs {module}. In the ddpx checkout run `pip install '.[{extra}]'`."
-        ) from error
 
 
 def _say_head_is_new(name: str, had: int, spec: ImageSpec) -> None:

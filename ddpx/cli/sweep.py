@@ -92,7 +92,7 @@ def _jobs_of(sweep: storage.Place) -> list[storage.Place]:
     if (table := sweep / "results.csv").exists():
         with open(table, encoding="utf-8", newline="") as file:
             return [sweep / row["job"] for row in csv.DictReader(file) if "job" in row]
-    return sorted(_job_folders(sweep)) if (sweep / "multirun.yaml").exists() else []
+    return [*sorted(_job_folders(sweep))] if (sweep / "multirun.yaml").exists() else []
 
 
 def best_job(sweep: storage.Place, by_best: bool) -> storage.Place | None:

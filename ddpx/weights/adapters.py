@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ddpx.checkpoint.weights import Stored, Weights
 from ddpx.errors import DDPXError
+from ddpx.host.imports import require
 from ddpx.log import log
 from ddpx.weights.base import Base
 from ddpx.weights.models import bare_name, library_of, listed, unwrapped_name
@@ -121,8 +122,7 @@ class Adapted:
     """A model with its adapters, as peft builds it. `skeleton` is the model without them, and is used up."""
 
     def __init__(self, stored: Weights, adapters: Adapters, skeleton: nn.Module | None) -> None:
-        import peft
-
+        peft = require("peft", "finetune")
         self._stored, self._adapters = stored, adapters
         model: Any = _stand_in(stored, adapters.kinds) if skeleton is None else skeleton
         self._before = model.state_dict(keep_vars=True)

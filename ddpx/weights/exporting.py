@@ -117,10 +117,7 @@ def _copy(source: storage.Place) -> Callable[[BinaryIO], object]:
 def _skeleton(model: Model) -> Any:
     with tempfile.TemporaryDirectory(prefix="ddpx-") as folder:
         Path(folder, _CONFIG).write_text(model.files.get(_CONFIG, ""), encoding="utf-8")
-        try:
-            return published.skeleton(Path(folder), model.architecture)
-        except ModuleNotFoundError as error:
-            raise DDPXError(f"Exporting {model.architecture} needs {error.name}. Install it.") from error
+        return published.skeleton(Path(folder), model.architecture)
 
 
 def _set_everywhere(config: dict[str, Any], key: str, value: Any) -> None:
@@ -220,10 +217,7 @@ class _Export:
         for start, model in self._record.models.items():
             if prefix.startswith(start) and (whole := _skeleton(model)) is not None:
                 skeleton = whole.get_submodule(prefix.removeprefix(start).removesuffix("."))
-        try:
-            return Adapted(under(prefix, self._stored), self._record.adapters[prefix], skeleton)
-        except ModuleNotFoundError as error:
-            raise DDPXError(f"Exporting adapters needs {error.name}. Install it.") from error
+        return Adapted(under(prefix, self._stored), self._record.adapters[prefix], skeleton)
 
     def _adapter(self, unchanged: Collection[str], base: Any) -> tuple[Weights, dict[str, Any]]:
         if len(self._adapted) > 1:

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ddpx.checkpoint.weights import Stored, Weights
+from ddpx.host.imports import require
 from ddpx.weights.models import bare_name
 
 Tensors = dict[str, Tensor]
@@ -25,8 +26,7 @@ def skeleton(folder: Path, architecture: str | None) -> Any:
     """The model of the folder's `config.json` on the meta device. None unless transformers has its class."""
     if architecture is None:
         return None
-    import transformers
-
+    transformers = require("transformers", "text")
     if (kind := getattr(transformers, architecture, None)) is None:
         return None
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)

@@ -1,4 +1,4 @@
-"""`recipe=llm_finetune`: what is packed, what counts in the loss, and what is exported."""
+"""`recipe=llm_finetune`: what counts in the loss, and what is exported."""
 
 import json
 import os
@@ -20,12 +20,10 @@ from tests.harness import assert_close, run_ranks
 AutoModelForCausalLM = pytest.importorskip("transformers").AutoModelForCausalLM
 
 
-def packed(model, *fields, length=32, **options):
-    samples = Documents(
-        root="x", tokenizer=str(model), sequence_length=length, batch_size=1, **options
-    ).samples
+def packed(model, *fields, length):
+    samples = Documents(root="x", tokenizer=str(model), sequence_length=length, batch_size=1).samples
     items = samples.items([row_of(f"line {number}", each) for number, each in enumerate(fields, 1)])
-    return [samples.sample(item, None) for item in items], samples.tokenizer
+    return [samples.sample(item, None) for item in items]
 
 
 def loss_by_document(model, sample):
@@ -89,7 +87,7 @@ def check_exports(model, data):
     adapted = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), "adapter")
     assert_close(merged(tokens).logits, adapted(tokens).logits)
     held_out = list(map(json.loads, Path(data).read_text().splitlines()))[::5]
-    samples = [packed(model, fields, length=48)[0][0] for fields in held_out]
+    samples = [packed(model, fields, length=48)[0] for fields in held_out]
     sums = torch.stack([loss_by_document(merged, sample) for sample in samples]).detach()
     counts = torch.stack([(sample["labels"] != -100).sum() for sample in samples])
     rows = list(map(json.loads, Path("rows.jsonl").read_text().splitlines()))
