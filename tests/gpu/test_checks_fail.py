@@ -112,7 +112,7 @@ def test_the_reference_clips_some_steps_and_not_others():
     [
         (Exit(1, error="ddpx.errors.DDPXError: a call failed: rank 1 died"), {}, PASS),
         (Exit(1, log="ddpx.DDPXError: Rank 0 gave up waiting for its device: rank 1 died"), {}, PASS),
-        (Exit(-9, error="ddpx.errors.DDPXError: rank 1 died"), {"has_hung": True}, FAIL),
+        (Exit(-9, error="ddpx.errors.DDPXError: rank 1 died"), {"hung_after": 9}, FAIL),
         (Exit(-6, error="ddpx.errors.DDPXError: rank 1 died"), {}, FAIL),
         (Exit(1, error="ddpx.errors.DDPXError: a call failed on rank 0"), {}, FAIL),
         (Exit(1, error="RuntimeError: NCCL lost rank 1"), {}, FAIL),
