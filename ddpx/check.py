@@ -14,7 +14,7 @@ from pathlib import Path
 import ddpx
 from ddpx import storage
 from ddpx.backends import registry
-from ddpx.backends.xla import cuda_plugin
+from ddpx.backends.xla.runtime import cuda_plugin
 from ddpx.errors import DDPXError
 from ddpx.host import hardware
 from ddpx.membership import identity

@@ -13,7 +13,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from safetensors.torch import load
 
 from ddpx import DDPXError, export, storage
-from ddpx.backends.xla.caching import compile_cache
+from ddpx.backends.xla.runtime.caching import compile_cache
 from ddpx.checkpoint import folder_reading, reading, writing
 from ddpx.checkpoint.finding import newest_whole
 from ddpx.lightning.checkpoints import AtomicCheckpointIO

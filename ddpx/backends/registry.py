@@ -4,7 +4,7 @@ import importlib.util
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ddpx.backends.xla import cuda_plugin
+from ddpx.backends.xla.runtime import cuda_plugin
 from ddpx.errors import DDPXError
 from ddpx.host import hardware
 

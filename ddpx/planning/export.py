@@ -11,10 +11,10 @@ import torch
 
 import ddpx
 from ddpx import api
-from ddpx.backends.xla import cuda_plugin
 from ddpx.backends.xla.backend import XlaBackend
-from ddpx.backends.xla.exported import models, run
+from ddpx.backends.xla.planning.exported import models, run
 from ddpx.backends.xla.planning.exporting import Export, ExportingDevice
+from ddpx.backends.xla.runtime import cuda_plugin
 from ddpx.membership.identity import Placement
 
 _SUFFIXES = {"32-true": "", "bf16-mixed": "-bf16"}

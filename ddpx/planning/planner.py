@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ddpx.backends import registry
-from ddpx.backends.xla import cuda_plugin, stand_in
 from ddpx.backends.xla.planning import compiler
+from ddpx.backends.xla.runtime import cuda_plugin, stand_in
 from ddpx.errors import DDPXError
 from ddpx.host import hardware
 from ddpx.host.spawn import spawn

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ddpx.backends.xla.cuda_plugin import GPU_MEMORY_SHARE
+from ddpx.backends.xla.runtime.cuda_plugin import GPU_MEMORY_SHARE
 from ddpx.errors import DDPXError
 
 

@@ -10,8 +10,8 @@ import lightning.pytorch as pl
 import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from ddpx.backends.xla import lazy, reads
 from ddpx.backends.xla.planning.dry_run import DryRun
+from ddpx.backends.xla.runtime import lazy, reads
 from ddpx.errors import DDPXError
 from ddpx.lightning.strategy import DDPXStrategy
 from ddpx.planning import lone_rank

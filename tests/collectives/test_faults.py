@@ -95,7 +95,7 @@ def test_different_models_are_named():
 
 
 def compile_slowly(rank):
-    from ddpx.backends.xla import lazy
+    from ddpx.backends.xla.runtime import lazy
 
     device, timeout = ddpx.init("cpu", timeout=60), 1.5
 
@@ -126,7 +126,7 @@ def test_a_slow_compile_on_one_rank_is_no_fault():
 
 def stuck_in_the_device(rank, event):
     """A graph that never ends stands for XLA's own collectives and its compiler: neither can be left."""
-    from ddpx.backends.xla.host_call import host_call
+    from ddpx.backends.xla.runtime.host_call import host_call
 
     device, job._STUCK_SECONDS = ddpx.init("cpu", timeout=60), 1
     if rank == 1:

@@ -12,7 +12,8 @@ import torch_xla.runtime as xr
 from torch import nn
 
 import ddpx
-from ddpx.backends.xla import cpu_kernels, lazy
+from ddpx.backends.xla import cpu_kernels
+from ddpx.backends.xla.runtime import lazy
 from ddpx.backends.xla.transports.native import NativeTransport
 from ddpx.collectives import job
 from ddpx.collectives.group import Group

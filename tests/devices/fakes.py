@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 from torch_xla._internal import tpu
 
 from ddpx import api
-from ddpx.backends.xla import cuda_plugin, pjrt_table, stand_in
 from ddpx.backends.xla.devices import gpu
+from ddpx.backends.xla.runtime import cuda_plugin, pjrt_table, stand_in
 from ddpx.host import hardware
 
 V3, V5E, TPU7X = "0x0027", "0x0063", "0x0076"

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import ddpx
-from ddpx.backends.xla import pjrt_table, stand_in
-from ddpx.backends.xla.caching import compile_cache
+from ddpx.backends.xla.runtime import pjrt_table, stand_in
+from ddpx.backends.xla.runtime.caching import compile_cache
 from ddpx.collectives import job
 from ddpx.host import processes
 from tests.devices import fakes

@@ -11,8 +11,9 @@ import torch_xla
 
 import ddpx
 from ddpx.backends import registry
-from ddpx.backends.xla import cuda_plugin, lazy, native_ops, pjrt_table, pointers, stand_in
 from ddpx.backends.xla.devices import gpu
+from ddpx.backends.xla.ops import native_ops
+from ddpx.backends.xla.runtime import cuda_plugin, lazy, pjrt_table, pointers, stand_in
 from ddpx.cli import compose, device_leases, placement
 from ddpx.host import hardware
 from ddpx.membership.identity import Placement, free_port

@@ -9,9 +9,9 @@ import sys
 import torch
 from torch import nn
 
-from ddpx.backends.xla import lazy
-from ddpx.backends.xla.step import flops
-from ddpx.backends.xla.step.pace import SECONDS_AHEAD, Pace
+from ddpx.backends.xla.capture import flops
+from ddpx.backends.xla.capture.pace import SECONDS_AHEAD, Pace
+from ddpx.backends.xla.runtime import lazy
 from tests.cli.commands import run
 from tests.devices import fakes
 from tests.harness import assert_close, run_ranks
@@ -82,7 +82,7 @@ def test_convolutions_are_right_and_each_type_has_its_own_precision():
 
 def test_the_host_is_ahead_by_a_time_and_not_by_a_count(monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr("ddpx.backends.xla.step.pace.time.monotonic", lambda: clock[0])
+    monkeypatch.setattr("ddpx.backends.xla.capture.pace.time.monotonic", lambda: clock[0])
     for step_seconds in (0.01, 0.7, 30):
         pace, queued, most = Pace(), 0, 0
         for _ in range(1000):

@@ -9,9 +9,10 @@ import torch_xla.runtime as xr
 from torch_xla._internal import tpu as upstream
 
 import ddpx
-from ddpx.backends.xla import lazy, native_ops
 from ddpx.backends.xla.devices import tpu
+from ddpx.backends.xla.ops import native_ops
 from ddpx.backends.xla.planning import compiler
+from ddpx.backends.xla.runtime import lazy
 from ddpx.collectives import job
 from ddpx.host import hardware
 from ddpx.membership.identity import Placement, free_port

@@ -45,7 +45,7 @@ def test_the_chunked_loss_is_cross_entropy():
 
 
 def blockwise_attention(rank):
-    from ddpx.backends.xla import attention
+    from ddpx.backends.xla.ops import attention
 
     device = init()
     torch.manual_seed(0)

@@ -5,8 +5,8 @@ import gc
 import lightning as L
 from torch import nn
 
-from ddpx.backends.xla import lazy
-from ddpx.backends.xla.live_tensors import live_tensors
+from ddpx.backends.xla.runtime import lazy
+from ddpx.backends.xla.runtime.live_tensors import live_tensors
 from tests.harness import run_ranks
 from tests.lightning.modules import Evaluated, PerBatch, compare_with_ddp, loader
 

@@ -171,7 +171,7 @@ requests.get = refuse
 import lightning as L
 for strategy in ("auto", "ddp", "ddpx"):
     L.Trainer(strategy=strategy, accelerator="auto", logger=False)
-from ddpx.backends.xla import lazy
+from ddpx.backends.xla.runtime import lazy
 assert not lazy.is_started()
 
 # The stub does catch the request that ddpx prevents.

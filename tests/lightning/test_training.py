@@ -108,7 +108,7 @@ def test_evaluation_is_compiled_and_a_short_batch_costs_one_graph():
 
 
 def reads_only_to_write(rank):
-    from ddpx.backends.xla import reads
+    from ddpx.backends.xla.runtime import reads
 
     class Reads(L.Callback):
         def on_train_batch_start(self, *_):

@@ -7,7 +7,7 @@ import torch
 import torch_xla
 from torch.utils import _pytree as pytree
 
-from ddpx.backends.xla import lazy, reads
+from ddpx.backends.xla.runtime import lazy, reads
 from ddpx.errors import DDPXError
 from tests.operators.cases import stages
 

@@ -5,8 +5,8 @@ import random
 
 import torch
 
-from ddpx.backends.xla.corrections import miscellany
-from ddpx.backends.xla.overrides import Override
+from ddpx.backends.xla.ops.corrections import miscellany
+from ddpx.backends.xla.runtime.overrides import Override
 from tests.harness import run_ranks
 
 SLICE = 40

@@ -7,7 +7,7 @@ import torch
 from torch import nn, optim
 
 import ddpx
-from ddpx.backends.xla import lazy
+from ddpx.backends.xla.runtime import lazy
 from tests.harness import Counts, assert_close, run_ranks
 
 SHAPES = [(3, 2), (5,), ()] * 12 + [(2**14 + 1,)]

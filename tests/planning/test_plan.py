@@ -189,7 +189,7 @@ def test_a_tpu_plan_without_libtpu_says_what_can_be_planned(monkeypatch, capsys)
 
 
 def _trace_every_collective(_):
-    from ddpx.backends.xla import lazy
+    from ddpx.backends.xla.runtime import lazy
     from ddpx.collectives import job
     from ddpx.planning import lone_rank
 

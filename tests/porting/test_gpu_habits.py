@@ -192,7 +192,7 @@ def test_bad_logs_missing_checkpoints_and_device_statistics_are_as_in_lightning(
 def copies_views(rank):
     from safetensors.torch import load_file, save_file
 
-    from ddpx.backends.xla import lazy
+    from ddpx.backends.xla.runtime import lazy
     from ddpx.checkpoint.writing import snapshot
 
     def views(weight):

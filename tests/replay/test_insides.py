@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 import ddpx
 from ddpx import trace
-from ddpx.backends.xla.step import replay
+from ddpx.backends.xla.capture import recordings
 from ddpx.patches import Changes
 from tests.harness import run_ranks
 from tests.lightning.modules import Classifier, loader, trainer
@@ -94,7 +94,7 @@ def test_replay_notices(change):
 
 def fails_a_check(rank):
     # ddpx's own code is not observed, so a fault in it is what the checks are for.
-    replay.FIRST_CHECK, hidden = 2, {"__name__": "ddpx.backends.xla.faulty", "scale": 1.0}
+    recordings.FIRST_CHECK, hidden = 2, {"__name__": "ddpx.backends.xla.faulty", "scale": 1.0}
     scaled = eval("lambda x: x * scale", hidden)
 
     class Faulty(Classifier):

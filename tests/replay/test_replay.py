@@ -20,8 +20,8 @@ from torch.utils.checkpoint import checkpoint
 
 import ddpx
 from ddpx import trace
-from ddpx.backends.xla import lazy
-from ddpx.backends.xla.step import cached_graph, replay
+from ddpx.backends.xla.capture import cached_graph, recordings
+from ddpx.backends.xla.runtime import lazy
 from tests.harness import Counts, assert_close, run_ranks
 from tests.lightning.modules import TRACED, Classifier, PerBatch, loader, trainer
 from tests.replay import cases
@@ -148,7 +148,7 @@ def test_a_plain_loop_gets_tracings_bits_from_the_same_executable():
 
 
 def generated(rank):
-    replay.FIRST_CHECK = 2  # So that the second line of defence would speak up.
+    recordings.FIRST_CHECK = 2  # So that the second line of defence would speak up.
     wrong, replayed = cases.compare([*range(60), 864, 1284, 1414, 1458])
     assert not wrong and replayed > 30, [cases.generate(seed) for seed in wrong]
 
@@ -195,7 +195,7 @@ def speaking(rank):
         said.clear()
 
     # ddpx's own code is not observed, so a fault in it is what the checks are for.
-    replay.FIRST_CHECK, hidden = 2, {"__name__": "ddpx.backends.xla.faulty", "scale": 1.0}
+    recordings.FIRST_CHECK, hidden = 2, {"__name__": "ddpx.backends.xla.faulty", "scale": 1.0}
     faulty = eval("lambda x: x * scale", hidden)
 
     def run(mode):

@@ -1,6 +1,6 @@
 """How often a step that cannot be replayed pays for being observed."""
 
-from ddpx.backends.xla.step.replay import Recordings
+from ddpx.backends.xla.capture.recordings import Recordings
 
 
 def test_a_step_that_meets_an_obstacle_is_observed_ever_more_rarely():

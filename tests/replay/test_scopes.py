@@ -7,7 +7,7 @@ from pathlib import Path
 
 import ddpx
 from ddpx import trace
-from ddpx.backends.xla.observer.scopes import SCOPES, Scope, scope_of
+from ddpx.capture.observer.scopes import SCOPES, Scope, scope_of
 from ddpx.optim import rules
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch_xla
 
-from ddpx.backends.xla import corrections
+from ddpx.backends.xla.ops import corrections
 from ddpx.backends.xla.torch_patches import torch_device
 
 

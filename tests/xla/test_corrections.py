@@ -14,7 +14,8 @@ import ddpx
 # isort: split
 import torch_xla
 
-from ddpx.backends.xla import cpu_kernels, lazy
+from ddpx.backends.xla import cpu_kernels
+from ddpx.backends.xla.runtime import lazy
 from tests.devices import fakes
 from tests.harness import assert_close, run_ranks
 from tests.xla.against_eager import case, check

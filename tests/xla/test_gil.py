@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch_xla
 
-from ddpx.backends.xla import lazy
-from ddpx.backends.xla.host_call import host_call
+from ddpx.backends.xla.runtime import lazy
+from ddpx.backends.xla.runtime.host_call import host_call
 from tests.harness import run_ranks
 
 _xla = torch_xla._XLAC

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from ddpx.backends.xla.host_call import host_call
+from ddpx.backends.xla.runtime.host_call import host_call
 
 
 def copy_all(inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
@@ -62,7 +62,7 @@ for _ in range(8):  # As the job's monitor and a progress bar would.
 import torch_xla
 from ddpx.backends.xla.devices.cpu import client_settings
 client_settings.keep(1)
-from ddpx.backends.xla.host_call import host_call
+from ddpx.backends.xla.runtime.host_call import host_call
 
 def call(function, x, size=1):
     return host_call(function.__name__, function, [x], [((size,), torch.float32)])[0]

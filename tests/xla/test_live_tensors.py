@@ -6,7 +6,7 @@ import weakref
 
 import torch
 
-from ddpx.backends.xla import live_tensors
+from ddpx.backends.xla.runtime import live_tensors
 from tests.harness import run_ranks
 
 

@@ -9,7 +9,7 @@ import torch_xla
 from torch import nn
 
 import ddpx
-from ddpx.backends.xla import lazy
+from ddpx.backends.xla.runtime import lazy
 from tests.harness import assert_close, run_ranks
 from tests.lightning.modules import REPLAYED, TRACED, Classifier, compare_with_ddp, loader
 

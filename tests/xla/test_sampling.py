@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import torch_xla
 
 import ddpx
-from ddpx.backends.xla import lazy
+from ddpx.backends.xla.runtime import lazy
 from tests.devices import fakes
 from tests.harness import run_ranks
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import ddpx
-from ddpx.backends.xla import lazy
 from ddpx.backends.xla.cpu_kernels.call import call, like
+from ddpx.backends.xla.runtime import lazy
 from tests.harness import run_processes, show
 
 seen, has_launched = set(), threading.Event()

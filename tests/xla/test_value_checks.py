@@ -12,8 +12,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader
 
 import ddpx
-from ddpx.backends.xla import native_ops
-from ddpx.backends.xla.corrections import host
+from ddpx.backends.xla.ops import native_ops
+from ddpx.backends.xla.ops.corrections import host
 from ddpx.backends.xla.transports.native import NativeTransport
 from ddpx.transport import Collective, Members
 from tests.harness import Counts, assert_close, environments, run_processes, run_ranks, show

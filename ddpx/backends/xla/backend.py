@@ -14,23 +14,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ddpx import trace
 from ddpx.backend import Backend, Call, Statistics, Step
-from ddpx.backends.xla import (
-    attention,
-    corrections,
-    cpu_kernels,
-    devices,
-    generator,
-    host_call,
-    lazy,
-    live_tensors,
-    products,
-    reads,
-)
-from ddpx.backends.xla.caching import compile_cache
-from ddpx.backends.xla.corrections.value_checks import unchecked_row
+from ddpx.backends.xla import cpu_kernels, devices
+from ddpx.backends.xla.capture.runner import StepRunner
 from ddpx.backends.xla.devices.base import Device
-from ddpx.backends.xla.observer import insides
-from ddpx.backends.xla.step.runner import StepRunner
+from ddpx.backends.xla.ops import attention, corrections, products
+from ddpx.backends.xla.ops.corrections.value_checks import unchecked_row
+from ddpx.backends.xla.runtime import generator, host_call, lazy, live_tensors, reads
+from ddpx.backends.xla.runtime.caching import compile_cache
 from ddpx.backends.xla.torch_patches import (
     autocast_regions,
     calls,
@@ -44,6 +34,7 @@ from ddpx.backends.xla.transports import functional, xm_routing
 from ddpx.backends.xla.transports.base import GraphTransport
 from ddpx.backends.xla.transports.gloo import GlooTransport
 from ddpx.backends.xla.transports.native import NativeTransport
+from ddpx.capture.observer import torch_internals
 from ddpx.collectives.job import Job
 from ddpx.host import threads, watchdog
 from ddpx.libraries import generation, safetensors, torchmetrics, transformers
@@ -128,7 +119,7 @@ class XlaBackend(Backend):
             _updates_by_rule.applied(self),
             generator.following_torch.applied(placement.rank),
             live_tensors.tracking.applied(),
-            insides.noting_registrations.applied(),
+            torch_internals.noting_registrations.applied(),
             modules.parameters_keep_identity.applied(self.host),
             watchdog.exit_on_interrupt.applied(lambda: reads.access.blocked_since),
             torch_device.device_module.applied(placement),

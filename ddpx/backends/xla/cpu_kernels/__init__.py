@@ -18,7 +18,7 @@ from ddpx.backends.xla.cpu_kernels import (
     selection,
     softmax,
 )
-from ddpx.backends.xla.overrides import register
+from ddpx.backends.xla.runtime.overrides import register
 from ddpx.patches import Changes, Span, patch
 
 _FAMILIES = (

@@ -14,7 +14,7 @@ from ddpx.backends.xla.cpu_kernels.call import (
     multiplies_in,
     supported,
 )
-from ddpx.backends.xla.overrides import Override, widen
+from ddpx.backends.xla.runtime.overrides import Override, widen
 
 aten = torch.ops.aten
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpx.backends.xla.corrections.batch_norm import update_running
 from ddpx.backends.xla.cpu_kernels.call import as_rows, call, supported
 from ddpx.backends.xla.cpu_kernels.channels_last import from_last, to_last
-from ddpx.backends.xla.overrides import Override, widen
+from ddpx.backends.xla.ops.corrections.batch_norm import update_running
+from ddpx.backends.xla.runtime.overrides import Override, widen
 
 aten = torch.ops.aten
 

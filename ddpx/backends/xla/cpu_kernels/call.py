@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpx.backends.xla import reads
 from ddpx.backends.xla.cpu_kernels import channels_last, team
-from ddpx.backends.xla.host_call import Spec, host_call
-from ddpx.backends.xla.overrides import widen
+from ddpx.backends.xla.runtime import reads
+from ddpx.backends.xla.runtime.host_call import Spec, host_call
+from ddpx.backends.xla.runtime.overrides import widen
 
 Shape = Sequence[int]
 

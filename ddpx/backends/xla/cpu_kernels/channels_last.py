@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpx.backends.xla.overrides import Override, operator_named
+from ddpx.backends.xla.runtime.overrides import Override, operator_named
 
 _MARK = "_lies_channels_last"
 _ELEMENTWISE = """

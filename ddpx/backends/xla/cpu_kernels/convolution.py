@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ddpx.backends.xla.cpu_kernels import unfolded
 from ddpx.backends.xla.cpu_kernels.call import as_rows, call, like, multiplies_in, supported
-from ddpx.backends.xla.overrides import Override, widen
+from ddpx.backends.xla.runtime.overrides import Override, widen
 
 aten = torch.ops.aten
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ddpx.backends.xla.cpu_kernels.call import call
-from ddpx.backends.xla.overrides import Override
+from ddpx.backends.xla.runtime.overrides import Override
 
 aten = torch.ops.aten
 

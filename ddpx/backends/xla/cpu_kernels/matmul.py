@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ddpx.backends.xla.cpu_kernels.call import call, like, multiplies_in, supported
-from ddpx.backends.xla.overrides import Override, widen
+from ddpx.backends.xla.runtime.overrides import Override, widen
 
 aten = torch.ops.aten
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ddpx.backends.xla.cpu_kernels.call import call, differentiable_gradients, fill, like, supported
 from ddpx.backends.xla.cpu_kernels.channels_last import from_last, to_last
-from ddpx.backends.xla.overrides import Override, widen
+from ddpx.backends.xla.runtime.overrides import Override, widen
 
 aten = torch.ops.aten
 

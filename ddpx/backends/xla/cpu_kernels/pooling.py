@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ddpx.backends.xla.cpu_kernels.call import call, is_worth_a_call, like, supported
 from ddpx.backends.xla.cpu_kernels.channels_last import is_marked
-from ddpx.backends.xla.overrides import Override
+from ddpx.backends.xla.runtime.overrides import Override
 
 aten = torch.ops.aten
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ddpx.backends.xla.cpu_kernels.call import call, differentiable_gradients, fill, like, supported
-from ddpx.backends.xla.overrides import Override
+from ddpx.backends.xla.runtime.overrides import Override
 
 aten = torch.ops.aten
 

@@ -4,9 +4,10 @@ import atexit
 import contextlib
 from abc import abstractmethod
 
-from ddpx.backends.xla import lazy, native_ops
-from ddpx.backends.xla.caching import plugin_entry
 from ddpx.backends.xla.devices.base import Device
+from ddpx.backends.xla.ops import native_ops
+from ddpx.backends.xla.runtime import lazy
+from ddpx.backends.xla.runtime.caching import plugin_entry
 from ddpx.collectives.group import Group
 from ddpx.collectives.job import Job
 from ddpx.errors import DDPXError

@@ -4,10 +4,10 @@ import os
 
 import torch_xla.runtime as xr
 
-from ddpx.backends.xla import lazy
-from ddpx.backends.xla.caching import cpu_entry
 from ddpx.backends.xla.cpu_kernels import team
 from ddpx.backends.xla.devices.base import Device
+from ddpx.backends.xla.runtime import lazy
+from ddpx.backends.xla.runtime.caching import cpu_entry
 from ddpx.collectives.job import Job
 from ddpx.host import hardware, heap, threads
 from ddpx.patches import Changes, Span, patch

@@ -5,8 +5,8 @@ from typing import Any
 import torch_xla.runtime as xr
 from torch_xla.experimental import plugins
 
-from ddpx.backends.xla import cuda_plugin, key_values, lazy, pjrt_table, reads
 from ddpx.backends.xla.devices.accelerator import Accelerator
+from ddpx.backends.xla.runtime import cuda_plugin, key_values, lazy, pjrt_table, reads
 from ddpx.collectives.job import Job
 from ddpx.host import hardware
 from ddpx.membership import identity

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import torch_xla.runtime as xr
 from torch_xla._internal import pjrt, tpu
 
-from ddpx.backends.xla import lazy
 from ddpx.backends.xla.devices.accelerator import Accelerator
+from ddpx.backends.xla.runtime import lazy
 from ddpx.collectives.job import Job
 from ddpx.errors import DDPXError
 from ddpx.host import hardware

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ddpx.backends.xla import cuda_plugin
+from ddpx.backends.xla.runtime import cuda_plugin
 
 # What torch_xla adds to LIBTPU_INIT_ARGS on a TPU host. tests/devices compares them with its own.
 _TPU_FLAGS = (

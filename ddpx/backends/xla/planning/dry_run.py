@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 import torch_xla
 
-from ddpx.backends.xla import lazy
-from ddpx.backends.xla.live_tensors import live_tensors
+from ddpx.backends.xla.capture.input_snapshot import gradients_of
 from ddpx.backends.xla.planning.compiler import Graph
-from ddpx.backends.xla.step.inventory import gradients_of
+from ddpx.backends.xla.runtime import lazy
+from ddpx.backends.xla.runtime.live_tensors import live_tensors
 
 _xla = torch_xla._XLAC
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 import torch_xla
 
-from ddpx.backends.xla import lazy, reads
 from ddpx.backends.xla.devices.cpu import Cpu
 from ddpx.backends.xla.planning.dry_run import DryRun
+from ddpx.backends.xla.runtime import lazy, reads
 from ddpx.collectives.job import Job
 
 

@@ -1,7 +1,7 @@
 """The device of a plan."""
 
-from ddpx.backends.xla import lazy, stand_in
 from ddpx.backends.xla.devices.cpu import Cpu
+from ddpx.backends.xla.runtime import lazy, stand_in
 from ddpx.collectives.job import Job
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.utils._device
 from torch import Tensor, nn
 
-from ddpx.backends.xla import lazy
+from ddpx.backends.xla.runtime import lazy
 from ddpx.patches import Changes, Span, patch
 
 METHODS = frozenset({Tensor.cuda, Tensor.to, Tensor.type})

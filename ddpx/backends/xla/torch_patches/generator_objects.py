@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ddpx import trace
-from ddpx.backends.xla import lazy
+from ddpx.backends.xla.runtime import lazy
 from ddpx.backends.xla.torch_patches import cuda
 from ddpx.patches import Changes, Span, patch
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ddpx.backends.xla import lazy, live_tensors
+from ddpx.backends.xla.runtime import lazy, live_tensors
 from ddpx.backends.xla.torch_patches import cuda
 from ddpx.patches import Changes, Span, patch
 

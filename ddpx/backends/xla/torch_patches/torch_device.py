@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
-from ddpx.backends.xla import generator, lazy
+from ddpx.backends.xla.runtime import generator, lazy
 from ddpx.membership.identity import Placement
 from ddpx.patches import Changes, Span, patch
 

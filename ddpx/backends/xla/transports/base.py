@@ -7,7 +7,7 @@ import contextlib
 
 import torch
 
-from ddpx.backends.xla import lazy, reads
+from ddpx.backends.xla.runtime import lazy, reads
 from ddpx.errors import DDPXError
 from ddpx.host import processes
 from ddpx.transport import Collective, Transport

@@ -9,7 +9,7 @@ import torch
 from torch.distributed import _functional_collectives
 from torch.distributed.distributed_c10d import _resolve_process_group
 
-from ddpx.backends.xla import lazy
+from ddpx.backends.xla.runtime import lazy
 from ddpx.collectives import job, process_group
 from ddpx.collectives.group import Group
 from ddpx.patches import Changes, Span, patch

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 
 from ddpx import trace
-from ddpx.backends.xla import bad_values, lazy
-from ddpx.backends.xla.host_call import after, host_call
+from ddpx.backends.xla.runtime import bad_values, lazy
+from ddpx.backends.xla.runtime.host_call import after, host_call
 from ddpx.backends.xla.transports.base import GraphTransport
 from ddpx.collectives.channel import Channel
 from ddpx.errors import DDPXError

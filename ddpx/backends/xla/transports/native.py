@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ddpx import trace
-from ddpx.backends.xla import bad_values, lazy, native_ops
+from ddpx.backends.xla.ops import native_ops
+from ddpx.backends.xla.runtime import bad_values, lazy
 from ddpx.backends.xla.transports.base import GraphTransport
 from ddpx.errors import DDPXError
 from ddpx.transport import COMBINE, Collective, Members

@@ -1,0 +1,69 @@
+"""The values that Python uploaded during a trace, and which of them are changing numbers.
+
+torch_xla uploads a number deep in its lowerings, so the link shows only between two traces: a constant
+that changed is the number whose two values it took.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ddpx.capture.guards import same
+from ddpx.capture.observer.dynamic_scalars import GuardFailure
+from ddpx.capture.observer.guard_builder import content_of
+
+
+def _as(constant: Tensor, number: Any) -> Tensor:
+    return (
+        torch.tensor(float(number), dtype=torch.float64, device="cpu").to(constant.dtype).view(constant.shape)
+    )
+
+
+def _is(constant: Tensor, number: Any) -> bool:
+    return constant.numel() == 1 and content_of(_as(constant, number)) == content_of(constant)
+
+
+class Constants:
+    def __init__(self, values: list[Tensor], fed: dict[int, Any]) -> None:
+        """`values` are on the host. `fed` has the changing numbers that met a tensor, by register."""
+        self.values, self._fed = values, fed
+        # For each constant that is a changing number, the registers that it might be.
+        self.links: dict[int, list[int]] = {}
+        # Those that stayed as they were, and so might be a number that did not change enough to show.
+        self._doubts: dict[tuple[Any, int], int] = {}
+        self._unchanged = list(fed)
+
+    def learn(self, earlier: "Constants") -> str | None:
+        """Link the constants that differ from those of an earlier trace, or say why that fails."""
+        if self._fed.keys() != earlier._fed.keys() or len(self.values) != len(earlier.values):
+            return "it uploads other values"
+        self._unchanged = [
+            register for register, value in self._fed.items() if same(value, earlier._fed[register])
+        ]
+        moved = [register for register in self._fed if register not in self._unchanged]
+        for index, (old, new) in enumerate(zip(earlier.values, self.values, strict=True)):
+            registers = [r for r in moved if _is(new, self._fed[r]) and _is(old, earlier._fed[r])]
+            if content_of(old) == content_of(new):
+                self._doubts |= {(content_of(new), register): index for register in registers}
+            elif registers:
+                self.links[index] = registers
+            else:
+                values = f" from {old.item():.8g} to {new.item():.8g}" if old.numel() == 1 else ""
+                return f"a Python value in its graph changed{values}"
+        return None
+
+    def linked(self, numbers: Sequence[Any]) -> list[Tensor]:
+        """The present values of `links`."""
+        made = [_as(self.values[index], numbers[registers[0]]) for index, registers in self.links.items()]
+        is_known = (
+            all(same(numbers[register], self._fed[register]) for register in self._unchanged)
+            and all(_is(self.values[i], numbers[register]) for (_, register), i in self._doubts.items())
+            and all(
+                _is(v, numbers[r]) for v, rs in zip(made, self.links.values(), strict=True) for r in rs[1:]
+            )
+        )
+        if not is_known:
+            raise GuardFailure("a number in its arithmetic has begun to change")
+        return made

@@ -1,0 +1,1 @@
+"""Operators that ddpx lowers itself, where torch_xla's are wrong, slow or missing."""

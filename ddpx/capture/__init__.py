@@ -1,0 +1,3 @@
+"""Records a step, and replays it where its Python can be skipped. It knows no back end."""
+
+__replay_scope__ = "trusted"

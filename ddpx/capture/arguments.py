@@ -1,0 +1,57 @@
+"""A call's arguments, as one list. Their form tells calls apart, so their containers need no guards."""
+
+import dataclasses
+import functools
+import operator
+import types
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+
+from ddpx.capture import structures
+from ddpx.capture.cpython import cached_by_class
+from ddpx.capture.guards import Source
+
+tensor_kind = operator.attrgetter("__class__", "shape", "dtype", "requires_grad", "is_xla")
+
+
+@cached_by_class
+def is_container(cls: type) -> bool:
+    is_data = issubclass(cls, (list, tuple, Mapping, types.SimpleNamespace)) or dataclasses.is_dataclass(cls)
+    return is_data and not issubclass(cls, torch.nn.Module) and structures.can_take_apart(cls)
+
+
+class Arguments:
+    """One for all the calls of a step, so that a recording can look up the present call's values."""
+
+    def __init__(self) -> None:
+        self.values: list[Any] = []
+        self.names: list[str] = []
+
+    def take(self, named: Mapping[str, Any]) -> Hashable:
+        """Return their form."""
+        form: list[Any] = [(*named,)]
+        seen: dict[int, int] = {}
+        values, self.names = self.values, list(named)
+        values[:] = named.values()
+        for position, value in enumerate(values):  # It grows meanwhile.
+            cls: type = type(value)
+            if issubclass(cls, torch.Tensor):
+                form.append(tensor_kind(value))
+            elif not is_container(cls):
+                form.append((value if cls is bool else cls,))
+            elif (first := seen.setdefault(id(value), position)) != position:
+                form.append(("as", first))
+            else:
+                own_form, parts = structures.take_apart(value)
+                form.append((cls, own_form))
+                values += parts
+        return tuple(form)
+
+    def named(self) -> dict[str, Any]:
+        return dict(zip(self.names, self.values, strict=False))
+
+    def source(self, position: int) -> Source:
+        name = self.names[position] if position < len(self.names) else "a value among the arguments"
+        return Source(("argument", position), name, functools.partial(self.values.__getitem__, position))

@@ -1,0 +1,56 @@
+"""The settings that torch's C++ reads unseen. They are part of what tells one call from another."""
+
+import abc
+import functools
+import operator
+import sys
+from collections.abc import Hashable
+
+import torch
+import torch.distributed as dist
+from torch.utils._device import DeviceContext
+
+from ddpx.capture import cpython
+
+_C = torch._C
+_READERS = (
+    torch.is_grad_enabled,
+    torch.get_default_dtype,
+    torch.is_autocast_cache_enabled,
+    torch.is_inference_mode_enabled,
+    *(
+        functools.partial(read, device)
+        for read in (torch.is_autocast_enabled, torch.get_autocast_dtype)
+        for device in ("xla", "cpu", "cuda")
+    ),
+    *(getattr(_C, f"_get_{kind}_sdp_enabled") for kind in ("flash", "mem_efficient", "math", "cudnn")),
+    _C._get_deterministic_algorithms,
+    _C._is_torch_function_enabled,
+    abc.get_cache_token,
+    lambda: dist.group.WORLD,
+)
+
+
+def _modes() -> list[object]:
+    return list(map(_C._get_function_stack_at, range(_C._len_torch_function_stack())))
+
+
+def settings() -> Hashable:
+    return (*map(operator.call, _READERS), *(getattr(mode, "device", None) for mode in _modes()))
+
+
+def obstacle() -> str | None:
+    """Why the step's Python must run now, whatever it reads. Ask with ddpx's own function mode off."""
+    if not cpython.IS_KNOWN:
+        return "ddpx can follow a step only in CPython 3.11 and 3.12"
+    if sys.gettrace() is not None:
+        return "a debugger or a coverage tool is following the program. It replays without them"
+    is_watched = (
+        _C._len_torch_dispatch_stack()
+        or any(type(mode) is not DeviceContext for mode in _modes())
+        or torch.is_anomaly_enabled()
+        or _C._autograd._profiler_enabled()
+        or _C._are_functorch_transforms_active()
+        or _C._autograd._top_saved_tensors_default_hooks(False)
+    )
+    return "a mode, a hook or a profiler of torch's is open around it. End that first" if is_watched else None

@@ -1,0 +1,74 @@
+"""Pure calls, and what becomes of a changing number that enters one."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ddpx.capture import natives
+from ddpx.capture.guards import MISSING
+from ddpx.capture.observer.guard_builder import GuardBuilder
+from ddpx.capture.observer.memory import is_device_tensor
+
+_OF_NUMBERS = (min, max, abs, round, pow, int, float, np.float64, np.clip)
+# torch_xla uploads a number that is given to one of these as it is, but for its dtype.
+_STEMS = ("add", "sub", "mul", "div", "truediv", "fill", "full", "full_like", "tensor", "as_tensor")
+_FEEDING = frozenset(prefix + stem for stem in _STEMS for prefix in ("", "i", "r"))
+
+
+class Outcome(NamedTuple):
+    """What is left to do once an instruction has run."""
+
+    # Takes its result, or `MISSING` if it raised, and returns what to go on with.
+    after: Callable[[Any], Any] | None = None
+    # Whether what Python code returns meanwhile goes straight to the stack, unseen by C.
+    passes: bool = False
+
+
+PASSES = Outcome(passes=True)
+
+
+class Arithmetic:
+    def __init__(self, guard: GuardBuilder) -> None:
+        self._guard, self._scalars = guard, guard.memory.scalars
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Outcome | None:
+        if not kwargs and self._scalars.can_derive(args) and _takes_numbers(function):
+            return Outcome(functools.partial(self._derive, function, args))
+        if function is torch.rand:
+            self._guard.deep(*args, *kwargs.values())
+            return Outcome(self._scalars.draw())
+        return self._on_tensors(function.__name__, [*args, *kwargs.values()])
+
+    def method(self, name: str, owner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Outcome | None:
+        if name == "item" and not args and id(owner) in self._scalars.registers:
+            return Outcome(functools.partial(self._derive, type(owner).item, [owner]))
+        return self._on_tensors(name, [owner, *args, *kwargs.values()])
+
+    def _derive(self, function: Any, operands: Sequence[Any], result: Any) -> Any:
+        for operand in operands:
+            if result is MISSING or id(operand) not in self._scalars.registers:
+                self._guard.specialize(operand)
+        return result if result is MISSING else self._scalars.derive(function, operands, result)
+
+    def _on_tensors(self, name: str, operands: list[Any]) -> Outcome | None:
+        known = self._scalars.registers if name.strip("_") in _FEEDING else ()
+        changing = [each for each in operands if id(each) in known]
+        self._guard.deep(*(each for each in operands if id(each) not in known))
+        return Outcome(functools.partial(self._feed, changing)) if changing else None
+
+    def _feed(self, changing: list[Any], result: Any) -> Any:
+        is_fed = is_device_tensor(result) and result.is_floating_point()
+        for number in changing:
+            self._scalars.feed(number) if is_fed else self._scalars.specialize(number)
+        return result
+
+
+def _takes_numbers(function: Any) -> bool:
+    if function in _OF_NUMBERS or isinstance(function, np.ufunc):
+        return True
+    is_native = type(function) is type(operator.add) and function not in natives.IN_PLACE
+    return is_native and natives.module_of(function) in ("math", "_operator")

@@ -1,0 +1,175 @@
+"""The trace function: it picks the frames to follow, and hands each of their instructions to its handler."""
+
+import contextlib
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ddpx import trace
+from ddpx.capture import cpython
+from ddpx.capture.guards import MISSING, Unsupported
+from ddpx.capture.observer import instructions, torch_internals
+from ddpx.capture.observer.arithmetic import Outcome
+from ddpx.capture.observer.calls import Calls
+from ddpx.capture.observer.scopes import TRUSTED_FUNCTIONS, Scope, scope_of
+
+# C code looks at what these return, whichever instruction led to them.
+_ANSWERS = frozenset(
+    f"__{name}__" for name in ("hash", "index", "bool", "len", "eq", "int", "float", "contains")
+)
+# Their results may be new objects that the collector does not know of.
+_MAKERS = (
+    "CALL",
+    "BINARY_",
+    "BUILD_MAP",
+    "BUILD_CONST_KEY_MAP",
+    "GET_ITER",
+    "UNARY_",
+    "COMPARE_OP",
+    "LOAD_ATTR",
+)
+_PARTS_OF_A_FUNCTION = {
+    name: vars(types.FunctionType)[name] for name in ("__code__", "__defaults__", "__kwdefaults__")
+}
+_NOTHING = Outcome()
+Step = tuple[cpython.Instruction, instructions.Handler | None, bool]
+
+
+@functools.lru_cache(8192)
+def _steps_of(code: types.CodeType) -> dict[int, Step]:
+    return {
+        each.offset: (each, instructions.handler_of(each), each.name.startswith(_MAKERS))
+        for each in cpython.instructions(code)
+    }
+
+
+class _Frame:
+    __slots__ = ("_calls", "_follower", "_may_have_made", "_slots", "_steps", "outcome")
+
+    def __init__(self, follower: "Follower", calls: Calls, frame: types.FrameType) -> None:
+        self._follower, self._calls, self._steps = follower, calls, _steps_of(frame.f_code)
+        self._slots, self.outcome, self._may_have_made = cpython.Slots(frame), _NOTHING, False
+
+    def __call__(self, frame: types.FrameType, event: str, value: Any) -> None:
+        try:
+            if event == "opcode":
+                step, handler, makes = self._steps[frame.f_lasti]
+                if self._may_have_made and self._slots.holds_alone(step.top - 1):
+                    self._calls.guard.memory.ages.new.add(self._slots.addresses[step.top - 1])
+                after, self.outcome, self._may_have_made = self.outcome.after, _NOTHING, makes
+                if after is not None or handler is not None:
+                    with torch._C.DisableTorchFunction():
+                        if after is not None:
+                            self._slots.replace(step.top - 1, after(self._slots.objects[step.top - 1]))
+                        if handler is not None:
+                            self.outcome = handler(self._calls, frame, self._slots, step) or _NOTHING
+            elif event != "line":
+                with torch._C.DisableTorchFunction():
+                    self._leave(frame, value) if event == "return" else self._fail()
+        except Exception as error:
+            self._follower.stop(error)
+
+    def enter(self, code: types.CodeType, is_resumed: bool) -> None:
+        memory, function = self._calls.guard.memory, self._slots.function
+        if is_resumed:
+            return
+        if code.co_flags & inspect.CO_VARKEYWORDS:
+            slot = code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & inspect.CO_VARARGS)
+            options = self._slots.objects[slot]
+            memory.ages.new.add(id(options.cell_contents if type(options) is types.CellType else options))
+        if (id(function), "__code__") not in memory.seen and memory.ages.is_old(function):
+            for field in _PARTS_OF_A_FUNCTION.values():
+                if field.__get__(function) is not None:
+                    memory.read(memory.field(function, field))
+            if function.__kwdefaults__:
+                memory.contents(function.__kwdefaults__)
+
+    def _fail(self) -> None:
+        after, self.outcome, self._may_have_made = self.outcome.after, _NOTHING, False
+        if after is not None:
+            after(MISSING)
+
+    def _leave(self, frame: types.FrameType, result: Any) -> None:
+        frame.f_trace, frame.f_trace_opcodes, frame.f_trace_lines = None, False, True
+        caller, code = frame.f_back and frame.f_back.f_trace, frame.f_code
+        is_passed_on = isinstance(caller, _Frame) and caller.outcome.passes and code.co_name not in _ANSWERS
+        if result is not None and not is_passed_on and code is not trace.call.__code__:
+            self._calls.guard.deep(result)
+
+
+class Follower:
+    def __init__(self, calls: Calls, on_unsupported: Callable[[str], None]) -> None:
+        self._calls: Calls | None = calls
+        self._on_unsupported, self._has_stopped = on_unsupported, False
+        self._passed_over: set[types.CodeType] = set()
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        # 3.12 reports instructions only if some frame asked for them before the trace function was set.
+        sys._getframe().f_trace_opcodes = True
+        sys.settrace(self._on_call)
+        try:
+            yield
+        finally:
+            if self._calls is not None and sys.gettrace() != self._on_call:
+                self._on_unsupported("replaces Python's trace function")
+            self.stop()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        calls, self._calls = self._calls, None
+        try:
+            yield
+        finally:
+            self._calls = None if self._has_stopped else calls
+
+    def stop(self, error: Exception | None = None) -> None:
+        """Let go of all that was seen, since the step goes on and its garbage must be free to die."""
+        if sys.gettrace() == self._on_call:
+            sys.settrace(None)
+        frame, self._calls, self._has_stopped = inspect.currentframe(), None, True
+        while frame is not None:
+            if isinstance(frame.f_trace, _Frame):
+                frame.f_trace, frame.f_trace_opcodes, frame.f_trace_lines = None, False, True
+            frame = frame.f_back
+        if error is not None:
+            self._on_unsupported(
+                str(error)
+                if isinstance(error, Unsupported)
+                else f"is beyond what ddpx can follow ({error!r})"
+            )
+
+    def _pass_over(self, frame: types.FrameType, calls: Calls) -> None:
+        if frame.f_code not in self._passed_over:
+            self._passed_over.add(frame.f_code)
+            try:
+                with torch._C.DisableTorchFunction():
+                    torch_internals.guard_callees(frame, calls.guard.memory)
+            except Exception as error:
+                self.stop(error)
+
+    def _on_call(self, frame: types.FrameType, event: str, _: Any) -> Any:
+        scope, code, calls = scope_of(frame.f_globals), frame.f_code, self._calls
+        if calls is None:
+            return None
+        if scope is Scope.TRUSTED and code is not trace.call.__code__:
+            return self._pass_over(frame, calls)
+        is_called_by_followed = frame.f_back is not None and type(frame.f_back.f_trace) is _Frame
+        if scope is Scope.INHERITED and not is_called_by_followed and code not in calls.callbacks:
+            return self._pass_over(frame, calls)
+        if (frame.f_globals.get("__name__"), code.co_qualname) in TRUSTED_FUNCTIONS:
+            return None
+        try:
+            with torch._C.DisableTorchFunction():
+                followed = _Frame(self, calls, frame)
+                followed.enter(code, is_resumed=cpython.is_resumed(frame))
+        except Exception as error:
+            return self.stop(error)
+        frame.f_trace = followed  # First, or 3.12 would not heed the next line.
+        frame.f_trace_opcodes, frame.f_trace_lines = True, False
+        return followed
