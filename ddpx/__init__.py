@@ -68,7 +68,7 @@ def _register_with_pytorch_lightning() -> None:
 
 
 def _record_constructors() -> None:
-    _importlib.import_module("ddpx.parallel.constructors").recording.keep()
+    _importlib.import_module("ddpx.parallel.fsdp.meta_recording").recording.keep()
 
 
 _on_import.prepare()

@@ -21,11 +21,11 @@ from ddpx.host import hardware, processes, watchdog
 from ddpx.host.spawn import spawn
 from ddpx.libraries import generation, torch_cuda
 from ddpx.membership import identity
-from ddpx.membership.identity import Placement
+from ddpx.membership.identity import RankInfo
 from ddpx.parallel import batch_norm
 from ddpx.parallel.ddp import DistributedDataParallel
-from ddpx.parallel.fully_sharded import FullySharded
-from ddpx.parallel.zero import Zero
+from ddpx.parallel.fsdp.full_sharding import FullSharding
+from ddpx.parallel.zero import ZeroSharding
 from ddpx.patches import Changes
 
 __replay_scope__ = "trusted"
@@ -48,19 +48,19 @@ _runs: list[_Run] = []
 _run_of_init: dict[str, Changes] = {}
 
 
-def start(run: Changes, backend: Backend, place: Placement, /, timeout: float, **options: Any) -> job.Job:
+def start(run: Changes, backend: Backend, place: RankInfo, /, timeout: float, **options: Any) -> job.Job:
     """Join the job and make ready to train until `run` is closed, for `init` and for Lightning alike."""
     processes.follow_parent(place.rank)
     was_joined = job.current_or_none()
     joined = job.join(backend, backend.place(place), timeout)
-    watchdog.introduce(joined.placement.rank, timeout)
-    if joined.placement.world_size > 1:
+    watchdog.introduce(joined.rank_info.rank, timeout)
+    if joined.rank_info.world_size > 1:
         run.enter_context(watchdog.watching())
     is_alone_in_larger_job = place.world_size == 1 and joined is was_joined
-    everyone = joined.group([joined.placement.rank]) if is_alone_in_larger_job else joined.world
+    everyone = joined.group([joined.rank_info.rank]) if is_alone_in_larger_job else joined.world
     _runs.append(_Run(joined.backend, everyone, options.get("replay", "auto"), options.get("strict", False)))
     run.callback(_end_run, _runs[-1])
-    joined.backend.prepare_run(run, joined.placement, **options)
+    joined.backend.prepare_run(run, joined.rank_info, **options)
     if not torch.cuda.is_available():
         run.enter_context(torch_cuda.naming_the_line.applied())
     run.enter_context(generation.in_step.applied())
@@ -69,7 +69,7 @@ def start(run: Changes, backend: Backend, place: Placement, /, timeout: float, *
     return joined
 
 
-def start_for_good(backend: Backend, place: Placement, /, **options: Any) -> job.Job:
+def start_for_good(backend: Backend, place: RankInfo, /, **options: Any) -> job.Job:
     """A run that nothing ends but the next such run of its back end."""
     with Changes() as run:
         joined = start(run, backend, place, **options)
@@ -100,13 +100,13 @@ def init(
     name = backend if backend is not None else getattr(_running(), "name", "xla")
     kinds = [each.kind for each in joined.transports if each.name == name] if joined else []
     kind = kinds[-1] if kinds and device == "auto" else registry.choose_device(name, device)
-    place = joined.placement if joined and joined.placement.world_size > 1 else identity.from_environment()
+    place = joined.rank_info if joined and joined.rank_info.world_size > 1 else identity.from_environment()
     return start_for_good(registry.create(name, kind), place, timeout=limit).backend.device
 
 
 def _run_rank(function: Callable[..., R], args: Sequence[Any], kind: str, timeout: float, backend: str) -> R:
     init(kind, timeout, backend=backend)
-    result = function(job.current().placement.rank, *args)
+    result = function(job.current().rank_info.rank, *args)
     job.current().backend.wait()
     return torch.utils._pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.cpu(), result)
 
@@ -129,7 +129,7 @@ def launch(
         raise DDPXError(f"devices={devices!r} is not a positive whole number.")
     run = functools.partial(_run_rank, fn, args, kind, limit, backend)
     given = identity.from_environment()
-    if given != Placement():
+    if given != RankInfo():
         if devices not in (None, given.local_world_size):
             raise DDPXError(
                 f"devices={devices}, but the launcher started {given.local_world_size} on this host."
@@ -161,7 +161,7 @@ def compile(step: Callable[P, R], replay: Replay = "auto", strict: bool = False)
     @functools.cache
     def runner(backend: Backend, may_replay: bool, is_run_strict: bool) -> Callable[[Call], Any]:
         registry.check(backend.name, {"replay": replay, "strict": strict})
-        stats = CompileStats(strict=strict or is_run_strict, is_rank_zero=job.current().placement.rank == 0)
+        stats = CompileStats(strict=strict or is_run_strict, is_rank_zero=job.current().rank_info.rank == 0)
         roots = {"step": step}
         return backend.runner(Step(name=name, stats=stats, roots=roots, replay=may_replay and replay))
 
@@ -193,8 +193,8 @@ def shard_optimizer(
     """
     if not isinstance(model, DistributedDataParallel):
         raise DDPXError("shard_optimizer needs a model wrapped in ddpx.DistributedDataParallel.")
-    if isinstance(model._synchronizer.layout, FullySharded):
+    if isinstance(model._reducer.sharding, FullSharding):
         raise DDPXError("With fsdp, the optimizer's state is sharded already.")
-    layout = Zero.of(model._synchronizer.layout, group_size)
-    layout.attach(optimizer)
-    model._synchronizer.layout = layout
+    sharding = ZeroSharding.of(model._reducer.sharding, group_size)
+    sharding.attach(optimizer)
+    model._reducer.sharding = sharding

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ddpx.compile_stats import CompileStats
-from ddpx.membership.identity import Placement
+from ddpx.membership.identity import RankInfo
 from ddpx.patches import Changes
 from ddpx.transport import Transport
 
@@ -95,16 +95,16 @@ class Backend(ABC):
 
     # Starting
 
-    def place(self, placement: Placement) -> Placement:
-        """Complete a placement on one host with what the hardware knows, such as the other hosts of a pod."""
-        return placement
+    def place(self, rank_info: RankInfo) -> RankInfo:
+        """Add what the hardware knows to one host's `rank_info`, such as the other hosts of a pod."""
+        return rank_info
 
     @abstractmethod
     def start(self, job: Any) -> Transport:
         """Start this rank's device for a `collectives.job.Job` whose ranks have met."""
 
     @abstractmethod
-    def prepare_run(self, run: Changes, placement: Placement, **options: Any) -> None:
+    def prepare_run(self, run: Changes, rank_info: RankInfo, **options: Any) -> None:
         """Apply the patches that training needs, until `run` is closed. `options` are the strategy's."""
 
     def mesh_type(self) -> str:

@@ -80,7 +80,7 @@ def _device_rows(backend: str, kind: str, devices: int | None, timeout: float) -
             return crash is None
 
         is_whole = launch([name for name in suite.checks(backend) if name != suite.AFTER_A_RESTART])
-        if backend == "xla" and is_whole and identity.from_environment() == identity.Placement():
+        if backend == "xla" and is_whole and identity.from_environment() == identity.RankInfo():
             launch([suite.AFTER_A_RESTART])
         elif backend == "xla":
             rows.append((suite.AFTER_A_RESTART, "not run", "it needs new processes, and so no launcher"))

@@ -85,7 +85,7 @@ class Transport(ABC):
         """The inputs of the next calls, which are not to start before `anchor` is computed."""
         return tensors
 
-    def make_way(self) -> None:  # noqa: B027
+    def drain(self) -> None:  # noqa: B027
         """Return once no earlier call can still use the host's channels, and raise if one failed."""
 
     def blocked_since(self) -> float | None:

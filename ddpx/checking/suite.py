@@ -154,7 +154,7 @@ def _on_one_rank() -> str:
 
 
 def _places() -> str:
-    here, world = job.current().placement, job.current().world
+    here, world = job.current().rank_info, job.current().world
     hosts = world.gather_objects((here.rank // here.local_world_size, here.local_rank))
     if len(set(hosts)) != world.size:
         raise Mismatch(f"the ranks' hosts and places are {hosts}")
@@ -202,7 +202,7 @@ def run(rank: int, folder: Path, names: list[str]) -> None:
         except Mismatch as mismatch:
             own = False, f"rank {rank}: {mismatch}"
         verdicts = world.gather_objects(own, f"checking {name}")
-        if job.current().placement.local_rank == 0:
+        if job.current().rank_info.local_rank == 0:
             with (folder / "verdicts").open("a") as file:
                 print(json.dumps([name, *min(verdicts, key=lambda verdict: verdict[0])]), file=file)
     if rank == 0:

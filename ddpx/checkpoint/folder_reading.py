@@ -20,10 +20,10 @@ from ddpx import storage
 from ddpx.checkpoint import folder_format, reading
 from ddpx.checkpoint.folder_format import FOLDER_VERSION, METADATA, REST, SUMS, checksum, files_of, unpickle
 from ddpx.checkpoint.reading import KEY, TornError
-from ddpx.collectives.sharded import Sharded
-from ddpx.collectives.shards import Shards
 from ddpx.errors import DDPXError
 from ddpx.nested import map_tensors
+from ddpx.parallel.fsdp.shard_spec import ShardSpec
+from ddpx.parallel.fsdp.tensor import ShardedTensor
 from ddpx.storage import Place, calls
 
 # At a URL, so many parts are fetched at a time, if they are no more than so many bytes.
@@ -152,7 +152,7 @@ class Save:
                     values = values.narrow(dimension, start, length)
                 planner.resolve_tensor(item).detach().copy_(values)
 
-    def read(self, weights_only: bool = True, shards: Shards | None = None) -> dict[str, Any]:
+    def read(self, weights_only: bool = True, spec: ShardSpec | None = None) -> dict[str, Any]:
         """With `shards`, the model and the optimizers' state come as this rank's parts."""
         outline, tensors = self.outline(weights_only), {}
         keys = iter(outline[KEY].pop("stored"))
@@ -161,9 +161,9 @@ class Save:
             if not like.is_meta:
                 return like
             is_whole = (key := next(keys)).startswith("other.") or not like.dim() or not like.numel()
-            shape = like.shape if shards is None or is_whole else shards.cut(like.shape).part
+            shape = like.shape if spec is None or is_whole else spec.chunking(like.shape).shard_shape
             made = torch.zeros(shape, dtype=like.dtype, device="cpu")
-            tensors[key] = made if shards is None or is_whole else Sharded.of(made, like.shape, shards)
+            tensors[key] = made if spec is None or is_whole else ShardedTensor.of(made, like.shape, spec)
             return tensors[key]
 
         checkpoint = map_tensors(outline, make)

@@ -22,9 +22,9 @@ from ddpx.checkpoint.reading import KEY
 from ddpx.checkpoint.writing import snapshot, without_secrets
 from ddpx.collectives import job
 from ddpx.collectives.group import Group
-from ddpx.collectives.sharded import Sharded
 from ddpx.errors import DDPXError
 from ddpx.nested import map_tensors
+from ddpx.parallel.fsdp.tensor import ShardedTensor
 
 
 def _keys(checkpoint: dict[str, Any], names: list[list[str]]) -> dict[int, list[tuple[str, ...]]]:
@@ -42,15 +42,15 @@ def _keys(checkpoint: dict[str, Any], names: list[list[str]]) -> dict[int, list[
 
 def _on_host(tensor: Tensor, read: Callable[..., list[Tensor]]) -> Tensor:
     """A copy, since training goes on."""
-    if not isinstance(tensor, Sharded):
+    if not isinstance(tensor, ShardedTensor):
         return tensor.detach().clone() if tensor.is_cpu else read([tensor])[0]
     if not tensor.is_entire:
         return tensor.on_host()
-    return Sharded.of(_on_host(tensor.part(), read), tensor.shape, tensor.shards)
+    return ShardedTensor.of(_on_host(tensor.local_shard(), read), tensor.shape, tensor.spec)
 
 
 def _is_mine(tensor: Tensor, rank: int) -> bool:
-    return tensor.shards.replicas.index == 0 if isinstance(tensor, Sharded) else rank == 0
+    return tensor.spec.replicate_group.index == 0 if isinstance(tensor, ShardedTensor) else rank == 0
 
 
 def _open_draft(target: storage.Place, group: Group | None) -> Draft:
@@ -87,10 +87,12 @@ def begin(
     tensors: dict[str, Tensor] = {}
 
     def set_aside(tensor: Tensor) -> Tensor:
-        if not keys.get(id(tensor)) and not isinstance(tensor, Sharded) and not tensor.is_meta:
+        if not keys.get(id(tensor)) and not isinstance(tensor, ShardedTensor) and not tensor.is_meta:
             return tensor
         paths.append(keys[id(tensor)].pop(0) if keys.get(id(tensor)) else ("other", str(len(paths))))
-        if (isinstance(tensor, Sharded) or rank == 0) and _is_mine(copy := _on_host(tensor, read), rank):
+        if (isinstance(tensor, ShardedTensor) or rank == 0) and _is_mine(
+            copy := _on_host(tensor, read), rank
+        ):
             tensors[".".join(paths[-1])] = copy
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ddpx.checkpoint import folder_reading
 from ddpx.collectives.group import Group
-from ddpx.collectives.sharded import Sharded
-from ddpx.collectives.shards import Shards
 from ddpx.errors import DDPXError
 from ddpx.nested import map_tensors
+from ddpx.parallel.fsdp.shard_spec import ShardSpec
+from ddpx.parallel.fsdp.tensor import ShardedTensor
 from ddpx.storage import Place, ReplacedError, again_if_replaced
 
 T = TypeVar("T")
@@ -31,9 +31,9 @@ def _on_all_or_none(group: Group, action: Callable[[], T]) -> T:
     return result
 
 
-def parts_of_folder(folder: Place, weights_only: bool, shards: Shards) -> dict[str, Any]:
+def parts_of_folder(folder: Place, weights_only: bool, spec: ShardSpec) -> dict[str, Any]:
     """A fault that any rank finds in its parts is raised by all."""
-    group = shards.everyone
+    group = spec.everyone
 
     def read() -> dict[str, Any]:
         save = _on_all_or_none(group, lambda: folder_reading.Save(folder))
@@ -42,14 +42,14 @@ def parts_of_folder(folder: Place, weights_only: bool, shards: Shards) -> dict[s
             raise DDPXError(
                 f"The ranks find different files in the checkpoint {folder}. They must all share that disk."
             ) from ReplacedError()
-        return _on_all_or_none(group, lambda: save.read(weights_only, shards))
+        return _on_all_or_none(group, lambda: save.read(weights_only, spec))
 
     return again_if_replaced(read)
 
 
-def parts_of_whole(whole: Any, shards: Shards) -> Any:
+def parts_of_whole(whole: Any, spec: ShardSpec) -> Any:
     """The first rank has the checkpoint, or the error that reading it gave. One tensor travels at a time."""
-    group, waiting = shards.everyone, []
+    group, waiting = spec.everyone, []
 
     def set_aside(tensor: Tensor) -> Tensor:
         waiting.append(tensor)
@@ -59,7 +59,9 @@ def parts_of_whole(whole: Any, shards: Shards) -> Any:
         tensor = waiting.pop() if group.index == 0 else torch.empty_like(like, device="cpu")
         tensor = group.broadcast(tensor)
         return (
-            Sharded.of(shards.own_part(tensor), like.shape, shards) if like.dim() and like.numel() else tensor
+            ShardedTensor.of(spec.own_shard(tensor), like.shape, spec)
+            if like.dim() and like.numel()
+            else tensor
         )
 
     if isinstance(whole, dict):
@@ -75,9 +77,9 @@ def whole_on_first_rank(checkpoint: dict[str, Any], is_first: bool) -> dict[str,
     made: dict[int, Any] = {}
 
     def gather(tensor: Tensor) -> Any:
-        if not isinstance(tensor, Sharded):
+        if not isinstance(tensor, ShardedTensor):
             return tensor
-        if (key := id(tensor.part() if tensor.is_entire else tensor)) not in made:
+        if (key := id(tensor.local_shard() if tensor.is_entire else tensor)) not in made:
             whole = tensor.on_host().clone()
             made[key] = whole if is_first else None
         return made[key]

@@ -29,7 +29,7 @@ from ddpx.cli.tracking import Tracking
 from ddpx.errors import DDPXError
 from ddpx.host import hardware
 from ddpx.lightning.internals import Loops
-from ddpx.lightning.vitals import vitals_for
+from ddpx.lightning.throughput import monitor_for
 from ddpx.membership import identity
 from ddpx.recipes.data import RecipeData
 
@@ -42,7 +42,7 @@ def _say(message: str) -> None:
 class _Watchers:
     """The callbacks of a run. The job asks some of them what they saw."""
 
-    def __init__(self, config: Config, folder: RunFolder, vitals: lightning.Callback) -> None:
+    def __init__(self, config: Config, folder: RunFolder, throughput: lightning.Callback) -> None:
         users = build.instantiate(config.callbacks, "callbacks")
         settings = ChangedSettings(config, users)
         self.validation, self.tracking = LastValidation(), Tracking(config, folder)
@@ -58,7 +58,7 @@ class _Watchers:
             self.best: keeps_best and not is_trial,
             self.scored: saves and not is_trial,
             RunProgress(): config.trainer.enable_progress_bar,
-            **dict.fromkeys((self.validation, self.tracking, ModelRecord(folder.path), vitals), True),
+            **dict.fromkeys((self.validation, self.tracking, ModelRecord(folder.path), throughput), True),
             SendHome(folder, last): folder.home != folder.path,
         }
         self.all = [*(each for each, is_wanted in wanted.items() if is_wanted), *users.values()]
@@ -82,7 +82,7 @@ def train(config: Config, folder: RunFolder) -> None:
         trainers.strategy_of(config),
         config.peak_flops or hardware.peak_flops(config.device),
     )
-    watchers = _Watchers(config, folder, vitals_for(task, strategy, peak_flops))
+    watchers = _Watchers(config, folder, monitor_for(task, strategy, peak_flops))
     loggers = [MetricsFile(folder.path), *watchers.tracking.loggers.values()]
     trainer = trainers.trainer_of(config, folder, strategy=strategy, logger=loggers, callbacks=watchers.all)
 

@@ -14,7 +14,7 @@ from ddpx.cli.run_folder import RunFolder
 from ddpx.cli.schema import Config
 from ddpx.errors import DDPXError
 from ddpx.host.processes import without_stdout
-from ddpx.lightning import vitals
+from ddpx.lightning import throughput
 from ddpx.lightning.checkpoints import AtomicCheckpointIO
 from ddpx.patches import Changes
 
@@ -59,7 +59,9 @@ def has_split(task: lightning.LightningModule, data: Any, step: str, loader: str
 def scalars(trainer: lightning.Trainer) -> dict[str, float]:
     logged = trainer.callback_metrics.items()
     return {
-        name: float(each) for name, each in logged if each.numel() == 1 and not name.startswith(vitals.PREFIX)
+        name: float(each)
+        for name, each in logged
+        if each.numel() == 1 and not name.startswith(throughput.PREFIX)
     }
 
 

@@ -186,7 +186,7 @@ class Group:
             return HostTransport(self.backend, self.channel_of)
         for other in self.all_transports:
             if other is not self.transport:
-                other.make_way()
+                other.drain()
         return self.transport
 
     def _prepare_host(self) -> None:
@@ -195,7 +195,7 @@ class Group:
             "runs a collective on the host. Give it device tensors, and leave find_unused_parameters off"
         )
         for transport in self.all_transports:
-            transport.make_way()
+            transport.drain()
 
 
 def _ready(result: torch.Tensor) -> Callable[[], torch.Tensor]:

@@ -20,7 +20,7 @@ from ddpx.collectives.host import HostTransport
 from ddpx.errors import DDPXError
 from ddpx.host import processes
 from ddpx.membership import rendezvous
-from ddpx.membership.identity import Placement
+from ddpx.membership.identity import RankInfo
 from ddpx.membership.monitor import Monitor
 from ddpx.membership.stopping import StopAgreement
 from ddpx.patches import Changes, Span, patch
@@ -56,18 +56,18 @@ class Job:
     # The back end in use. One process may start several, which take turns.
     backend: Backend
 
-    def __init__(self, placement: Placement, timeout: float, store: dist.Store | None = None) -> None:
-        self.placement, self.timeout = placement, timeout
+    def __init__(self, rank_info: RankInfo, timeout: float, store: dist.Store | None = None) -> None:
+        self.rank_info, self.timeout = rank_info, timeout
         self.transports: dict[Backend, Transport] = {}
         self._pid = os.getpid()
         self._channels: dict[tuple[int, ...], Channel] = {}
         self._cpu_clock = (time.monotonic(), time.process_time(), True)
         self._last_compiling = 0.0
         # Meet first: a missing rank gets a clear error here, and a silent wait in a device's own start-up.
-        self.meeting = rendezvous.meet(placement, timeout, store)
-        self.monitor = Monitor(placement.rank, self.meeting.links, self._is_compiling)
+        self.meeting = rendezvous.meet(rank_info, timeout, store)
+        self.monitor = Monitor(rank_info.rank, self.meeting.links, self._is_compiling)
         self.monitor.on_tick = self._exit_if_stuck
-        self.stop = StopAgreement(self.monitor, placement.world_size)
+        self.stop = StopAgreement(self.monitor, rank_info.world_size)
 
     def use(self, backend: Backend) -> None:
         """Go on with this back end, or with the one like it that has started already."""
@@ -78,7 +78,7 @@ class Job:
 
     @property
     def world(self) -> Group:
-        return self.group(range(self.placement.world_size))
+        return self.group(range(self.rank_info.world_size))
 
     def channel(self, ranks: tuple[int, ...]) -> Channel:
         if ranks not in self._channels:
@@ -88,16 +88,16 @@ class Job:
     def group(self, ranks: Sequence[int], backend: Backend | None = None) -> Group:
         """A back end that is still starting has the host's transport."""
         ranks, backend = tuple(ranks), backend or self.backend
-        members = Members(ranks, _tiling(ranks, self.placement.world_size))
+        members = Members(ranks, _tiling(ranks, self.rank_info.world_size))
         transport = self.transports.get(backend) or HostTransport(backend, self.channel)
-        return Group(members, self.placement.rank, backend, transport, self.channel, self.transports.values())
+        return Group(members, self.rank_info.rank, backend, transport, self.channel, self.transports.values())
 
     def fail(self, error: BaseException) -> None:
         """Tell the other ranks that this one will not call any more collectives, and why."""
         is_interrupt = isinstance(error, KeyboardInterrupt)  # Its place says nothing.
         report = "KeyboardInterrupt" if is_interrupt else "".join(traceback.format_exception(error)).rstrip()
-        if self.placement.world_size > 1:
-            self.monitor.leave(f"rank {self.placement.rank} raised:\n{report}", is_failure=True)
+        if self.rank_info.world_size > 1:
+            self.monitor.leave(f"rank {self.rank_info.rank} raised:\n{report}", is_failure=True)
 
     @property
     def has_failed(self) -> bool:
@@ -114,7 +114,7 @@ class Job:
             return None
         silent = self.monitor.silent_ranks()
         cause = f"no sign of life from {rendezvous.name_ranks(silent)}" if silent else "a rank skipped one"
-        rank = self.placement.rank
+        rank = self.rank_info.rank
         return f"The collectives in rank {rank}'s step did not finish in {self.timeout:g} s: {cause}."
 
     def _is_compiling(self) -> bool:
@@ -135,7 +135,7 @@ class Job:
         now = time.monotonic()
         failure = self.monitor.first_failure()
         if failure is not None and now - max(since, failure.at) > _STUCK_SECONDS:
-            processes.exit_now(f"Rank {self.placement.rank} gave up waiting for its device: {failure.reason}")
+            processes.exit_now(f"Rank {self.rank_info.rank} gave up waiting for its device: {failure.reason}")
         if is_unseen and failure is None and (reason := self.reason_to_give_up(since)):
             processes.exit_now(reason)
 
@@ -151,7 +151,7 @@ class Job:
         # Rank 0 holds the store and passes on the news, which the others need for as long as they run.
         deadline = time.monotonic() + self.timeout
         while monitor.rank == 0 and time.monotonic() < deadline and monitor.first_failure() is None:
-            if len(monitor.departures) == self.placement.world_size:
+            if len(monitor.departures) == self.rank_info.world_size:
                 break
             time.sleep(0.02)
 
@@ -167,27 +167,27 @@ def _report_uncaught_errors(changes: Changes, job: Job) -> None:
     changes.set(sys, "excepthook", report)
 
 
-def join(backend: Backend, placement: Placement, timeout: float) -> Job:
+def join(backend: Backend, rank_info: RankInfo, timeout: float) -> Job:
     """Join the job, or return the one that this process is in. A job of one can give way to a larger one."""
     if _current is not None:
-        have = _current.placement
-        is_same = (have.rank, have.world_size) == (placement.rank, placement.world_size)
-        if placement.world_size == 1 or is_same:
+        have = _current.rank_info
+        is_same = (have.rank, have.world_size) == (rank_info.rank, rank_info.world_size)
+        if rank_info.world_size == 1 or is_same:
             _current.use(backend)
             _current.timeout = timeout
             return _current
         if have.world_size > 1 or any(each.starts_once for each in _current.transports):
             raise DDPXError(
                 f"This process is rank {have.rank} of {have.world_size}, and cannot become "
-                f"rank {placement.rank} of {placement.world_size}. Start a new process."
+                f"rank {rank_info.rank} of {rank_info.world_size}. Start a new process."
             )
     # An earlier `init_process_group` has the port. Its store serves as well.
-    shares_store = dist.is_initialized() and dist.get_world_size() == placement.world_size > 1
-    job = Job(placement, timeout, dist.distributed_c10d._get_default_store() if shares_store else None)
+    shares_store = dist.is_initialized() and dist.get_world_size() == rank_info.world_size > 1
+    job = Job(rank_info, timeout, dist.distributed_c10d._get_default_store() if shares_store else None)
     job.use(backend)
     job.world.barrier("joining the job")
     make_current(job)
-    if placement.world_size > 1:
+    if rank_info.world_size > 1:
         _report_uncaught_errors.keep(job)
         atexit.register(job.leave)
     return job

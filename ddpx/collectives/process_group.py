@@ -188,7 +188,7 @@ def group_of(process_group: Any = None) -> Group:
     if process_group is None:
         return job.current().world
     if process_group == dist.GroupMember.NON_GROUP_MEMBER:
-        raise DDPXError(f"Rank {job.current().placement.rank} is not a member of the given group.")
+        raise DDPXError(f"Rank {job.current().rank_info.rank} is not a member of the given group.")
     if isinstance(process_group, ProcessGroup):
         return process_group.group
     return job.current().group(dist.get_process_group_ranks(process_group))
@@ -234,7 +234,7 @@ def _destroy(size: int) -> None:
 def make_default(run: Changes) -> None:
     """Also where the user has destroyed it since the last run."""
     current = job.current()
-    rank, size = current.placement.rank, current.placement.world_size
+    rank, size = current.rank_info.rank, current.rank_info.world_size
     run.enter_context(_for_the_run.applied()) if size == 1 else _for_the_job.keep(size)
     if _is_default() and dist.get_world_size() == size:
         return

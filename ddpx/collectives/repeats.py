@@ -16,7 +16,7 @@ Counts = tuple[int, ...]
 
 
 @dataclass
-class UnevenShares:
+class UnevenCounts:
     ranks: tuple[int, ...]
     # What a tensor may hold entries for. Each possibility lists loaders in the order of their entries.
     possibilities: list[list[Counts]]
@@ -33,7 +33,7 @@ class UnevenShares:
 
 
 # Those of the latest evaluation, while no batch is running.
-current: UnevenShares | None = None
+current: UnevenCounts | None = None
 
 
 def all_gather(group: Any, tensor: Tensor) -> Tensor | None:

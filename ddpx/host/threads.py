@@ -8,7 +8,7 @@ import torch
 from ddpx.patches import Changes, Span, patch
 
 
-def share(replicas: int) -> int:
+def threads_per_rank(replicas: int) -> int:
     """An equal share of the cores that this process may run on, or `OMP_NUM_THREADS` if that is set."""
     threads = torch.get_num_threads()
     if os.environ.get("OMP_NUM_THREADS"):
@@ -21,4 +21,4 @@ def share(replicas: int) -> int:
 def shared_cores(changes: Changes, replicas: int) -> None:
     changes.callback(torch.set_num_threads, torch.get_num_threads())
     # XLA's threads take their own limits from this call when they first run an ATen kernel.
-    torch.set_num_threads(share(replicas))
+    torch.set_num_threads(threads_per_rank(replicas))

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from ddpx.backend import Backend
-from ddpx.collectives.sharded import Sharded
 from ddpx.host.imports import on_import
 from ddpx.libraries.visiting import call_on_host
 from ddpx.log import log
+from ddpx.parallel.fsdp.tensor import ShardedTensor
 from ddpx.patches import Changes, Span, patch
 
 _HOME = "transformers.generation.utils"
@@ -57,7 +57,7 @@ def in_step(changes: Changes) -> None:
     def around(stock: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(stock)
         def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
-            if any(isinstance(each, Sharded) and each.shards.size > 1 for each in model.parameters()):
+            if any(isinstance(each, ShardedTensor) and each.spec.size > 1 for each in model.parameters()):
                 kwargs["synced_gpus"] = True
             return stock(model, *args, **kwargs)
 

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from ddpx import trace
 from ddpx.backend import Backend
-from ddpx.collectives.sharded import Sharded, become
 from ddpx.nested import TiedCopies
+from ddpx.parallel.fsdp.tensor import ShardedTensor, swap
 from ddpx.patches import Changes
 
 # Vocabularies and data sets are longer, and hold no tensor of the device's.
@@ -67,14 +67,14 @@ def _like(original: Tensor, value: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _parts_on_host(tensors: list[Sharded]) -> Iterator[None]:
+def _parts_on_host(tensors: list[ShardedTensor]) -> Iterator[None]:
     """Meanwhile their uses gather on the host."""
     with contextlib.ExitStack() as stack:
         for tensor in tensors:
-            part = tensor.part()
-            before = tensor.hold(tensor.shards.backend.read([part])[0])
-            stack.callback(tensor.parts.update, value=part)
-            stack.callback(functools.partial(become, tensor, before))
+            part = tensor.local_shard()
+            before = tensor.hold(tensor.spec.backend.read([part])[0])
+            stack.callback(tensor.shards.update, value=part)
+            stack.callback(functools.partial(swap, tensor, before))
         yield
 
 
@@ -91,7 +91,7 @@ def visiting_host(work: str, root: Any, backend: Backend) -> Iterator[None]:
         if (step := trace.current()) is not None:
             changes.set(step, "host_work", work)
         values = list(map(TiedCopies().share, originals, backend.read(originals)))
-    sharded = [each for each in before if isinstance(each, Sharded) and each.is_entire]
+    sharded = [each for each in before if isinstance(each, ShardedTensor) and each.is_entire]
     copies = list(map(_like, originals, values))
     versions = [copy._version for copy in copies]
     _replace(places, dict(zip(map(id, originals), copies, strict=True)))

@@ -9,8 +9,8 @@ from torchmetrics import Metric
 
 from ddpx.backend import Backend
 from ddpx.collectives.group import Group
-from ddpx.collectives.sharded import Sharded
 from ddpx.nested import map_tensors
+from ddpx.parallel.fsdp.tensor import ShardedTensor
 from ddpx.wrapper_tensor import WrapperTensor
 
 # Of all ranks' gradients together. Past this, a checkpoint holds their mean.
@@ -19,8 +19,8 @@ Gradients = dict[str, Tensor]
 
 
 def _copy_on_host(tensor: Tensor, backend: Backend) -> Tensor:
-    if isinstance(tensor, Sharded):
-        return Sharded.of(_copy_on_host(tensor.part(), backend), tensor.shape, tensor.shards)
+    if isinstance(tensor, ShardedTensor):
+        return ShardedTensor.of(_copy_on_host(tensor.local_shard(), backend), tensor.shape, tensor.spec)
     return tensor.detach().clone() if tensor.is_cpu else backend.read([tensor])[0]
 
 
@@ -28,7 +28,7 @@ def gradients(module: nn.Module, group: Group) -> tuple[Gradients, Gradients]:
     """This rank's own gradients, and those that are a mean over the ranks. Every rank calls this."""
     own, shared = {}, {}
     for name, parameter in module.named_parameters():
-        if isinstance(gradient := parameter.grad, Sharded):
+        if isinstance(gradient := parameter.grad, ShardedTensor):
             shared[name] = _copy_on_host(gradient, group.backend)
         elif gradient is not None and not isinstance(gradient, WrapperTensor):
             own[name] = _copy_on_host(gradient, group.backend)
@@ -56,10 +56,14 @@ def restore_gradients(module: nn.Module, saved: Gradients, backend: Backend) -> 
     for name, parameter in module.named_parameters():
         if (gradient := saved.get(name)) is None:
             continue
-        if isinstance(parameter, Sharded):
-            part = gradient.part() if isinstance(gradient, Sharded) else parameter.shards.own_part(gradient)
+        if isinstance(parameter, ShardedTensor):
+            part = (
+                gradient.local_shard()
+                if isinstance(gradient, ShardedTensor)
+                else parameter.spec.own_shard(gradient)
+            )
             (part,) = backend.upload([part.to(parameter.dtype, copy=True)])
-            parameter.grad = Sharded.of(part, parameter.shape, parameter.shards)
+            parameter.grad = ShardedTensor.of(part, parameter.shape, parameter.spec)
         else:
             (parameter.grad,) = backend.upload([gradient.to(parameter.dtype, copy=True)])
 

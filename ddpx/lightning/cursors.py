@@ -15,7 +15,7 @@ from ddpx.log import log
 
 # The random generators, and the epochs that `set_epoch` gave: all that decides what a loader yields.
 Context = dict[str, Any]
-Place = dict[str, Any]
+CursorState = dict[str, Any]
 
 _QUIET_SKIP = 100
 # Past this, reading a shuffled stream again could take longer than a preemptible machine lasts.
@@ -91,7 +91,7 @@ class Cursor:
         self.has_ended = False
         # Given the state at a pass's end, some loaders first finish that pass, which has nothing left.
         self.may_be_at_its_end = False
-        self._before_last_fetch: Place | None = None
+        self._before_last_fetch: CursorState | None = None
         self._prepared: Iterator[Any] | None = None
 
     def __len__(self) -> int:
@@ -114,22 +114,22 @@ class Cursor:
 
     # Saving
 
-    def place(self, with_state: bool = True) -> Place:
+    def place(self, with_state: bool = True) -> CursorState:
         if self.is_exhausted:
             return self.last_place() | {"is_exhausted": True}
         return self._place(with_state)
 
-    def _place(self, with_state: bool) -> Place:
+    def _place(self, with_state: bool) -> CursorState:
         state = copy.deepcopy(self.loader.state_dict()) if with_state and self.has_state else None
         return {"start": self.start, "taken": self.taken, "state": state, "has_ended": self.has_ended}
 
-    def before_fetch(self, with_state: bool) -> Place:
+    def before_fetch(self, with_state: bool) -> CursorState:
         place = self.place(with_state or self._may_not_start_over)
         if not self.is_exhausted:
             self._before_last_fetch = place
         return place
 
-    def last_place(self) -> Place:
+    def last_place(self) -> CursorState:
         """For a pass that is over: the state before its last fetch, and how to repeat that fetch.
 
         The state after it would not say whether the next pass goes on from there, or starts over.
@@ -143,7 +143,7 @@ class Cursor:
 
     # Resuming. Each of these changes the context, which the caller then sets.
 
-    def go_to(self, place: Place, speaks: bool) -> None:
+    def go_to(self, place: CursorState, is_rank_zero: bool) -> None:
         """The next iterator goes on from `place`."""
         if place.get("is_exhausted"):
             self.finish_pass(place)
@@ -160,7 +160,7 @@ class Cursor:
         self._restore(start.get("iterator"))
         batches = iter(self.loader)
         if not uses_state:
-            if speaks:
+            if is_rank_zero:
                 say_if_slow(taken, self.is_stream)
             self._restore(start.get("first_batch"))
             for _ in range(taken):
@@ -168,7 +168,7 @@ class Cursor:
         self.start, self.taken, self.has_ended = start, taken, place["has_ended"]
         self._prepared = _Pass(self, batches)
 
-    def finish_pass(self, place: Place) -> None:
+    def finish_pass(self, place: CursorState) -> None:
         """Leave the loader as the end of its last pass did."""
         self.hold_back()
         self.start, self.taken, self.has_ended = place["start"], place["taken"], place["has_ended"]

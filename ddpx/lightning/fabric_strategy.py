@@ -102,9 +102,9 @@ class FabricStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
         reset_seed()
         self._group = None
         self.set_world_ranks()
-        place, backend = self.placement(), registry.create(self.options.backend, self.accelerator.kind)
+        place, backend = self.rank_info(), registry.create(self.options.backend, self.accelerator.kind)
         joined = api.start_for_good(backend, place, **vars(self.options))
-        self._group = joined.group([joined.placement.rank]) if place.world_size == 1 else joined.world
+        self._group = joined.group([joined.rank_info.rank]) if place.world_size == 1 else joined.world
         if self._group.size != joined.world.size:
             raise DDPXError(
                 f"This process is one of {joined.world.size} ranks, so Fabric needs as many devices."

@@ -18,7 +18,7 @@ from ddpx.host import processes
 from ddpx.host.spawn import spawn
 from ddpx.lightning import internals
 from ddpx.lightning.ranks import Ranks
-from ddpx.membership.identity import Placement
+from ddpx.membership.identity import RankInfo
 
 
 class Launcher(internals.Launcher):
@@ -50,7 +50,7 @@ class Launcher(internals.Launcher):
             joined is not None and joined.world.size > 1
         )
         if strategy.num_processes > 1 and not ranks_exist:
-            first = strategy.placement()
+            first = strategy.rank_info()
             places = [
                 replace(first, rank=first.rank + i, local_rank=i) for i in range(strategy.num_processes)
             ]
@@ -75,7 +75,7 @@ class Launcher(internals.Launcher):
                 "Make a new Trainer, and pass ckpt_path= to go on from where this one stopped."
             )
         if trainer.state.fn == "predict":  # So that every prediction comes back, and in order.
-            environments = [Placement().as_environment()]
+            environments = [RankInfo().as_environment()]
         work = functools.partial(_work, call, trainer, torch.get_rng_state(), len(environments))
         (collected, report), *_ = spawn(work, environments)
         self._has_fitted |= trainer.state.fn == "fit"
@@ -90,7 +90,7 @@ def _work(call: Callable[[], Any], trainer: pl.Trainer, random_state: torch.Tens
     return internals.collect_results(trainer, call()), strategy.report()
 
 
-def _rerun_script(places: list[Placement], environments: list[dict[str, str]]) -> None:
+def _rerun_script(places: list[RankInfo], environments: list[dict[str, str]]) -> None:
     children = processes.Children()
     for place, environment in zip(places, environments, strict=True):
         command, folder = internals.rerun_command(place.local_rank)

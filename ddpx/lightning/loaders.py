@@ -14,14 +14,14 @@ from lightning.pytorch.loops.fetchers import _DataFetcher
 from ddpx.backend import Backend
 from ddpx.libraries import datasets
 from ddpx.lightning import cursors, random_state
-from ddpx.lightning.cursors import Context, Cursor, Place
+from ddpx.lightning.cursors import Context, Cursor, CursorState
 from ddpx.lightning.internals import Loops
 from ddpx.lightning.position import Position, Stage
 from ddpx.patches import Changes
 
 
 class _Moment(NamedTuple):
-    places: list[Place]
+    places: list[CursorState]
     context: Context
 
 
@@ -123,7 +123,7 @@ class Loaders:
                 cursor.begin_epoch()
             stock(fetcher)
 
-    def _last_places(self, epochs_read: int) -> list[Place]:
+    def _last_places(self, epochs_read: int) -> list[CursorState]:
         return [cursor.last_place() for cursor in self._cursors] if epochs_read else []
 
     @property
@@ -235,7 +235,7 @@ class Loaders:
             self._read_ahead(saved.get("read_ahead"))
         self.restore_context(context)
 
-    def _places_by_number(self, position: Position, saved: dict[str, Any]) -> list[Place]:
+    def _places_by_number(self, position: Position, saved: dict[str, Any]) -> list[CursorState]:
         stateful = [cursor for cursor in self._cursors if isinstance(cursor.loader, _Stateful)]
         given = saved.get("states", [])
         states = dict(zip(stateful, given, strict=True)) if len(given) == len(stateful) else {}

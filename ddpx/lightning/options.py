@@ -8,9 +8,9 @@ from typing import Literal
 
 from ddpx.backends import registry
 from ddpx.errors import DDPXError
-from ddpx.parallel.blocks import Kinds, check_kinds
 from ddpx.parallel.buckets import check_cap
-from ddpx.parallel.fully_sharded import check_options
+from ddpx.parallel.fsdp.blocks import LayerTypes, check_layer_types
+from ddpx.parallel.fsdp.full_sharding import check_options
 
 Folder = str | os.PathLike[str] | None
 
@@ -34,8 +34,8 @@ class Options:
     pad_to_buckets: bool | Sequence[int] = False
     fsdp: bool = False
     fsdp_group_size: int | None = None
-    fsdp_blocks: Kinds | None = None
-    activation_checkpointing: bool | Kinds = False
+    fsdp_blocks: LayerTypes | None = None
+    activation_checkpointing: bool | LayerTypes = False
     single_file: bool = False
 
     def __post_init__(self) -> None:
@@ -53,7 +53,7 @@ class Options:
         if self.zero_group_size is not None and not self.zero:
             raise DDPXError("zero_group_size is set, but zero is not.")
         if not isinstance(self.activation_checkpointing, bool):
-            check_kinds("activation_checkpointing", self.activation_checkpointing)
+            check_layer_types("activation_checkpointing", self.activation_checkpointing)
         check_options(**vars(self))
 
     def check_world_size(self, world_size: int) -> None:

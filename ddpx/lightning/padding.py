@@ -19,7 +19,7 @@ def _configs(module: nn.Module) -> list[Any]:
     return [config for config in found if hasattr(config, "to_diff_dict")]
 
 
-class Buckets:
+class LengthBuckets:
     """Padding goes on the right, where a mask hides it and no token's position moves."""
 
     def __init__(self, lengths: bool | Sequence[int], module: nn.Module) -> None:

@@ -12,7 +12,7 @@ from ddpx.collectives import autograd, job, process_group
 from ddpx.collectives.group import Group
 from ddpx.lightning.options import Options
 from ddpx.membership import identity
-from ddpx.membership.identity import Placement
+from ddpx.membership.identity import RankInfo
 
 T = TypeVar("T")
 
@@ -82,20 +82,20 @@ class Ranks(_Parallel):  # type: ignore[valid-type,misc]
         self.cluster_environment.set_global_rank(self.node_rank * self.num_processes + self.local_rank)
         self.cluster_environment.set_world_size(self.num_nodes * self.num_processes)
         joined = job.current_or_none()
-        rank = joined.placement.rank if joined and joined.world.size > 1 else self.global_rank
+        rank = joined.rank_info.rank if joined and joined.world.size > 1 else self.global_rank
         rank_zero_only.rank = rank  # type: ignore[attr-defined]
 
-    def placement(self) -> Placement:
+    def rank_info(self) -> RankInfo:
         """Where the Trainer's arguments and the environment put this process."""
         environment = self.cluster_environment
         assert environment is not None
         # With LOCAL_RANK, this is a script being run again, which may use one replica before it uses several.
         is_settled = job.current_or_none() is not None or identity.has_local_rank()
         if environment.world_size() == 1 and (is_settled or identity.is_alone()):
-            return Placement()
+            return RankInfo()
         if isinstance(environment, LightningEnvironment):
             identity.check_layout(self.num_processes, self.num_nodes)
-        return Placement(
+        return RankInfo(
             rank=environment.global_rank(),
             world_size=environment.world_size(),
             local_rank=self.local_rank,

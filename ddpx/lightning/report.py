@@ -62,7 +62,7 @@ class RunClock:
             ],
             "traced_calls": stats.calls["traced"],
             "replayed_calls": stats.calls["replayed"],
-            "replayed_share": _share(stats.calls["replayed"], stats.calls["traced"]),
+            "replayed_share": _replayed_fraction(stats.calls["replayed"], stats.calls["traced"]),
             "not_replayed": dict(stats.not_replayed),
             "skipped_steps": skipped_steps,
             "samples_per_second": stats.calls["samples"] / training if training > 0 else 0.0,
@@ -80,10 +80,10 @@ def followed_by(earlier: dict[str, Any], evaluation: dict[str, Any]) -> dict[str
         earlier | {name: earlier[name] + evaluation[name] for name in counted} | {"seconds": seconds}
     )
     both["not_replayed"] = earlier["not_replayed"] | evaluation["not_replayed"]
-    return both | {"replayed_share": _share(both["replayed_calls"], both["traced_calls"])}
+    return both | {"replayed_share": _replayed_fraction(both["replayed_calls"], both["traced_calls"])}
 
 
-def _share(replayed: int, traced: int) -> float:
+def _replayed_fraction(replayed: int, traced: int) -> float:
     return replayed / (replayed + traced) if replayed else 0.0
 
 

@@ -9,25 +9,26 @@ import torch
 
 from ddpx.collectives.group import Group
 from ddpx.collectives.job import Job
-from ddpx.collectives.shards import Shards
 from ddpx.compile_stats import CompileStats
 from ddpx.errors import DDPXError
 from ddpx.libraries import generation
 from ddpx.lightning import gradients
 from ddpx.lightning.internals import Loops
 from ddpx.lightning.options import Options
-from ddpx.lightning.padding import Buckets
+from ddpx.lightning.padding import LengthBuckets
 from ddpx.lightning.preemption import Preemption
 from ddpx.lightning.report import RunClock
 from ddpx.lightning.resume import Resume
 from ddpx.lightning.steps import Steps
 from ddpx.optim import updates
-from ddpx.parallel import building, replicas
-from ddpx.parallel.fully_sharded import FullySharded, shard_on_host
-from ddpx.parallel.layout import Layout
-from ddpx.parallel.recomputation import recompute
-from ddpx.parallel.synchronizer import Synchronizer
-from ddpx.parallel.zero import Zero
+from ddpx.parallel import replicas
+from ddpx.parallel.activation_checkpointing import recompute
+from ddpx.parallel.fsdp import initialization
+from ddpx.parallel.fsdp.full_sharding import FullSharding, shard_on_host
+from ddpx.parallel.fsdp.shard_spec import ShardSpec
+from ddpx.parallel.reducer import Reducer
+from ddpx.parallel.sharding import ShardingStrategy
+from ddpx.parallel.zero import ZeroSharding
 from ddpx.patches import Changes
 
 
@@ -39,9 +40,9 @@ class Session:
         self.stats = CompileStats(strict=options.strict, is_rank_zero=group.index == 0)
         self.clock = RunClock(self.stats, self.backend, self._folder(options.profile_dir))
         self.steps = Steps(self.loops, group, self.stats, options.replay, self._folder(options.hlo_dir))
-        self.shards = Shards(group, options.fsdp_group_size) if options.fsdp else None
-        self.layout: Layout | None = None
-        self.synchronizer: Synchronizer | None = None
+        self.spec = ShardSpec(group, options.fsdp_group_size) if options.fsdp else None
+        self.sharding: ShardingStrategy | None = None
+        self.reducer: Reducer | None = None
         self.skipped_before: list[int] = []
         self.loops.around_fetch(self.clock.start_fetch, self.clock.end_fetch)
         self.loops.publish_training_metrics_lazily()
@@ -58,23 +59,23 @@ class Session:
         """Around `configure_model`."""
         if self.backend.host == "meta":
             return torch.device("meta")
-        return building.sharding_at_birth(self.shards) if self.shards else contextlib.nullcontext()
+        return initialization.sharding_at_birth(self.spec) if self.spec else contextlib.nullcontext()
 
     def prepare_to_load(self) -> None:
         module = self.trainer.lightning_module
-        if self.shards:
-            shard_on_host(module, self.shards, will_load=True)
+        if self.spec:
+            shard_on_host(module, self.spec, will_load=True)
         else:
-            building.materialize(module, self.group, None, will_load=True)
+            initialization.materialize(module, self.group, None, will_load=True)
 
     def lay_out_model(self) -> None:
         """Give every rank the first rank's weights, or its parts of them."""
         module = self.trainer.lightning_module
-        if self.shards:
-            layout = FullySharded(module, self.shards, self.options.fsdp_blocks, self.loops.changes)
-            self.layout = self.steps.layout = layout
+        if self.spec:
+            sharding = FullSharding(module, self.spec, self.options.fsdp_blocks, self.loops.changes)
+            self.sharding = self.steps.sharding = sharding
         else:
-            building.make_whole(module, self.group)
+            initialization.make_whole(module, self.group)
             if self.backend.host != "meta":
                 replicas.copy_from_first_rank(module, self.group)
 
@@ -83,18 +84,18 @@ class Session:
             named = self.options.fsdp_blocks if kinds is True else kinds
             recompute(self.loops.changes, self.trainer.lightning_module, named)
         if lengths := self.options.pad_to_buckets:
-            self.steps.buckets = Buckets(lengths, self.trainer.lightning_module)
+            self.steps.buckets = LengthBuckets(lengths, self.trainer.lightning_module)
             self.loops.changes.enter_context(generation.past_padding.applied())
 
     def prepare_to_train(self) -> None:
         module, options = self.trainer.lightning_module, self.options
-        layout = self.layout or Layout(
+        sharding = self.sharding or ShardingStrategy(
             module, self.group, options.bucket_cap_mb, options.find_unused_parameters
         )
-        layout = Zero(layout, options.zero_group_size) if options.zero else layout
+        sharding = ZeroSharding(sharding, options.zero_group_size) if options.zero else sharding
         # A hook may read gradients on one rank alone, which must not start a collective.
-        self.synchronizer = Synchronizer(layout, keep_whole=gradients.are_seen_in_the_step(self.trainer))
-        self.loops.changes.callback(self.synchronizer.close)
+        self.reducer = Reducer(sharding, keep_whole=gradients.are_seen_in_the_step(self.trainer))
+        self.loops.changes.callback(self.reducer.close)
         for number, optimizer in enumerate(self.trainer.optimizers):
             name = type(optimizer).__name__
             if self.backend.updates_by_rule and isinstance(
@@ -103,7 +104,7 @@ class Session:
                 raise DDPXError(f"ddpx does not support {name}, whose step cannot be one graph.")
             if self.backend.updates_by_rule or options.skip_nonfinite:
                 updates.by_rule(optimizer, self.backend)
-            layout.attach(optimizer)
+            sharding.attach(optimizer)
             if options.skip_nonfinite:
                 if (update := updates.update_of(optimizer)) is None:
                     raise DDPXError(
@@ -118,7 +119,7 @@ class Session:
 
     def report(self) -> dict[str, Any]:
         skipped = sum(self.skipped_steps()) if self.options.skip_nonfinite else None
-        return self.clock.report(self.synchronizer.layout.buckets if self.synchronizer else [], skipped)
+        return self.clock.report(self.reducer.sharding.buckets if self.reducer else [], skipped)
 
     def resume_state(self) -> dict[str, Any]:
         """What a checkpoint needs besides Lightning's own state. Every rank calls this."""
@@ -136,13 +137,13 @@ class Session:
         self.clock.stop_profile()
         self.loops.catch_up_on_metrics()
         state: dict[str, Any] = {}
-        optimizers = self.trainer.optimizers if self.synchronizer else []
+        optimizers = self.trainer.optimizers if self.reducer else []
         # After an error the loaders may be broken, and asking for their state would hide that error.
-        if self.synchronizer and not self.trainer.interrupted:
+        if self.reducer and not self.trainer.interrupted:
             state = self.resume_state()
         for optimizer in optimizers:
             if (update := updates.update_of(optimizer)) is not None:
                 update.release(optimizer)
-        if self.layout is not None:
-            self.layout.leave_device(optimizers)
+        if self.sharding is not None:
+            self.sharding.leave_device(optimizers)
         return state

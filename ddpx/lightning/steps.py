@@ -20,14 +20,14 @@ from ddpx.collectives import repeats
 from ddpx.collectives.group import Group
 from ddpx.compile_stats import CompileStats, checkpoints
 from ddpx.host import watchdog
+from ddpx.lightning.dummy_steps import DummySteps
 from ddpx.lightning.internals import Loops, fetching_to
-from ddpx.lightning.padding import Buckets
+from ddpx.lightning.padding import LengthBuckets
 from ddpx.lightning.results import DeferredResults
-from ddpx.lightning.shares import Shares
-from ddpx.lightning.stand_by import StandBy
+from ddpx.lightning.uneven_evaluation import UnevenEvaluation
 from ddpx.nested import named_leaves
 from ddpx.parallel import replicas
-from ddpx.parallel.layout import Layout
+from ddpx.parallel.sharding import ShardingStrategy
 from ddpx.patches import Changes
 
 __replay_scope__ = "trusted"
@@ -48,9 +48,9 @@ class Steps:
         self.seed = int(torch.randint(2**62, (), device="cpu")) if draws_anew else torch.initial_seed()
         self._seed_at(anew=True)
         self.before_shared_batch: Callable[[], None] = lambda: None
-        self.buckets: Buckets | None = None
+        self.buckets: LengthBuckets | None = None
         # Set where evaluation has collectives of the layout's own.
-        self.layout: Layout | None = None
+        self.sharding: ShardingStrategy | None = None
         self._has_started = False
         self._buffers_may_differ = False
         options: Any = {"roots": {"self": self._module}, "opaque": (pl.Trainer, Logger), "hlo_dir": hlo_dir}
@@ -62,12 +62,12 @@ class Steps:
         loops.around_accumulation_choice(_guarding_the_answer)
         if group.size > 1:
             self._keep_ranks_in_step()
-        self._shares = Shares(loops, group, stats)
+        self._uneven = UnevenEvaluation(loops, group, stats)
         _note_checkpoints(loops)
         loops.evaluate_without_inference_mode()
         if group.backend.kind == "cpu":
             loops.heed_monitors_without_cpu_stats()
-        loops.use_results(functools.partial(DeferredResults, group=group, syncing=self._shares.logging))
+        loops.use_results(functools.partial(DeferredResults, group=group, syncing=self._uneven.logging))
         if (bar := self._trainer.progress_bar_callback) is not None:
             self._bar_metrics: tuple[float, Any] = (0.0, None)
             loops.wrap(bar, "get_metrics", self._metrics_for_bar)
@@ -120,17 +120,17 @@ class Steps:
         if self._buffers_may_differ:
             self._buffers_may_differ = False
             replicas.broadcast(replicas.shared_buffers(self._module), self._group)
-        self._shares.start(is_sharded=self.layout is not None)
+        self._uneven.start(is_sharded=self.sharding is not None)
 
     def start_prediction(self) -> None:
         self._has_started = True
 
     @functools.cached_property
-    def _stand_by(self) -> StandBy | None:
-        if self.layout is None or self._group.size == 1:
+    def _dummy_steps(self) -> DummySteps | None:
+        if self.sharding is None or self._group.size == 1:
             return None
         step = Step(name="step of a rank with no batch", stats=self._stats, roots={})
-        return StandBy(self.layout, self._group, self._group.backend.runner(step))
+        return DummySteps(self.sharding, self._group, self._group.backend.runner(step))
 
     def _keep_ranks_in_step(self) -> None:
         """Though some have fewer batches to evaluate than others, or none."""
@@ -141,19 +141,19 @@ class Steps:
         ) -> None:
             # A step that takes an iterator may take from any loader.
             number = loader if iterator is None else 0
-            with self._stand_by.batch(number) if self._stand_by else contextlib.nullcontext():
+            with self._dummy_steps.batch(number) if self._dummy_steps else contextlib.nullcontext():
                 run(batch, index, loader, iterator)
 
         def end_loader(run: Callable[[], None]) -> None:
-            if self._stand_by:
-                self._stand_by.end_loader()
+            if self._dummy_steps:
+                self._dummy_steps.end_loader()
             run()
 
         def end_batches(run: Callable[[], Any]) -> Any:
-            if self._stand_by:
-                self._stand_by.end_evaluation()
+            if self._dummy_steps:
+                self._dummy_steps.end_evaluation()
             if not trainer.predicting:
-                self._shares.finish()
+                self._uneven.finish()
             return run()
 
         def around_loop(run: Callable[[], Any]) -> Any:
@@ -180,9 +180,9 @@ class Steps:
         loader = indexes[1] if len(indexes) > 1 else 0
         batch_idx = indexes[0] if indexes else self._loops.evaluation_batch_idx
         remaining = self._loops.evaluation_batch_counts()[loader] - batch_idx - 1
-        shared_batches = math.inf if name == "predict step" else self._shares.shared_batches(loader)
-        stand_by = self._stand_by
-        has_idle_ranks = stand_by is not None and stand_by.has_idle_ranks
+        shared_batches = math.inf if name == "predict step" else self._uneven.shared_batches(loader)
+        dummy_steps = self._dummy_steps
+        has_idle_ranks = dummy_steps is not None and dummy_steps.has_idle_ranks
         is_shared = batch_idx < shared_batches and not has_idle_ranks
         if name == "validation step" and is_shared and shared_batches < math.inf:
             self.before_shared_batch()
@@ -191,7 +191,7 @@ class Steps:
         names = ("batch_idx", "dataloader_idx")[: len(indexes)]
 
         def function(given: Mapping[str, Any]) -> Any:
-            with stand_by.step() if stand_by and has_idle_ranks else contextlib.nullcontext():
+            with dummy_steps.step() if dummy_steps and has_idle_ranks else contextlib.nullcontext():
                 return trace.call(step, given["batch"], *(given[each] for each in names))
 
         call = Call(

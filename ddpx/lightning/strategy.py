@@ -30,7 +30,7 @@ from ddpx.lightning.ranks import RankedStrategy
 from ddpx.lightning.session import Session
 from ddpx.optim.updates import parameters_of
 from ddpx.parallel import batch_norm, replicas
-from ddpx.parallel.blocks import Kinds
+from ddpx.parallel.fsdp.blocks import LayerTypes
 from ddpx.patches import Changes
 
 __replay_scope__ = "observed"
@@ -84,8 +84,8 @@ class DDPXStrategy(RankedStrategy):
         pad_to_buckets: bool | Sequence[int] = False,
         fsdp: bool = False,
         fsdp_group_size: int | None = None,
-        fsdp_blocks: Kinds | None = None,
-        activation_checkpointing: bool | Kinds = False,
+        fsdp_blocks: LayerTypes | None = None,
+        activation_checkpointing: bool | LayerTypes = False,
         single_file: bool = False,
     ) -> None:
         super().__init__()
@@ -142,17 +142,17 @@ class DDPXStrategy(RankedStrategy):
         reset_seed()
         self._group = None
         self.set_world_ranks()
-        place, was_joined = self.placement(), job.current_or_none()
+        place, was_joined = self.rank_info(), job.current_or_none()
         backend = registry.create(self.options.backend, self.accelerator.kind)
         with contextlib.ExitStack() as unless_started:
             run = unless_started.enter_context(Changes())
             joined = api.start(run, backend, place, **vars(self.options))
             is_alone_in_larger_job = place.world_size == 1 and was_joined is joined
-            self._group = joined.group([joined.placement.rank]) if is_alone_in_larger_job else joined.world
+            self._group = joined.group([joined.rank_info.rank]) if is_alone_in_larger_job else joined.world
             self.check_group_sizes(self.options)
             self._session = Session(self.lightning_module.trainer, joined, self._group, self.options, run)
             unless_started.pop_all()
-        rank_zero_only.rank = joined.placement.rank  # type: ignore[attr-defined]
+        rank_zero_only.rank = joined.rank_info.rank  # type: ignore[attr-defined]
         self._syncs_gradients = True
         self._own_io.start()
 
@@ -206,15 +206,15 @@ class DDPXStrategy(RankedStrategy):
         self._running.clock.start_batch(min(most, trainer.num_training_batches))
 
     def backward(self, closure_loss: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        synchronizer = self._session.synchronizer if self._session else None
-        if synchronizer is None or not self._syncs_gradients:
+        reducer = self._session.reducer if self._session else None
+        if reducer is None or not self._syncs_gradients:
             return super().backward(closure_loss, optimizer, *args, **kwargs)
         # At the end of the backward pass itself, so that every hook sees averaged gradients.
-        synchronizer.expect_backward([closure_loss], must_reduce=True, is_certain=True)
+        reducer.expect_backward([closure_loss], must_reduce=True, is_certain=True)
         try:
             return super().backward(closure_loss, optimizer, *args, **kwargs)
         finally:
-            synchronizer.expect_nothing()
+            reducer.expect_nothing()
 
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
@@ -298,14 +298,14 @@ class DDPXStrategy(RankedStrategy):
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         """Rank 0 reads a file and sends it on, so hosts need not share a disk. All read a folder."""
         self._own_io.wait()
-        self._loaded_path, shards = os.fspath(checkpoint_path), self._session and self._session.shards
+        self._loaded_path, spec = os.fspath(checkpoint_path), self._session and self._session.spec
         loaded: Any
-        place = self._own_io.place(checkpoint_path) if shards and self.checkpoint_io is self._own_io else None
-        if shards and place and self.broadcast(self.is_global_zero and is_folder(place)):
-            loaded = sharing.parts_of_folder(place, weights_only is not False, shards)
+        place = self._own_io.place(checkpoint_path) if spec and self.checkpoint_io is self._own_io else None
+        if spec and place and self.broadcast(self.is_global_zero and is_folder(place)):
+            loaded = sharing.parts_of_folder(place, weights_only is not False, spec)
         else:
             loaded = self._read_whole(checkpoint_path, weights_only) if self.is_global_zero else None
-            loaded = sharing.parts_of_whole(loaded, shards) if shards else self.broadcast(loaded)
+            loaded = sharing.parts_of_whole(loaded, spec) if spec else self.broadcast(loaded)
         if isinstance(loaded, DDPXError):
             raise loaded
         if self._session is not None and self._session.is_fitting:

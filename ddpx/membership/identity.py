@@ -13,7 +13,7 @@ _REQUIRED = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Placement:
+class RankInfo:
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
@@ -76,19 +76,19 @@ def _from_slurm(values: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in found.items() if value is not None}
 
 
-def from_environment() -> Placement:
+def from_environment() -> RankInfo:
     """Read torchrun's variables, or SLURM's. With neither, this process is a job of one."""
     values = {name: value.strip() for name, value in os.environ.items() if value.strip()}
     if "RANK" not in values:
         values = _from_slurm(values) | values
     if not any(name in values for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")):
-        return Placement()
+        return RankInfo()
     world_size = _integer(values, "WORLD_SIZE")
     if world_size != 1 and (missing := [name for name in _REQUIRED if name not in values]):
         given = [f"{name}={values[name]}" for name in (*_REQUIRED, "LOCAL_RANK") if name in values]
         raise DDPXError(f"The environment has {', '.join(given)} but lacks {', '.join(missing)}.")
     local_rank = _integer(values, "LOCAL_RANK")
-    return Placement(
+    return RankInfo(
         rank=_integer(values, "RANK"),
         world_size=world_size,
         local_rank=local_rank,
@@ -98,11 +98,11 @@ def from_environment() -> Placement:
     )
 
 
-def on_this_host(count: int) -> list[Placement]:
+def on_this_host(count: int) -> list[RankInfo]:
     """A job of `count` local processes, meeting at a free port."""
     port = free_port()
     return [
-        Placement(rank=rank, world_size=count, local_rank=rank, local_world_size=count, port=port)
+        RankInfo(rank=rank, world_size=count, local_rank=rank, local_world_size=count, port=port)
         for rank in range(count)
     ]
 

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from ddpx.errors import DDPXError
 from ddpx.membership import identity
-from ddpx.membership.identity import Placement
+from ddpx.membership.identity import RankInfo
 from ddpx.membership.monitor import Message, encode
 
 T = TypeVar("T")
@@ -80,16 +80,16 @@ def _is_loopback(address: str) -> bool:
         return address == "localhost"
 
 
-def _listen(placement: Placement, port: int) -> socket.socket:
-    if _is_loopback(placement.address):
-        return socket.create_server((placement.address, port), family=_family(placement), backlog=4096)
+def _listen(rank_info: RankInfo, port: int) -> socket.socket:
+    if _is_loopback(rank_info.address):
+        return socket.create_server((rank_info.address, port), family=_family(rank_info), backlog=4096)
     if socket.has_dualstack_ipv6():
         return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
     return socket.create_server(("", port), backlog=4096)
 
 
-def _family(placement: Placement) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in placement.address else socket.AF_INET
+def _family(rank_info: RankInfo) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in rank_info.address else socket.AF_INET
 
 
 def _own_address(link: socket.socket) -> str:
@@ -107,20 +107,20 @@ def _read_line(link: socket.socket) -> Message:
 
 
 class _Rendezvous:
-    def __init__(self, placement: Placement, timeout: float) -> None:
-        self.placement, self.timeout = placement, timeout
+    def __init__(self, rank_info: RankInfo, timeout: float) -> None:
+        self.rank_info, self.timeout = rank_info, timeout
         self.deadline = time.monotonic() + timeout
-        self.master = f"MASTER_ADDR={placement.address}, MASTER_PORT={placement.port}"
+        self.master = f"MASTER_ADDR={rank_info.address}, MASTER_PORT={rank_info.port}"
 
     @property
     def remaining(self) -> float:
         return max(self.deadline - time.monotonic(), 0.01)
 
     def error(self, cause: str) -> DDPXError:
-        return DDPXError(f"Rank {self.placement.rank} could not join the job: {cause}.")
+        return DDPXError(f"Rank {self.rank_info.rank} could not join the job: {cause}.")
 
     def open_store(self) -> dist.Store:
-        here, patience = self.placement, timedelta(seconds=self.timeout)
+        here, patience = self.rank_info, timedelta(seconds=self.timeout)
         if here.rank == 0 and not identity.launcher_holds_store():
             try:
                 listener = _listen(here, here.port)
@@ -153,7 +153,7 @@ class _Rendezvous:
     def receive_ranks(self, store: dist.Store) -> Meeting:
         links: dict[int, socket.socket] = {}
         refused: list[socket.socket] = []
-        with _listen(self.placement, 0) as listener:
+        with _listen(self.rank_info, 0) as listener:
             store.set("monitor", str(listener.getsockname()[1]))
             problem = self._accept(listener, links, refused)
         addresses = [_own_address(link) for link in links.values()]
@@ -168,7 +168,7 @@ class _Rendezvous:
     def _accept(
         self, listener: socket.socket, links: dict[int, socket.socket], refused: list[socket.socket]
     ) -> str | None:
-        size = self.placement.world_size
+        size = self.rank_info.world_size
         while len(links) < size - 1:
             if time.monotonic() > self.deadline:
                 missing = [rank for rank in range(1, size) if rank not in links]
@@ -190,7 +190,7 @@ class _Rendezvous:
         return None
 
     def call_rank_zero(self, store: dist.Store) -> Meeting:
-        here = self.placement
+        here = self.rank_info
         port = int(self.answer_of(lambda: store.get("monitor")))
         try:
             link = socket.create_connection((here.address, port), self.remaining)
@@ -207,13 +207,13 @@ class _Rendezvous:
         return Meeting(store, {0: link}, welcome["address"] if _is_loopback(own) else own)
 
 
-def meet(placement: Placement, timeout: float, store: dist.Store | None = None) -> Meeting:
+def meet(rank_info: RankInfo, timeout: float, store: dist.Store | None = None) -> Meeting:
     """Join the job, through `store` if the ranks already share one."""
-    if placement.world_size == 1:
+    if rank_info.world_size == 1:
         return Meeting(dist.HashStore())
-    _allow_descriptors(placement.world_size)
-    rendezvous = _Rendezvous(placement, timeout)
+    _allow_descriptors(rank_info.world_size)
+    rendezvous = _Rendezvous(rank_info, timeout)
     # torchrun's store outlives the attempts that it restarts.
     prefix = f"ddpx/{identity.torchrun_attempt()}/{next(_meetings)}"
     store = dist.PrefixStore(prefix, store or rendezvous.open_store())
-    return rendezvous.receive_ranks(store) if placement.rank == 0 else rendezvous.call_rank_zero(store)
+    return rendezvous.receive_ranks(store) if rank_info.rank == 0 else rendezvous.call_rank_zero(store)

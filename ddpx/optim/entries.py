@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ddpx import trace
 from ddpx.backend import Backend
 from ddpx.optim import packs
+from ddpx.optim.partition import ParameterPartition
 from ddpx.optim.rules import State
-from ddpx.optim.share import Share
 from ddpx.wrapper_tensor import WrapperTensor
 
 
@@ -107,31 +107,36 @@ class Counter(Entry):
             self.written, self.touched[id(self)] = float(value), self
 
 
-class Whole(Entry):
+class ShardedEntry(Entry):
     """A tensor of which this rank keeps only `shard`. A use gathers it, so every rank must make it."""
 
     shard: Tensor
-    share: Share
+    partition: ParameterPartition
     backend: Backend
     parameter: Tensor
 
     @classmethod
     def of(
-        cls, shard: Tensor, parameter: Tensor, share: Share, backend: Backend, touched: dict[int, Entry]
-    ) -> "Whole":
+        cls,
+        shard: Tensor,
+        parameter: Tensor,
+        partition: ParameterPartition,
+        backend: Backend,
+        touched: dict[int, Entry],
+    ) -> "ShardedEntry":
         entry = cls.shaped(parameter.shape, shard.dtype, backend.device)
         entry.shard, entry.parameter = shard, parameter
-        entry.share, entry.backend, entry.touched = share, backend, touched
+        entry.partition, entry.backend, entry.touched = partition, backend, touched
         return entry
 
     def _fetch(self) -> Tensor:
         (shard,) = packs.on_host([self.shard], self.backend)
         whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        return self.backend.upload([whole.copy_(self.share.state_to_save(shard, self.parameter))])[0]
+        return self.backend.upload([whole.copy_(self.partition.state_to_save(shard, self.parameter))])[0]
 
     def _store(self, value: Tensor) -> None:
-        shard = self.share.state_to_keep(self.backend.read([value])[0])
-        if isinstance(self.shard, packs.Part):
+        shard = self.partition.state_to_keep(self.backend.read([value])[0])
+        if isinstance(self.shard, packs.PackedEntry):
             self.shard.assign(shard)
         else:
             self.backend.write(self.shard, shard)

@@ -28,7 +28,7 @@ OF_THE_FORM = {
 }
 
 
-class Part(WrapperTensor):
+class PackedEntry(WrapperTensor):
     """An entry of `optimizer.state`. Each use of it gets a view of the buffer as that is then."""
 
     whole: Tensor
@@ -78,8 +78,8 @@ class Pack:
         whole = self.buffers[name]
         part = (
             before
-            if isinstance(before, Part)
-            else Part.shaped(self.shapes[member], whole.dtype, whole.device)
+            if isinstance(before, PackedEntry)
+            else PackedEntry.shaped(self.shapes[member], whole.dtype, whole.device)
         )
         part.whole, part.span, part._backend = whole, self._spans[member], self._backend
         return part
@@ -99,10 +99,10 @@ def divided(states: dict[nn.Parameter, State]) -> list[dict[nn.Parameter, State]
 
 def on_host(values: list[Tensor], backend: Backend) -> list[Tensor]:
     """`backend.read`, for parts too. Each buffer is read once."""
-    wholes = [value.whole if isinstance(value, Part) else value for value in values]
+    wholes = [value.whole if isinstance(value, PackedEntry) else value for value in values]
     distinct = {id(whole): whole for whole in wholes}
     read = dict(zip(distinct, backend.read(list(distinct.values())), strict=True))
     return [
-        value.within(read[id(whole)]).clone() if isinstance(value, Part) else read[id(whole)]
+        value.within(read[id(whole)]).clone() if isinstance(value, PackedEntry) else read[id(whole)]
         for value, whole in zip(values, wholes, strict=True)
     ]

@@ -19,10 +19,10 @@ from ddpx import trace
 from ddpx.backend import Backend
 from ddpx.errors import DDPXError
 from ddpx.optim import packs
-from ddpx.optim.entries import Counter, Entry, Whole, scalar
-from ddpx.optim.packs import Pack, Part
+from ddpx.optim.entries import Counter, Entry, ShardedEntry, scalar
+from ddpx.optim.packs import Pack, PackedEntry
+from ddpx.optim.partition import ParameterPartition
 from ddpx.optim.rules import Rule, Settings, State
-from ddpx.optim.share import Share
 
 # It is not torch's, and so is not shown. It is 0 until the momentum has started.
 _SGD_COUNTER = "momentum_steps"
@@ -30,13 +30,13 @@ Cohort = tuple[State, list[nn.Parameter]]
 
 
 def _stored(value: Any) -> Any:
-    return value.shard if isinstance(value, Whole) else value
+    return value.shard if isinstance(value, ShardedEntry) else value
 
 
 class DeviceState:
     def __init__(self, rule: Rule, backend: Backend) -> None:
         self.rule, self._backend = rule, backend
-        self.share, self.is_sharded = Share(), False
+        self.partition, self.is_sharded = ParameterPartition(), False
         # Changes whenever a recorded step may no longer know where the state is.
         self.layout_version = 0
         self.pack_of: dict[nn.Parameter, Pack] = {}
@@ -66,7 +66,7 @@ class DeviceState:
             if id(counters) in members and parameter not in is_stepping:
                 if id(counters) not in copies:
                     copies[id(counters)] = {name: value + 0 for name, value in counters.items()}
-                self._share(parameter, copies[id(counters)])
+                self._share_counters(parameter, copies[id(counters)])
         return cohorts
 
     def buffers_of(self, parameter: nn.Parameter) -> State:
@@ -96,7 +96,7 @@ class DeviceState:
     def _declare(self, state: State, parameter: nn.Parameter) -> None:
         for name, value in self._shown[parameter].items():
             trace.state(state, name)
-            if isinstance(value, Whole) and parameter not in self.pack_of:
+            if isinstance(value, ShardedEntry) and parameter not in self.pack_of:
                 trace.state(vars(value), "shard")
 
     # Taking in
@@ -109,9 +109,10 @@ class DeviceState:
             state, shown = optimizer.state.get(parameter) or {}, self._shown.get(parameter)
             return (
                 shown is not None
-                and shown.keys() >= self.rule.buffers(group, self.share.shape_of(parameter)).keys()
+                and shown.keys() >= self.rule.buffers(group, self.partition.shape_of(parameter)).keys()
                 and (
-                    parameter in self.pack_of or not any(isinstance(_stored(v), Part) for v in shown.values())
+                    parameter in self.pack_of
+                    or not any(isinstance(_stored(v), PackedEntry) for v in shown.values())
                 )
                 and all(state.get(name) is value for name, value in shown.items())
                 and not any(isinstance(each, Counter) and each.written is not None for each in shown.values())
@@ -135,7 +136,7 @@ class DeviceState:
                 uploaded = self._backend.upload([scalar(value) for value in values])
                 shared[values] = dict(zip(first, uploaded, strict=True))
             self._show(optimizer, group, parameter)
-            self._share(parameter, shared[values])
+            self._share_counters(parameter, shared[values])
             for entry in self._shown[parameter].values():
                 if isinstance(entry, Counter):
                     entry.written = None
@@ -173,7 +174,7 @@ class DeviceState:
             if name != _SGD_COUNTER:
                 is_ours = name in before and state.get(name) is before[name]
                 shown[name] = before[name] if is_ours else Counter.of(name, self._backend, self.touched)
-        starts = self.rule.buffers(group, self.share.shape_of(parameter))
+        starts = self.rule.buffers(group, self.partition.shape_of(parameter))
         for name in self._buffer_names(group):
             value = state.get(name)
             if value is not None:
@@ -182,7 +183,7 @@ class DeviceState:
             elif name in starts:
                 size, start = starts[name]
                 made = torch.full(size, start, dtype=parameter.dtype, device=self._backend.host)
-                shown[name] = self._as_whole(made, parameter)
+                shown[name] = self._as_entry(made, parameter)
         state.update(shown)
         self._shown[parameter] = shown
 
@@ -192,24 +193,28 @@ class DeviceState:
         return list(self.rule.buffers(settings, ()) | self.rule.buffers(settings, (1, 1)))
 
     def _adopted(self, value: Tensor, parameter: nn.Parameter, name: str) -> Tensor:
-        if isinstance(value, Whole) and value.parameter is parameter and value.share is self.share:
+        if (
+            isinstance(value, ShardedEntry)
+            and value.parameter is parameter
+            and value.partition is self.partition
+        ):
             (shard,) = packs.on_host([value.shard], self._backend)  # As loading leaves it.
-            return self._as_whole(shard, parameter)
+            return self._as_entry(shard, parameter)
         if self.rule.is_elementwise and value.shape != parameter.shape:
             raise DDPXError(
                 f"The optimizer's {name} has the shape {tuple(value.shape)}, for a parameter of the shape "
                 f"{tuple(parameter.shape)}."
             )
-        if isinstance(value, Entry | Part):  # Another's.
+        if isinstance(value, Entry | PackedEntry):  # Another's.
             value = value.cpu().clone()
-        return self._as_whole(self.share.state_to_keep(value), parameter)
+        return self._as_entry(self.partition.state_to_keep(value), parameter)
 
-    def _as_whole(self, shard: Tensor, parameter: nn.Parameter) -> Tensor:
+    def _as_entry(self, shard: Tensor, parameter: nn.Parameter) -> Tensor:
         if not self.is_sharded:
             return shard
-        return Whole.of(shard, parameter, self.share, self._backend, self.touched)
+        return ShardedEntry.of(shard, parameter, self.partition, self._backend, self.touched)
 
-    def _share(self, parameter: nn.Parameter, counters: State) -> None:
+    def _share_counters(self, parameter: nn.Parameter, counters: State) -> None:
         self._counters[parameter] = counters
         for entry in self._shown[parameter].values():
             if isinstance(entry, Counter):
@@ -233,7 +238,7 @@ class DeviceState:
                 absent = {
                     name: each
                     for name, each in buffers.items()
-                    if isinstance(each, Part) or not self._backend.holds(each)
+                    if isinstance(each, PackedEntry) or not self._backend.holds(each)
                 }
                 uploaded = self._backend.upload(packs.on_host(list(absent.values()), self._backend))
                 self._keep(optimizer, parameter, dict(zip(absent, uploaded, strict=True)))
@@ -246,14 +251,14 @@ class DeviceState:
     def _keep(self, optimizer: Optimizer, parameter: nn.Parameter, buffers: State) -> None:
         shown = self._shown[parameter]
         for name, tensor in buffers.items():
-            if isinstance(entry := shown[name], Whole):
+            if isinstance(entry := shown[name], ShardedEntry):
                 entry.shard = tensor
             else:
                 shown[name] = optimizer.state[parameter][name] = tensor
 
     def _small(self, parameters: list[nn.Parameter]) -> set[nn.Parameter]:
         """Those whose state is to be packed."""
-        small = {p for p in parameters if 0 < math.prod(self.share.shape_of(p)) <= packs.LARGEST_MEMBER}
+        small = {p for p in parameters if 0 < math.prod(self.partition.shape_of(p)) <= packs.LARGEST_MEMBER}
         is_worth_it = (
             self._backend.packs_optimizer_state
             and self.rule.is_elementwise
@@ -269,7 +274,9 @@ class DeviceState:
             entry.flush()
         saved["state"] = {number: dict(state) for number, state in saved["state"].items()}
         states = saved["state"].values()
-        places = [(each, name) for each in states for name in each if isinstance(_stored(each[name]), Part)]
+        places = [
+            (each, name) for each in states for name in each if isinstance(_stored(each[name]), PackedEntry)
+        ]
         packed = packs.on_host([_stored(state[name]) for state, name in places], self._backend)
         on_host = {id(state[name]): value for (state, name), value in zip(places, packed, strict=True)}
         for group, numbered in _numbered(optimizer, saved):
@@ -280,9 +287,9 @@ class DeviceState:
                 for name, value in state.items():
                     if name in counters and value is not None:
                         state[name] = scalar(counters[name])
-                    elif isinstance(value, Whole):
+                    elif isinstance(value, ShardedEntry):
                         shard = on_host.get(id(value), value.shard)
-                        state[name] = value.share.state_to_save(shard, value.parameter)
+                        state[name] = value.partition.state_to_save(shard, value.parameter)
                     else:
                         state[name] = on_host.get(id(value), value)
                 if counters.get(_SGD_COUNTER) == 0:
@@ -297,7 +304,9 @@ class DeviceState:
             names = self._buffer_names(group)
             for number in numbered:
                 saved["state"][number] = {
-                    name: self.share.state_to_keep(value) if name in names and value is not None else value
+                    name: self.partition.state_to_keep(value)
+                    if name in names and value is not None
+                    else value
                     for name, value in saved["state"][number].items()
                 }
 
@@ -307,7 +316,7 @@ class DeviceState:
             for parameter in group["params"]:
                 state = optimizer.state.get(parameter, {})
                 for name in (each for each in names if state.get(each) is not None):
-                    state[name] = self._as_whole(state[name], parameter)
+                    state[name] = self._as_entry(state[name], parameter)
         self._shown.clear()
         self._counters.clear()
         self.pack_of.clear()

@@ -17,8 +17,8 @@ from ddpx.backend import Backend
 from ddpx.errors import DDPXError
 from ddpx.optim.matrix_rules import MATRIX_RULES
 from ddpx.optim.packs import Pack
+from ddpx.optim.partition import ParameterPartition
 from ddpx.optim.rules import ELEMENTWISE_RULES, Rule, Settings, State
-from ddpx.optim.share import Share
 from ddpx.optim.state import DeviceState
 
 _updates: "weakref.WeakKeyDictionary[Optimizer, Update]" = weakref.WeakKeyDictionary()
@@ -101,14 +101,14 @@ class Update:
         if not self.skips or self._is_finite is not None:
             return
         if stepping := [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]:
-            self._is_finite = self.state.share.are_gradients_finite(stepping)
+            self._is_finite = self.state.partition.are_gradients_finite(stepping)
 
     def skip_next_unless(self, is_finite: torch.Tensor) -> None:
         self._is_finite = is_finite
 
     def _apply(self, optimizer: Optimizer) -> None:
-        share, parameters = self.state.share, parameters_of(optimizer)
-        share.adopt(parameters)
+        partition, parameters = self.state.partition, parameters_of(optimizer)
+        partition.adopt(parameters)
         self.state.settle()
         self.check_gradients(optimizer)
         dtype = torch.float64 if any(p.dtype == torch.float64 for p in parameters) else torch.float32
@@ -133,12 +133,12 @@ class Update:
                 stepping |= dict.fromkeys(members, (h, group))
                 for parameter in (each for each in members if each not in self.state.pack_of):
                     buffers = self.state.buffers_of(parameter)
-                    old, gradient = share.part_of(parameter), share.gradient_of(parameter)
+                    old, gradient = partition.shard_of(parameter), partition.gradient_of(parameter)
                     updated[parameter], state = self._updated(h, group, old, gradient, buffers)
                     self._store(buffers, state)
         for pack in self.state.packs(stepping):
             updated |= self._update_pack(pack, stepping)
-        for parameter, value in share.finish_update(updated).items():
+        for parameter, value in partition.finish_update(updated).items():
             self._backend.write(parameter, value)
         if self._is_finite is not None and self.skips:
             trace.state(self.skips, "count")
@@ -158,13 +158,13 @@ class Update:
     def _update_pack(
         self, pack: Pack, stepping: dict[nn.Parameter, tuple[Numbers, Settings]]
     ) -> dict[nn.Parameter, torch.Tensor]:
-        share, pieces = self.state.share, []
+        partition, pieces = self.state.partition, []
         updated: dict[nn.Parameter, torch.Tensor] = {}
         for members, state in pack.runs(lambda member: id(stepping.get(member))):
             if members[0] in stepping:
                 old, gradient = (
                     torch.cat([torch.view_copy(of(member), [-1]) for member in members])
-                    for of in (share.part_of, share.gradient_of)
+                    for of in (partition.shard_of, partition.gradient_of)
                 )
                 new, state = self._updated(*stepping[members[0]], old, gradient, state)
                 parts = self._backend.split(new, [pack.shapes[member] for member in members])
@@ -201,8 +201,8 @@ def update_of(optimizer: Optimizer) -> Update | None:
     return _updates.get(optimizer)
 
 
-def share_of(optimizer: Optimizer) -> Share:
-    return update.state.share if (update := update_of(optimizer)) else Share()
+def partition_of(optimizer: Optimizer) -> ParameterPartition:
+    return update.state.partition if (update := update_of(optimizer)) else ParameterPartition()
 
 
 def by_rule(optimizer: Optimizer, backend: Backend) -> Update | None:
@@ -212,19 +212,19 @@ def by_rule(optimizer: Optimizer, backend: Backend) -> Update | None:
     return _updates.get(optimizer)
 
 
-def restrict(optimizer: Optimizer, share: Share, backend: Backend) -> None:
+def restrict(optimizer: Optimizer, partition: ParameterPartition, backend: Backend) -> None:
     """Have the optimizer keep state for this share of its parameters alone, and update only that."""
     update = by_rule(optimizer, backend)
     if update is None or not update.rule.is_elementwise:
         known = ", ".join([*(kind.__name__ for kind in ELEMENTWISE_RULES), "AdamW"])
         raise DDPXError(
-            f"{share.name} cannot shard {type(optimizer).__name__}, which is not known to update each "
-            f"element by itself. Turn {share.name} off, or use one of {known}."
+            f"{partition.name} cannot shard {type(optimizer).__name__}, which is not known to update each "
+            f"element by itself. Turn {partition.name} off, or use one of {known}."
         )
-    if update.state.share is not share:
+    if update.state.partition is not partition:
         saved = optimizer.state_dict() if optimizer.state else None
-        share.adopt(parameters_of(optimizer))
-        update.state.share, update.state.is_sharded = share, True
+        partition.adopt(parameters_of(optimizer))
+        update.state.partition, update.state.is_sharded = partition, True
         if saved:
             optimizer.load_state_dict(saved)
 
@@ -234,10 +234,10 @@ def clip(optimizer: Optimizer, limit: float, by_norm: bool) -> None:
         update.check_gradients(optimizer)
     parameters = [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
     if parameters:
-        share_of(optimizer).clip(parameters, limit, by_norm)
+        partition_of(optimizer).clip(parameters, limit, by_norm)
 
 
 def gradient_norm(optimizer: Optimizer) -> torch.Tensor | None:
     """Over all ranks' parts. None if there is no gradient."""
     parameters = [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
-    return share_of(optimizer).gradient_norm(parameters) if parameters else None
+    return partition_of(optimizer).gradient_norm(parameters) if parameters else None

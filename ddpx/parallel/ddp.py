@@ -9,14 +9,14 @@ import torch.distributed as dist
 from torch import nn
 
 from ddpx.collectives.process_group import group_of
-from ddpx.collectives.shards import Shards
 from ddpx.errors import DDPXError
 from ddpx.parallel import replicas
-from ddpx.parallel.blocks import Kinds, check_kinds
-from ddpx.parallel.fully_sharded import FullySharded, check_options
-from ddpx.parallel.layout import Layout
-from ddpx.parallel.recomputation import recompute
-from ddpx.parallel.synchronizer import Synchronizer
+from ddpx.parallel.activation_checkpointing import recompute
+from ddpx.parallel.fsdp.blocks import LayerTypes, check_layer_types
+from ddpx.parallel.fsdp.full_sharding import FullSharding, check_options
+from ddpx.parallel.fsdp.shard_spec import ShardSpec
+from ddpx.parallel.reducer import Reducer
+from ddpx.parallel.sharding import ShardingStrategy
 from ddpx.patches import Changes
 
 __replay_scope__ = "observed"
@@ -41,8 +41,8 @@ class DistributedDataParallel(nn.Module):
         compression: torch.dtype | None = None,
         fsdp: bool = False,
         fsdp_group_size: int | None = None,
-        fsdp_blocks: Kinds | None = None,
-        activation_checkpointing: bool | Kinds = False,
+        fsdp_blocks: LayerTypes | None = None,
+        activation_checkpointing: bool | LayerTypes = False,
     ) -> None:
         super().__init__()
         group = group_of(process_group)
@@ -64,14 +64,16 @@ class DistributedDataParallel(nn.Module):
         replicas.check_same_model(module, group, settings)
         changes = Changes()  # They last as long as the module does.
         if fsdp:
-            layout: Layout = FullySharded(module, Shards(group, fsdp_group_size), fsdp_blocks, changes)
+            sharding: ShardingStrategy = FullSharding(
+                module, ShardSpec(group, fsdp_group_size), fsdp_blocks, changes
+            )
             module.to(group.backend.device)
         else:
             replicas.copy_from_first_rank(module, group, with_buffers=broadcast_buffers)
-            layout = Layout(module, group, bucket_cap_mb, find_unused_parameters, compression)
+            sharding = ShardingStrategy(module, group, bucket_cap_mb, find_unused_parameters, compression)
         if activation_checkpointing is not False:
             if activation_checkpointing is not True:
-                check_kinds("activation_checkpointing", activation_checkpointing)
+                check_layer_types("activation_checkpointing", activation_checkpointing)
             recompute(
                 changes, module, fsdp_blocks if activation_checkpointing is True else activation_checkpointing
             )
@@ -79,7 +81,7 @@ class DistributedDataParallel(nn.Module):
         self.process_group = process_group or dist.group.WORLD
         self.broadcast_buffers = broadcast_buffers
         self.require_backward_grad_sync = True
-        self._synchronizer = Synchronizer(layout)
+        self._reducer = Reducer(sharding)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -93,8 +95,8 @@ class DistributedDataParallel(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         will_reduce = torch.is_grad_enabled() and self.require_backward_grad_sync
         if self.broadcast_buffers:
-            self._synchronizer.share_buffers(self.module, will_reduce)
+            self._reducer.share_buffers(self.module, will_reduce)
         output = self.module(*args, **kwargs)
         if torch.is_grad_enabled():
-            self._synchronizer.expect_backward(torch.utils._pytree.tree_leaves(output), will_reduce)
+            self._reducer.expect_backward(torch.utils._pytree.tree_leaves(output), will_reduce)
         return output

@@ -60,9 +60,9 @@ class LossScaler:
             raise DDPXError("16-mixed needs float32 parameters, and this model has some in float16.")
         if backend.updates_by_rule:
             updates.by_rule(optimizer, backend)
-        share = updates.share_of(optimizer)
-        self._is_finite[optimizer] = share.are_gradients_finite(parameters)
-        share.multiply_gradients(parameters, self._tensor("scale").reciprocal())
+        partition = updates.partition_of(optimizer)
+        self._is_finite[optimizer] = partition.are_gradients_finite(parameters)
+        partition.multiply_gradients(parameters, self._tensor("scale").reciprocal())
 
     def step(self, optimizer: Optimizer, **options: Any) -> Any:
         self.unscale_(optimizer)

@@ -13,29 +13,29 @@ from torch import nn
 
 from ddpx.errors import DDPXError
 from ddpx.optim import updates
-from ddpx.parallel.layout import Layout
+from ddpx.parallel.sharding import ShardingStrategy
 
 
 class _ShardedGradient(torch.Tensor):
     """Stands in for `parameter.grad` while ranks hold only shards. Any use gathers the real values."""
 
-    layout_of_shards: "Zero"
+    sharding: "ZeroSharding"
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for value in torch.utils._pytree.tree_leaves((args, kwargs)):
             if isinstance(value, cls):
-                value.layout_of_shards.gather_gradients()
+                value.sharding.gather_gradients()
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
 
-class Zero(Layout):
+class ZeroSharding(ShardingStrategy):
     """The parameters of optimizers that are not attached stay replicated."""
 
     name = "ZeRO"
 
-    def __init__(self, replicated: Layout, group_size: int | None) -> None:
+    def __init__(self, replicated: ShardingStrategy, group_size: int | None) -> None:
         vars(self).update(vars(replicated))
         ranks = self.group.size
         self.size = ranks if group_size is None else group_size
@@ -49,12 +49,12 @@ class Zero(Layout):
         self._gradients: dict[nn.Parameter, torch.Tensor] = {}
 
     @classmethod
-    def of(cls, layout: Layout, group_size: int | None) -> "Zero":
-        if not isinstance(layout, cls):
-            return cls(layout, group_size)
-        if layout.size != (group_size or layout.group.size):
-            raise DDPXError(f"This model is already sharded over groups of {layout.size} ranks.")
-        return layout
+    def of(cls, sharding: ShardingStrategy, group_size: int | None) -> "ZeroSharding":
+        if not isinstance(sharding, cls):
+            return cls(sharding, group_size)
+        if sharding.size != (group_size or sharding.group.size):
+            raise DDPXError(f"This model is already sharded over groups of {sharding.size} ranks.")
+        return sharding
 
     def attach(self, optimizer: torch.optim.Optimizer) -> None:
         updates.restrict(optimizer, self, self.backend)
@@ -73,15 +73,15 @@ class Zero(Layout):
     def shape_of(self, parameter: torch.Tensor) -> tuple[int]:
         return (math.ceil(parameter.numel() / self.size),)
 
-    def part_of(self, whole: torch.Tensor) -> torch.Tensor:
+    def shard_of(self, whole: torch.Tensor) -> torch.Tensor:
         return self._own_row(self._rows(whole))
 
     def gradient_of(self, parameter: nn.Parameter) -> torch.Tensor:
         if isinstance(parameter.grad, _ShardedGradient):
             return self._gradients[parameter]
-        return self.part_of(super().gradient_of(parameter))
+        return self.shard_of(super().gradient_of(parameter))
 
-    def sum_over_parts(self, value: torch.Tensor) -> torch.Tensor:
+    def sum_over_shards(self, value: torch.Tensor) -> torch.Tensor:
         return self._holders.all_reduce(value)
 
     def begin_reducing(
@@ -115,7 +115,7 @@ class Zero(Layout):
                 is_further = isinstance(parameter.grad, _ShardedGradient)
                 self._gradients[parameter] = self._gradients[parameter] + shard if is_further else shard
                 stand_in = torch.zeros_like(parameter)
-                stand_in.__class__, stand_in.layout_of_shards = _ShardedGradient, self  # type: ignore[attr-defined]
+                stand_in.__class__, stand_in.sharding = _ShardedGradient, self  # type: ignore[attr-defined]
                 parameter.grad = stand_in
 
         return finish
@@ -126,7 +126,7 @@ class Zero(Layout):
         for parameter, whole in self._gather(shards).items():
             gradient: Any = parameter.grad
             gradient.__class__ = torch.Tensor
-            del gradient.layout_of_shards
+            del gradient.sharding
             gradient.add_(whole)
 
     def multiply_gradients(self, parameters: Sequence[nn.Parameter], factor: torch.Tensor) -> None:
@@ -139,17 +139,17 @@ class Zero(Layout):
     def clip(self, parameters: Sequence[nn.Parameter], limit: float, by_norm: bool) -> None:
         if not all(isinstance(parameter.grad, _ShardedGradient) for parameter in parameters):
             return super().clip(parameters, limit, by_norm)
-        return self.clip_parts([self._gradients[parameter] for parameter in parameters], limit, by_norm)
+        return self.clip_shards([self._gradients[parameter] for parameter in parameters], limit, by_norm)
 
-    def finish_update(self, parts: dict[nn.Parameter, torch.Tensor]) -> dict[nn.Parameter, torch.Tensor]:
-        for parameter in parts:
+    def finish_update(self, shards: dict[nn.Parameter, torch.Tensor]) -> dict[nn.Parameter, torch.Tensor]:
+        for parameter in shards:
             self._gradients.pop(parameter, None)
             if isinstance(parameter.grad, _ShardedGradient):
                 parameter.grad = None
-        return self._gather(parts)
+        return self._gather(shards)
 
     def state_to_keep(self, value: torch.Tensor) -> torch.Tensor:
-        return self.part_of(self.backend.read([value])[0])
+        return self.shard_of(self.backend.read([value])[0])
 
     def state_to_save(self, value: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
         if value.shape != self.shape_of(parameter):
@@ -164,8 +164,8 @@ class Zero(Layout):
         for bucket in self.buckets:
             if members := [parameter for parameter in bucket if parameter in shards]:
                 rows = self._holders.all_gather(torch.cat([shards[parameter] for parameter in members]))
-                parts = rows.split([len(shards[parameter]) for parameter in members], 1)
-                whole |= {p: _unpadded(part, p.shape) for p, part in zip(members, parts, strict=True)}
+                pieces = rows.split([len(shards[parameter]) for parameter in members], 1)
+                whole |= {p: _unpadded(piece, p.shape) for p, piece in zip(members, pieces, strict=True)}
         return whole
 
     def _rows(self, whole: torch.Tensor) -> torch.Tensor:

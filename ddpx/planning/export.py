@@ -15,7 +15,7 @@ from ddpx.backends.xla.backend import XlaBackend
 from ddpx.backends.xla.planning.exported import models, run
 from ddpx.backends.xla.planning.exporting import Export, ExportingDevice
 from ddpx.backends.xla.runtime import cuda_plugin
-from ddpx.membership.identity import Placement
+from ddpx.membership.identity import RankInfo
 
 _SUFFIXES = {"32-true": "", "bf16-mixed": "-bf16"}
 
@@ -55,7 +55,7 @@ def _write_step(folder: Path, model: str, precision: str, values: dict[str, Any]
 
 def write(folder: Path, chosen: Sequence[str] = tuple(models.CASES)) -> None:
     """Call this in a process of its own."""
-    api.start_for_good(XlaBackend(ExportingDevice()), Placement(), timeout=60)
+    api.start_for_good(XlaBackend(ExportingDevice()), RankInfo(), timeout=60)
     folder.mkdir(parents=True, exist_ok=True)
     cases = []
     for model in chosen:

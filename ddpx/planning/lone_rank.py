@@ -8,7 +8,7 @@ import torch
 from ddpx.backends.xla.backend import XlaBackend
 from ddpx.backends.xla.planning.stand_in_device import StandInDevice
 from ddpx.collectives import job
-from ddpx.membership.identity import Placement
+from ddpx.membership.identity import RankInfo
 from ddpx.planning.targets import Target
 from ddpx.transport import Collective
 
@@ -28,9 +28,9 @@ class _Mirror:
 
 
 class _LoneRank(job.Job):
-    def __init__(self, placement: Placement) -> None:
-        super().__init__(Placement(), timeout=1800)
-        self.placement = placement
+    def __init__(self, rank_info: RankInfo) -> None:
+        super().__init__(RankInfo(), timeout=1800)
+        self.rank_info = rank_info
 
     def channel(self, ranks: tuple[int, ...]) -> Any:
         return _Mirror()
@@ -38,8 +38,8 @@ class _LoneRank(job.Job):
 
 def join(target: Target) -> None:
     """Make this process rank 0 of the target's chips, each on a host. Nothing listens or connects."""
-    placement = Placement(world_size=target.chips, port=1)
-    os.environ.update(placement.as_environment(), NODE_RANK="0")
-    alone = _LoneRank(placement)
+    rank_info = RankInfo(world_size=target.chips, port=1)
+    os.environ.update(rank_info.as_environment(), NODE_RANK="0")
+    alone = _LoneRank(rank_info)
     alone.use(XlaBackend(StandInDevice(target.chip.platform)))
     job.make_current(alone)

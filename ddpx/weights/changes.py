@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 from ddpx.checkpoint.reading import KEY, LEFT_OUT
 from ddpx.checkpoint.weights import Stored, Weights
-from ddpx.collectives.sharded import Sharded
 from ddpx.errors import DDPXError
 from ddpx.log import log
+from ddpx.parallel.fsdp.tensor import ShardedTensor
 from ddpx.weights.base import Base
 from ddpx.weights.models import adapted_models, library_models
 from ddpx.weights.values import digest, held
@@ -43,7 +43,7 @@ def bases_of(module: nn.Module) -> dict[str, Base]:
 
 
 def _kind(tensor: Tensor) -> tuple[Any, ...]:
-    return tuple(tensor.shape), tensor.dtype, tensor.shards if isinstance(tensor, Sharded) else None
+    return tuple(tensor.shape), tensor.dtype, tensor.spec if isinstance(tensor, ShardedTensor) else None
 
 
 class _Index:
@@ -72,16 +72,16 @@ class _Index:
         for name, stored in self._base.weights().items():
             for kind in (each for each in kinds if each[0] == stored.shape):
                 whole = digest(values := stored.read().to(kind[1]))
-                found[kind, digest(kind[2].own_part(values)) if kind[2] else whole].add((name, whole))
+                found[kind, digest(kind[2].own_shard(values)) if kind[2] else whole].add((name, whole))
         return dict(found)
 
 
 def _agreed(index: _Index, tensors: list[Tensor], is_first_rank: bool) -> list[Match | None]:
     """Each rank vouches for its parts, and the first for what is not sharded."""
-    mine = [number for number, each in enumerate(tensors) if is_first_rank or isinstance(each, Sharded)]
+    mine = [number for number, each in enumerate(tensors) if is_first_rank or isinstance(each, ShardedTensor)]
     opinions = [dict(zip(mine, index.matches([tensors[i] for i in mine]), strict=True)) if mine else {}]
-    if sharded := [each for each in tensors if isinstance(each, Sharded)]:
-        opinions = sharded[0].shards.everyone.gather_objects(opinions[0], "saving a checkpoint")
+    if sharded := [each for each in tensors if isinstance(each, ShardedTensor)]:
+        opinions = sharded[0].spec.everyone.gather_objects(opinions[0], "saving a checkpoint")
     found = ([each[number] for each in opinions if number in each] for number in range(len(tensors)))
     matches = [min(set.intersection(*each), default=None) if each else None for each in found]
     saved = sum(tensor.numel() for tensor, match in zip(tensors, matches, strict=True) if match)
@@ -133,7 +133,7 @@ class _Saver:
 
 
 def _can_be_compared(value: Any) -> bool:
-    if isinstance(value, Sharded):
+    if isinstance(value, ShardedTensor):
         return value.is_entire
     return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_meta
 
@@ -183,14 +183,16 @@ def left_out(section: dict[str, Any], what: str, others: Sequence[Any] = ()) -> 
 def _load(module: nn.Module, base: Any, own: Callable[[Checkpoint], None], checkpoint: Checkpoint) -> None:
     if LEFT_OUT in checkpoint.get(KEY, {}):
         state = checkpoint["state_dict"].values()
-        shards = next((each.shards for each in state if isinstance(each, Sharded)), None)
+        spec = next((each.spec for each in state if isinstance(each, ShardedTensor)), None)
         places = [*([base] if base else []), *bases_of(module).values()]
         for key, tensors in left_out(checkpoint[KEY], "The checkpoint", places).items():
             for name, stored in tensors.items():
                 values = stored.read()
-                is_cut = shards is not None and values.dim() and values.numel()
+                is_cut = spec is not None and values.dim() and values.numel()
                 checkpoint[key][name] = (
-                    Sharded.of(shards.own_part(values), values.shape, shards) if shards and is_cut else values
+                    ShardedTensor.of(spec.own_shard(values), values.shape, spec)
+                    if spec and is_cut
+                    else values
                 )
         del checkpoint[KEY][LEFT_OUT]
     own(checkpoint)

@@ -15,9 +15,9 @@ from ddpx import storage
 from ddpx.checkpoint import weights
 from ddpx.checkpoint.reading import Path as Location
 from ddpx.checkpoint.weights import Stored, Weights
-from ddpx.collectives.sharded import Sharded
 from ddpx.errors import DDPXError
 from ddpx.log import log
+from ddpx.parallel.fsdp.tensor import ShardedTensor
 from ddpx.weights import changes, destination, published, record, values
 from ddpx.weights.adapters import Adapted
 from ddpx.weights.base import Base
@@ -83,7 +83,7 @@ def export(
 
 def _of_module(module: nn.Module) -> Weights:
     state = {name: each for name, each in module.state_dict().items() if isinstance(each, Tensor)}
-    if any(isinstance(each, Sharded) or each.is_meta for each in state.values()):
+    if any(isinstance(each, ShardedTensor) or each.is_meta for each in state.values()):
         raise DDPXError(
             "This process does not hold the module's weights. Export its checkpoint, with module=."
         )

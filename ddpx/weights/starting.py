@@ -12,8 +12,8 @@ from ddpx import storage
 from ddpx.checkpoint import weights
 from ddpx.checkpoint.reading import Path
 from ddpx.checkpoint.weights import Weights
-from ddpx.collectives.sharded import become
 from ddpx.errors import DDPXError
+from ddpx.parallel.fsdp.tensor import swap
 from ddpx.weights import changes, published
 from ddpx.weights.models import bare_name, library_models, library_of, listed, plain_name, without_peft
 
@@ -126,7 +126,7 @@ def _load(task: nn.Module, stored: Weights, source: Path) -> None:
     for name, tensor in loaded.items():
         if tensor.is_meta:
             values = stored[name].read().to(tensor.dtype, copy=True)
-            become(tensor, nn.Parameter(values, False) if isinstance(tensor, nn.Parameter) else values)
+            swap(tensor, nn.Parameter(values, False) if isinstance(tensor, nn.Parameter) else values)
         else:
             with torch.no_grad():
                 tensor.copy_(stored[name].read())

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from ddpx.collectives import job
-from ddpx.collectives.sharded import Sharded
+from ddpx.parallel.fsdp.tensor import ShardedTensor
 
 
 def held(tensor: Tensor) -> Tensor:
     """On the host. It is no copy if it was there already."""
-    if isinstance(tensor, Sharded):
-        return tensor.shards.backend.read([tensor.part()])[0]
+    if isinstance(tensor, ShardedTensor):
+        return tensor.spec.backend.read([tensor.local_shard()])[0]
     joined = job.current_or_none()
     return joined.world.backend.read([tensor])[0] if joined else tensor.detach().cpu()
 
@@ -38,14 +38,16 @@ def copied_state(module: nn.Module, is_first_rank: bool) -> dict[str, Tensor]:
         if id(tensor) not in copies:  # Tied weights stay one tensor.
             copies[id(tensor)] = (
                 tensor,
-                _copy(tensor) if is_first_rank or isinstance(tensor, Sharded) else tensor,
+                _copy(tensor) if is_first_rank or isinstance(tensor, ShardedTensor) else tensor,
             )
         state[name] = copies[id(tensor)][1]
     return state
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, Sharded) and not tensor.is_entire:
+    if isinstance(tensor, ShardedTensor) and not tensor.is_entire:
         return tensor.on_host()
     values = held(tensor).clone() if tensor.is_cpu else held(tensor)
-    return Sharded.of(values, tensor.shape, tensor.shards) if isinstance(tensor, Sharded) else values
+    return (
+        ShardedTensor.of(values, tensor.shape, tensor.spec) if isinstance(tensor, ShardedTensor) else values
+    )

@@ -218,8 +218,8 @@ def test_slurms_variables_are_read(monkeypatch):
     slurm = {"PROCID": "4", "NTASKS": "5", "LOCALID": "0", "NODEID": "2", "JOB_ID": "70123"}
     slurm |= {"STEP_NODELIST": "gpu-[03-04,9],other", "STEP_TASKS_PER_NODE": "2(x2),1"}
     monkeypatch.setattr(os, "environ", {f"SLURM_{name}": value for name, value in slurm.items()})
-    assert identity.from_environment() == identity.Placement(
+    assert identity.from_environment() == identity.RankInfo(
         rank=4, world_size=5, address="gpu-03", port=15123
     )
     del os.environ["SLURM_STEP_NODELIST"]  # A batch script outside srun.
-    assert identity.from_environment() == identity.Placement()
+    assert identity.from_environment() == identity.RankInfo()

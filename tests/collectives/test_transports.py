@@ -17,9 +17,9 @@ from ddpx.backends.xla.runtime import lazy
 from ddpx.backends.xla.transports.native import NativeTransport
 from ddpx.collectives import job
 from ddpx.collectives.group import Group
-from ddpx.parallel.layout import Layout
-from ddpx.parallel.synchronizer import Synchronizer
-from ddpx.parallel.zero import Zero
+from ddpx.parallel.reducer import Reducer
+from ddpx.parallel.sharding import ShardingStrategy
+from ddpx.parallel.zero import ZeroSharding
 from ddpx.transport import Collective, Members
 from tests.collectives import contract
 from tests.harness import assert_close, run_processes, run_ranks, show
@@ -69,28 +69,28 @@ class Bucketed:
         model, batches = network()
         self.model = copy.deepcopy(model).to(lazy.device())
         self.batches = lazy.upload(batches[:, group.rank].unbind())
-        layout = Layout(self.model, group, bucket_cap_mb=1e-4)
-        self.layout = Zero(layout, None) if self.is_sharded else layout
+        sharding = ShardingStrategy(self.model, group, bucket_cap_mb=1e-4)
+        self.sharding = ZeroSharding(sharding, None) if self.is_sharded else sharding
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=0.01, eps=1e-3)
-        self.layout.attach(self.optimizer)
+        self.sharding.attach(self.optimizer)
 
     def step(self, number):
         self.model(self.batches[number]).square().mean().backward()
-        Synchronizer(self.layout).reduce()
+        Reducer(self.sharding).reduce()
         self.optimizer.step()
         self.optimizer.zero_grad()
 
     def read(self):
         averages = [each["exp_avg"] for each in self.optimizer.state.values()]
         state = sum(getattr(each, "shard", each).numel() for each in averages)
-        return lazy.download(list(self.model.parameters())), len(self.layout.plan), state
+        return lazy.download(list(self.model.parameters())), len(self.sharding.plan), state
 
 
-class Sharded(Bucketed):
+class ShardedTensor(Bucketed):
     is_sharded = True
 
 
-SCENARIOS = (Collectives, Bucketed, Sharded)
+SCENARIOS = (Collectives, Bucketed, ShardedTensor)
 
 
 def over_gloo(rank):
@@ -183,7 +183,7 @@ def test_a_scalar_is_averaged_and_a_group_orders_its_data(ranks):
         assert results[Collectives]["reversed"].tolist() == [1, 0]
 
 
-@pytest.mark.parametrize(("scenario", "state_size"), [(Bucketed, 66), (Sharded, 35)])
+@pytest.mark.parametrize(("scenario", "state_size"), [(Bucketed, 66), (ShardedTensor, 35)])
 def test_training_matches_one_eager_process(ranks, scenario, state_size):
     model, batches = network()
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01, eps=1e-3)

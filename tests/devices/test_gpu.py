@@ -16,7 +16,7 @@ from ddpx.backends.xla.ops import native_ops
 from ddpx.backends.xla.runtime import cuda_plugin, lazy, pjrt_table, pointers, stand_in
 from ddpx.cli import compose, device_leases, placement
 from ddpx.host import hardware
-from ddpx.membership.identity import Placement, free_port
+from ddpx.membership.identity import RankInfo, free_port
 from tests.devices import fakes
 from tests.harness import assert_close, environments, run_processes, run_ranks, show
 
@@ -191,9 +191,9 @@ def test_the_share_of_memory_is_the_users_to_set(monkeypatch, given, share):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", given)
     if share is None:
         with pytest.raises(ddpx.DDPXError, match=f"XLA_PYTHON_CLIENT_MEM_FRACTION={given} is not"):
-            gpu._Plugin("", Placement(), 0)
+            gpu._Plugin("", RankInfo(), 0)
     else:
-        assert gpu._Plugin("", Placement(), 0).client_create_options()["memory_fraction"] == share
+        assert gpu._Plugin("", RankInfo(), 0).client_create_options()["memory_fraction"] == share
 
 
 def replace_in_a_read_only_table(_):

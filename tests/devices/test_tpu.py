@@ -15,9 +15,9 @@ from ddpx.backends.xla.planning import compiler
 from ddpx.backends.xla.runtime import lazy
 from ddpx.collectives import job
 from ddpx.host import hardware
-from ddpx.membership.identity import Placement, free_port
-from ddpx.parallel.layout import Layout
-from ddpx.parallel.zero import Zero
+from ddpx.membership.identity import RankInfo, free_port
+from ddpx.parallel.sharding import ShardingStrategy
+from ddpx.parallel.zero import ZeroSharding
 from tests.devices import fakes
 from tests.harness import assert_close, environments, run_processes, run_ranks, show
 
@@ -75,12 +75,12 @@ def test_a_job_takes_one_chip_or_the_whole_slice(chips, monkeypatch):
     chips(4)
     for name, value in (POD | {"TPU_WORKER_ID": "1"}).items():
         monkeypatch.setenv(name, value)
-    by_torchrun = Placement(rank=1, world_size=8, local_rank=1, local_world_size=4, port=9)
+    by_torchrun = RankInfo(rank=1, world_size=8, local_rank=1, local_world_size=4, port=9)
     assert tpu.Tpu().place(by_torchrun) == by_torchrun
-    assert tpu.Tpu().place(Placement()) == Placement()
+    assert tpu.Tpu().place(RankInfo()) == RankInfo()
     for size, local in ((2, 2), (12, 4)):
         with pytest.raises(ddpx.DDPXError, match="4 chips on each of 2 host"):
-            tpu.Tpu().place(Placement(world_size=size, local_world_size=local, port=9))
+            tpu.Tpu().place(RankInfo(world_size=size, local_world_size=local, port=9))
 
 
 def test_a_slice_that_is_not_described_names_what_is_missing(chips, monkeypatch):
@@ -88,7 +88,7 @@ def test_a_slice_that_is_not_described_names_what_is_missing(chips, monkeypatch)
     monkeypatch.setenv("TPU_WORKER_HOSTNAMES", POD["TPU_WORKER_HOSTNAMES"])
     monkeypatch.delenv("TPU_WORKER_ID", raising=False)
     with pytest.raises(ddpx.DDPXError, match="TPU_WORKER_ID"):
-        tpu.Tpu().place(Placement(world_size=4, local_world_size=4, port=9))
+        tpu.Tpu().place(RankInfo(world_size=4, local_world_size=4, port=9))
 
 
 def train_on_one_chip(_):
@@ -117,7 +117,7 @@ class Onlooker(fakes.Regression):
             [world.queued().all_gather(own), world.subgroup([[0, 1], [2, 3]]).queued().all_gather(own)]
         )
         lazy.discard_pending()
-        shard = Zero(Layout(torch.nn.Module(), world, 25), None).part_of(torch.arange(4))
+        shard = ZeroSharding(ShardingStrategy(torch.nn.Module(), world, 25), None).shard_of(torch.arange(4))
         self.seen = {
             "ranks": {self.global_rank, sampler.rank, dist.get_rank(), xr.global_ordinal(), int(shard)},
             "sizes": {self.trainer.world_size, sampler.num_replicas, dist.get_world_size(), xr.world_size()},

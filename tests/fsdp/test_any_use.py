@@ -13,18 +13,18 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ddpx
 from ddpx.collectives import job
-from ddpx.collectives.sharded import Sharded
-from ddpx.collectives.sharded_calls import LOWERED_BY_AUTOCAST
-from ddpx.collectives.shards import Shards
-from ddpx.parallel import building
+from ddpx.parallel.fsdp import initialization
+from ddpx.parallel.fsdp.dispatch import LOWERED_BY_AUTOCAST
+from ddpx.parallel.fsdp.shard_spec import ShardSpec
+from ddpx.parallel.fsdp.tensor import ShardedTensor
 from tests.harness import Counts, assert_close, compiled, init, is_xla, run_ranks
 
 
 def sharded(values, requires_grad=False):
     current, parameter = job.current(), nn.Parameter(values.detach().clone(), requires_grad)
-    shards = Shards(current.world)
-    building.shard(parameter, shards.own_part(parameter), shards)
-    parameter.hold(current.backend.upload([parameter.part()])[0])
+    spec = ShardSpec(current.world)
+    initialization.shard_parameter(parameter, spec.own_shard(parameter), spec)
+    parameter.hold(current.backend.upload([parameter.local_shard()])[0])
     return parameter
 
 
@@ -352,7 +352,7 @@ def recurrent(rank):
     layers = nn.LSTM(3, 4), nn.GRU(3, 4)
     expected = [layer(torch.ones(2, 3))[0] for layer in layers]
     # On CUDA alone, a recurrent layer takes its weights' addresses whenever it is moved.
-    Sharded.is_cuda, torch.backends.cudnn.is_acceptable = True, lambda tensor: True
+    ShardedTensor.is_cuda, torch.backends.cudnn.is_acceptable = True, lambda tensor: True
     assert_close(
         [ddpx.DistributedDataParallel(each, fsdp=True)(torch.ones(2, 3))[0] for each in layers], expected
     )

@@ -9,9 +9,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import ddpx
-from ddpx.collectives.sharded import Sharded
-from ddpx.parallel import fully_sharded
-from ddpx.parallel.blocks import find_blocks
+from ddpx.parallel.fsdp import full_sharding
+from ddpx.parallel.fsdp.blocks import find_blocks
+from ddpx.parallel.fsdp.tensor import ShardedTensor
 from tests.fsdp.models import Blocks, Network
 from tests.harness import assert_close, init, is_xla, run_ranks
 from tests.lightning.modules import loader, trainer
@@ -30,7 +30,7 @@ class Late(Blocks):
                 nn.TransformerEncoderLayer(6, 2, 5), 2, enable_nested_tensor=False
             )
             self.table = nn.Embedding(9, 3, padding_idx=4)
-            self.was_sharded = all(isinstance(each, Sharded) for each in self.parameters())
+            self.was_sharded = all(isinstance(each, ShardedTensor) for each in self.parameters())
 
 
 def first_weights(rank):
@@ -196,12 +196,12 @@ def pretrained(rank):
     assert find_blocks(model) == list(model.model.layers)
     model.save_pretrained(folder := f"weights{rank}")
     tokens, results = torch.randint(31, (24, 7)), []
-    fully_sharded.SMALL_MODEL_BYTES = 0
+    full_sharding.SMALL_MODEL_BYTES = 0
     for strategy in ("ddp", FSDP | {"activation_checkpointing": True}):
         L.seed_everything(0, verbose=False)
         (fitter := trainer(strategy)).fit(module := Language(folder), DataLoader(tokens, 2))
         results.append((module.state_dict(), module.text))
-    assert all(isinstance(each, Sharded) and each.is_cpu for each in module.parameters())
+    assert all(isinstance(each, ShardedTensor) and each.is_cpu for each in module.parameters())
     assert_close(*results)
     assert not is_xla() or fitter.strategy.report()["replayed_calls"] > 0, fitter.strategy.report()
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.gpu.backends import BACKENDS
 from benchmarks.gpu.pool import Task
 from benchmarks.gpu.session import Part, checks_table, plain_verdict
-from ddpx.membership.identity import Placement
+from ddpx.membership.identity import RankInfo
 from tests.gpu import contract, faults, recipes
 from tests.gpu.training import Setup
 
@@ -44,7 +44,7 @@ def _rank_environments(ranks):
     """NCCL refuses two ranks on one card, unless it takes them for two hosts. It then uses sockets."""
     if ranks == 1:
         return [{}]
-    place = partial(Placement, world_size=ranks, local_world_size=ranks, port=_free_port())
+    place = partial(RankInfo, world_size=ranks, local_world_size=ranks, port=_free_port())
     return [
         place(rank=rank, local_rank=rank).as_environment() | {"NCCL_HOSTID": f"ddpx-rank-{rank}"}
         for rank in range(ranks)

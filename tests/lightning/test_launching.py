@@ -198,6 +198,6 @@ def test_rank_without_local_rank_places_a_host_or_is_refused(monkeypatch):
     given = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
     monkeypatch.setattr(os, "environ", os.environ | given)
     # Some platforms count hosts in these two variables.
-    assert trainer("ddpx", devices=4, num_nodes=2).strategy.placement().rank == 4
+    assert trainer("ddpx", devices=4, num_nodes=2).strategy.rank_info().rank == 4
     with pytest.raises(ddpx.DDPXError, match=r"RANK=1 contradicts num_nodes=1.*devices=1 and num_nodes=2"):
-        trainer("ddpx", devices=2).strategy.placement()
+        trainer("ddpx", devices=2).strategy.rank_info()

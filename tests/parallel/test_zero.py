@@ -56,7 +56,7 @@ def train_both(reference, group_size=None, max_norm=None, passes=1, replay=False
         )
         for each in (optimizer, plain)
     ]
-    return held[0] / held[1], len(model._synchronizer.layout.plan)
+    return held[0] / held[1], len(model._reducer.sharding.plan)
 
 
 def network():

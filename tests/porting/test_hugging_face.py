@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import ddpx
-from ddpx.lightning.padding import Buckets
+from ddpx.lightning.padding import LengthBuckets
 from tests.harness import Counts, assert_close, run_ranks
 from tests.lightning import modules
 from tests.lightning.modules import TRACED, Classifier, loader
@@ -153,7 +153,7 @@ def test_buckets_pad_each_field_with_its_own_value_and_stop_at_the_models_limit(
     (model := torch.nn.Identity()).config = Config()
     mask = torch.tensor([[1, 1, 1], [1, 1, 0]])
     batch = {"input_ids": mask + 1, "attention_mask": mask, "tags": mask - 5, "labels": torch.ones(2, 3)}
-    padded, name = Buckets(True, model).pad((batch, "a name"))
+    padded, name = LengthBuckets(True, model).pad((batch, "a name"))
     rows = {key: value[0].tolist() for key, value in padded.items()}
     assert name == "a name" and batch["input_ids"].shape == (2, 3)
     assert rows == {
@@ -162,9 +162,9 @@ def test_buckets_pad_each_field_with_its_own_value_and_stop_at_the_models_limit(
         "tags": [-4, -4, -4, -5, -5, -5],
         "labels": [1, 1, 1],
     }
-    assert Buckets([4, 2], model).pad(batch)["tags"].shape == (2, 4)
+    assert LengthBuckets([4, 2], model).pad(batch)["tags"].shape == (2, 4)
     with pytest.raises(ddpx.DDPXError, match=r"length 3, above the last of pad_to_buckets=\[2\]"):
-        Buckets([2], model).pad(batch)
+        LengthBuckets([2], model).pad(batch)
     for bad in ("yes", [], [0], 128, [1.5]):
         with pytest.raises(ddpx.DDPXError, match="pad_to_buckets="):
             ddpx.DDPXStrategy(pad_to_buckets=bad)

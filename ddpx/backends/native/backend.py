@@ -15,7 +15,7 @@ from ddpx.collectives.job import Job
 from ddpx.errors import DDPXError
 from ddpx.host import hardware, threads, watchdog
 from ddpx.membership import identity
-from ddpx.membership.identity import Placement
+from ddpx.membership.identity import RankInfo
 from ddpx.patches import Changes
 from ddpx.transport import Transport
 
@@ -36,16 +36,16 @@ class EagerBackend(Backend):
                 f"This host has a GPU, but torch {torch.__version__} cannot use it. "
                 "Check the driver with nvidia-smi, or use device=cpu."
             )
-        here = job.placement
+        here = job.rank_info
         index = hardware.own_gpu(here.local_rank, here.local_world_size, identity.may_be_confined())
         self.device = torch.device("cuda", index)
         torch.cuda.set_device(self.device)
         self._nccl = NcclTransport(job, self.device)
         return self._nccl
 
-    def prepare_run(self, run: Changes, placement: Placement, **options: Any) -> None:
-        run.enter_context(threads.shared_cores.applied(placement.local_world_size))
-        if self._nccl is not None and placement.world_size > 1:
+    def prepare_run(self, run: Changes, rank_info: RankInfo, **options: Any) -> None:
+        run.enter_context(threads.shared_cores.applied(rank_info.local_world_size))
+        if self._nccl is not None and rank_info.world_size > 1:
             run.enter_context(watchdog.exit_on_interrupt.applied(self._nccl.blocked_since))
 
     def runner(self, step: Step) -> Callable[[Call], Any]:

@@ -16,7 +16,7 @@ class BackgroundTransport(HostTransport):
     _last: concurrent.futures.Future[torch.Tensor] | None = None
 
     def run(self, call: Collective, tensor: torch.Tensor) -> torch.Tensor:
-        self.make_way()
+        self.drain()
         return super().run(call, tensor)
 
     def begin(self, call: Collective, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
@@ -27,7 +27,7 @@ class BackgroundTransport(HostTransport):
         self._last = self._worker.submit(self._run_after, self._last, call, tensor)
         return self._last.result
 
-    def make_way(self) -> None:
+    def drain(self) -> None:
         if self._last is not None:
             concurrent.futures.wait([self._last])
             last, self._last = self._last, None

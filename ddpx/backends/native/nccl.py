@@ -87,7 +87,7 @@ class NcclTransport(Transport):
     def close(self, has_failed: bool) -> None:
         while not has_failed and self._watchdog.oldest_since() is not None:
             if self._job.has_failed:
-                processes.exit_now(self._job.monitor.departures[self._job.placement.rank].reason)
+                processes.exit_now(self._job.monitor.departures[self._job.rank_info.rank].reason)
             time.sleep(POLL_SECONDS)
 
     def disconnect(self, has_failed: bool) -> None:

@@ -38,7 +38,7 @@ from ddpx.capture.observer import torch_internals
 from ddpx.collectives.job import Job
 from ddpx.host import threads, watchdog
 from ddpx.libraries import generation, safetensors, torchmetrics, transformers
-from ddpx.membership.identity import Placement
+from ddpx.membership.identity import RankInfo
 from ddpx.optim import updates
 from ddpx.patches import Changes, Span, patch
 
@@ -80,11 +80,11 @@ class XlaBackend(Backend):
         self._hardware, self.kind, self.starts_once = hardware, hardware.kind, hardware.has_collectives
         self.host = "cpu" if hardware.runs_graphs else "meta"
 
-    def place(self, placement: Placement) -> Placement:
-        return self._hardware.place(placement)
+    def place(self, rank_info: RankInfo) -> RankInfo:
+        return self._hardware.place(rank_info)
 
     def start(self, job: Job) -> GraphTransport:
-        placement = job.placement
+        rank_info = job.rank_info
         hardware = self._hardware = devices.start(self._hardware, job)
         self.device = lazy.device()
         corrections.operators.keep()
@@ -96,13 +96,13 @@ class XlaBackend(Backend):
         functional.kernels.keep()
 
         def group_of(partition: list[list[int]]) -> Any:
-            everyone = job.group(range(placement.world_size), self)
+            everyone = job.group(range(rank_info.world_size), self)
             return (everyone.subgroup(partition) if partition else everyone).queued()
 
-        if placement.world_size > 1:
-            xm_routing.routing.keep(placement, group_of)
+        if rank_info.world_size > 1:
+            xm_routing.routing.keep(rank_info, group_of)
         transport = (
-            NativeTransport(hardware.replica_ids(group_of([])), placement.rank, shares_faults=True)
+            NativeTransport(hardware.replica_ids(group_of([])), rank_info.rank, shares_faults=True)
             if hardware.has_collectives
             else GlooTransport(job.channel, lambda reason: job.monitor.leave(reason, is_failure=True))
         )
@@ -110,19 +110,19 @@ class XlaBackend(Backend):
         reads.access.raise_if_collective_failed = transport.raise_if_failed
         return transport
 
-    def prepare_run(self, run: Changes, placement: Placement, **options: Any) -> None:
+    def prepare_run(self, run: Changes, rank_info: RankInfo, **options: Any) -> None:
         if cache := compile_cache.chosen(options.get("cache_dir"), self._hardware.caches_by_default):
             self._hardware.route_compiles()
             run.set(compile_cache, "current", cache)
         needed = [
             _compile.applied(),
             _updates_by_rule.applied(self),
-            generator.following_torch.applied(placement.rank),
+            generator.following_torch.applied(rank_info.rank),
             live_tensors.tracking.applied(),
             torch_internals.noting_registrations.applied(),
             modules.parameters_keep_identity.applied(self.host),
             watchdog.exit_on_interrupt.applied(lambda: reads.access.blocked_since),
-            torch_device.device_module.applied(placement),
+            torch_device.device_module.applied(rank_info),
             torch_device.no_autograd_threads.applied(),
             torch_device.real_recomputation.applied(),
             calls.on_this_thread.applied(),
@@ -131,14 +131,14 @@ class XlaBackend(Backend):
             safetensors.from_the_host.applied(self),
             torchmetrics.without_cuts.applied(self),
             execution.inference_as_no_grad.applied(),
-            execution.uncompiled.applied(placement.rank == 0),
+            execution.uncompiled.applied(rank_info.rank == 0),
             generator_objects.for_any_device.applied(),
             transformers.without_hub_kernels.applied(),
         ]
         if self.kind == "gpu" or not torch.cuda.is_available():
             needed.append(cuda.as_xla.applied())
         if self.kind == "cpu":
-            needed.append(threads.shared_cores.applied(placement.local_world_size))
+            needed.append(threads.shared_cores.applied(rank_info.local_world_size))
         if not options.get("cpu_kernels", True):
             needed.append(cpu_kernels.without_kernels.applied())
         if not self._hardware.has_host_kernels or not options.get("cpu_kernels", True):

@@ -37,7 +37,7 @@ class Accelerator(Device):
         """The likeliest reason why the client did not start."""
 
     def start(self, job: Job) -> None:
-        name, placement = self.kind.upper(), job.placement
+        name, rank_info = self.kind.upper(), job.rank_info
         if lazy.is_started():
             raise DDPXError(
                 f"XLA has already started in this process, so ddpx cannot give it a {name} of its own. "
@@ -52,10 +52,10 @@ class Accelerator(Device):
             cause = str(error).strip().splitlines()[0].rstrip(".")
             raise DDPXError(f"XLA could not start on the {name}: {cause}. {self.hint()}") from error
         # With any other count, collectives would silently leave ranks out or wait for ever.
-        if (own, in_job) != (1, placement.world_size):
+        if (own, in_job) != (1, rank_info.world_size):
             raise DDPXError(
                 f"XLA sees {in_job} {name} device(s), {own} of them in this process, but ddpx needs "
-                f"one in each of {placement.world_size} processes."
+                f"one in each of {rank_info.world_size} processes."
             )
         lazy.follow_matmul_precision()
         atexit.register(_finish_running_graphs)

@@ -7,7 +7,7 @@ import torch_xla.core.xla_model as xm
 
 from ddpx.collectives.group import Group
 from ddpx.collectives.job import Job
-from ddpx.membership.identity import Placement
+from ddpx.membership.identity import RankInfo
 
 
 class Device(ABC):
@@ -22,9 +22,9 @@ class Device(ABC):
     # Whether compiled graphs are kept on disk where the user names no place for them.
     caches_by_default = False
 
-    def place(self, placement: Placement) -> Placement:
-        """Complete a placement on one host with what the hardware knows, such as the other hosts of a pod."""
-        return placement
+    def place(self, rank_info: RankInfo) -> RankInfo:
+        """Add what the hardware knows to one host's `rank_info`, such as the other hosts of a pod."""
+        return rank_info
 
     @abstractmethod
     def start(self, job: Job) -> None:

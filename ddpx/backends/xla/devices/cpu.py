@@ -45,7 +45,7 @@ class Cpu(Device):
     def start(self, job: Job) -> None:
         xr.set_device_type("CPU")
         if not lazy.is_started():
-            client_settings.keep(threads.share(job.placement.local_world_size))
+            client_settings.keep(threads.threads_per_rank(job.rank_info.local_world_size))
 
     def route_compiles(self) -> None:
         cpu_entry.route()

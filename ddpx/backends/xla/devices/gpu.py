@@ -10,14 +10,14 @@ from ddpx.backends.xla.runtime import cuda_plugin, key_values, lazy, pjrt_table,
 from ddpx.collectives.job import Job
 from ddpx.host import hardware
 from ddpx.membership import identity
-from ddpx.membership.identity import Placement
+from ddpx.membership.identity import RankInfo
 from ddpx.patches import Changes, Span, patch
 
 
 class _Plugin(plugins.DevicePlugin):
-    def __init__(self, path: str, placement: Placement, index: int) -> None:
+    def __init__(self, path: str, rank_info: RankInfo, index: int) -> None:
         super().__init__()
-        self._path, self._placement, self._index = path, placement, index
+        self._path, self._placement, self._index = path, rank_info, index
         self._memory_share = cuda_plugin.memory_share()
 
     def library_path(self) -> str:
@@ -53,7 +53,7 @@ class Gpu(Accelerator):
         return str(cuda_plugin.library())
 
     def start_client(self, job: Job) -> None:
-        path, here = self.plugin(), job.placement
+        path, here = self.plugin(), job.rank_info
         index = hardware.own_gpu(here.local_rank, here.local_world_size, identity.may_be_confined())
         _flags.keep()
         cuda_plugin.load_nvidia_libraries()

@@ -12,7 +12,7 @@ from ddpx.backends.xla.runtime import lazy
 from ddpx.collectives.job import Job
 from ddpx.errors import DDPXError
 from ddpx.host import hardware
-from ddpx.membership.identity import Placement
+from ddpx.membership.identity import RankInfo
 
 # Each host's launcher picks a free port of its own, so a pod needs one that all know.
 _POD_PORT = "29570"
@@ -46,13 +46,13 @@ def _drop_presets() -> None:
             os.environ.setdefault(of_the_host, value)
 
 
-def _choose_chip(placement: Placement) -> None:
+def _choose_chip(rank_info: RankInfo) -> None:
     listed = [chip.strip() for chip in os.environ.pop("TPU_VISIBLE_CHIPS", "").split(",") if chip.strip()]
-    if len(listed) >= placement.local_world_size:
-        os.environ["TPU_VISIBLE_CHIPS"] = listed[placement.local_rank]
+    if len(listed) >= rank_info.local_world_size:
+        os.environ["TPU_VISIBLE_CHIPS"] = listed[rank_info.local_rank]
     elif len(listed) > 1:
         raise DDPXError(
-            f"TPU_VISIBLE_CHIPS={','.join(listed)} has too few chips for {placement.local_world_size} ranks."
+            f"TPU_VISIBLE_CHIPS={','.join(listed)} has too few chips for {rank_info.local_world_size} ranks."
         )
 
 
@@ -78,22 +78,22 @@ def _unknown_slice(error: Exception) -> DDPXError:
 class Tpu(Accelerator):
     kind = "tpu"
 
-    def place(self, placement: Placement) -> Placement:
+    def place(self, rank_info: RankInfo) -> RankInfo:
         """A job of one takes a chip. Any other takes the whole slice: libtpu waits for every chip of it."""
-        chips, local = hardware.tpu_chips(), placement.local_world_size
-        if placement.world_size == 1 and chips > 1:
-            return placement
+        chips, local = hardware.tpu_chips(), rank_info.local_world_size
+        if rank_info.world_size == 1 and chips > 1:
+            return rank_info
         hosts = len(pod().addresses)
-        if local != chips or placement.world_size not in (chips, hosts * chips):
+        if local != chips or rank_info.world_size not in (chips, hosts * chips):
             raise DDPXError(
-                f"This job has {placement.world_size} processes, {local} of them on this host, but the TPU "
+                f"This job has {rank_info.world_size} processes, {local} of them on this host, but the TPU "
                 f"slice has {chips} chips on each of {hosts} host(s). Run a process a chip, or a single one."
             )
-        if placement.world_size == hosts * chips:
-            return placement
+        if rank_info.world_size == hosts * chips:
+            return rank_info
         return replace(
-            placement,
-            rank=pod().this_host * chips + placement.local_rank,
+            rank_info,
+            rank=pod().this_host * chips + rank_info.local_rank,
             world_size=hosts * chips,
             address=pod().addresses[0],
             port=pod().port,
@@ -103,11 +103,11 @@ class Tpu(Accelerator):
         return tpu.TpuPlugin().library_path()
 
     def start_client(self, job: Job) -> None:
-        placement = job.placement
+        rank_info = job.rank_info
         xr.set_device_type("TPU")
-        is_alone, local = placement.world_size == 1, (placement.local_rank, placement.local_world_size)
+        is_alone, local = rank_info.world_size == 1, (rank_info.local_rank, rank_info.local_world_size)
         _drop_presets()
-        _choose_chip(placement)
+        _choose_chip(rank_info)
         # torch_xla's initializers take both these steps too, but may abort where these raise.
         try:
             tpu.configure_one_chip_topology() if is_alone else tpu.configure_topology(*local)

@@ -9,7 +9,7 @@ import torch
 import torch.utils.checkpoint
 
 from ddpx.backends.xla.runtime import generator, lazy
-from ddpx.membership.identity import Placement
+from ddpx.membership.identity import RankInfo
 from ddpx.patches import Changes, Span, patch
 
 
@@ -56,14 +56,14 @@ def no_autograd_threads(changes: Changes) -> None:
 
 
 @patch("`torch.xla`", Span.RUN, "Activation checkpointing and DTensor look for a device's module")
-def device_module(changes: Changes, placement: Placement) -> None:
+def device_module(changes: Changes, rank_info: RankInfo) -> None:
     module = types.ModuleType("torch.xla")
     vars(module).update(
         _initialized=True,
         is_available=lambda: True,
         is_initialized=lambda: True,
         current_device=lambda: 0,
-        device_count=lambda: placement.local_world_size,
+        device_count=lambda: rank_info.local_world_size,
         device=lambda index: contextlib.nullcontext(),
         get_rng_state=_get_rng_state,
         set_rng_state=_set_rng_state,

@@ -29,16 +29,16 @@ class GraphTransport(Transport):
     def raise_if_failed(self) -> None:
         """Raise the error of a collective that failed on another thread."""
 
-    def drain(self) -> None:
+    def wait_for_launched(self) -> None:
         """Return once no launched collective can still use the host's channels."""
 
     def exit_on_unreported_failure(self) -> None:
         pass
 
-    def make_way(self) -> None:
+    def drain(self) -> None:
         if not lazy.in_compiled_step() and self.has_unlaunched():
             lazy.launch_pending()
-        self.drain()
+        self.wait_for_launched()
         reads.check_values()  # Before the other ranks go on to report or save what this one spoiled.
 
     def blocked_since(self) -> float | None:

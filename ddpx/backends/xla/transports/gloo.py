@@ -34,7 +34,7 @@ class GlooTransport(GraphTransport):
         (self.state["token"],) = after([anchor], [self.state["token"]])
         return super().hold_back(anchor, tensors)
 
-    def drain(self) -> None:
+    def wait_for_launched(self) -> None:
         lazy.wait_for_device()
         self.raise_if_failed()
 

@@ -12,7 +12,7 @@ import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 
 from ddpx.errors import DDPXError
-from ddpx.membership.identity import Placement
+from ddpx.membership.identity import RankInfo
 from ddpx.patches import Changes, Span, patch
 
 Groups = list[list[int]]
@@ -144,7 +144,7 @@ def _refuse(name: str) -> Callable[..., None]:
     Span.PROCESS,
     "XLA's own do nothing on a CPU, and order a TPU's ranks by chip. The job outlives a run",
 )
-def routing(changes: Changes, placement: Placement, group_of: Callable[[Groups], Any]) -> None:
+def routing(changes: Changes, rank_info: RankInfo, group_of: Callable[[Groups], Any]) -> None:
     """`group_of(groups)` returns the group that holds this rank, whose collectives stay lazy."""
     ours, bindings = _Bindings(group_of), torch_xla._XLAC
     for name in vars(_Bindings):
@@ -154,12 +154,12 @@ def routing(changes: Changes, placement: Placement, group_of: Callable[[Groups],
         changes.set(bindings, binding, _refuse(name))
     changes.set(xm, "collective_broadcast", ours.collective_broadcast)
     changes.set(xm, "xla_rendezvous", ours.xla_rendezvous)
-    changes.set(bindings, "_xla_get_process_index", lambda: placement.rank)
-    changes.set(bindings, "_xla_get_num_processes", lambda: placement.world_size)
-    changes.set(xr, "global_device_count", lambda: placement.world_size)
-    changes.set(xr, "_WORLD_SIZE", placement.world_size)
-    changes.set(xr, "_ORDINAL", placement.rank)
+    changes.set(bindings, "_xla_get_process_index", lambda: rank_info.rank)
+    changes.set(bindings, "_xla_get_num_processes", lambda: rank_info.world_size)
+    changes.set(xr, "global_device_count", lambda: rank_info.world_size)
+    changes.set(xr, "_WORLD_SIZE", rank_info.world_size)
+    changes.set(xr, "_ORDINAL", rank_info.rank)
     changes.environ(
-        PJRT_LOCAL_PROCESS_RANK=str(placement.local_rank),
-        PJRT_LOCAL_PROCESS_COUNT=str(placement.local_world_size),
+        PJRT_LOCAL_PROCESS_RANK=str(rank_info.local_rank),
+        PJRT_LOCAL_PROCESS_COUNT=str(rank_info.local_world_size),
     )

@@ -72,7 +72,7 @@ class Cache:
     def is_this_ranks_to_write(self) -> bool:
         """All ranks compile the same graphs, and a store throttles many writes to one name."""
         joined = job.current_or_none()
-        return isinstance(self.folder, Path) or joined is None or joined.placement.rank == 0
+        return isinstance(self.folder, Path) or joined is None or joined.rank_info.rank == 0
 
     def write(self, key: bytes, executable: bytes) -> None:
         if len(executable) < MOST_BYTES and os.environ.get("XLA_PERSISTENT_CACHE_READ_ONLY", "0") == "0":

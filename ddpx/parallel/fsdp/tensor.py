@@ -12,23 +12,23 @@ import torch
 from torch import Tensor, nn
 
 from ddpx import trace
-from ddpx.collectives import in_checkpoints, mirrors, sharded_calls
-from ddpx.collectives.probe import Path, follow
-from ddpx.collectives.shards import Shards
 from ddpx.errors import DDPXError
+from ddpx.parallel.fsdp import aliases, dcp, dispatch
+from ddpx.parallel.fsdp.probe import ViewPath, follow
+from ddpx.parallel.fsdp.shard_spec import ShardSpec
 from ddpx.patches import Changes, Span, patch
 from ddpx.wrapper_tensor import AroundField, WrapperTensor
 
 
-class Reader(Protocol):
+class BlockUnsharder(Protocol):
     """Gathers a model's parameters a block at a time."""
 
-    def whole(self, parameter: "Sharded", may_be_lowered: bool) -> Tensor: ...
+    def whole(self, parameter: "ShardedTensor", may_be_lowered: bool) -> Tensor: ...
 
     # The wholes whose address the block at work has taken. None outside a block.
     addressed: list[Tensor] | None
 
-    def forget(self) -> None: ...
+    def reshard(self) -> None: ...
 
     def finish_averaging(self) -> None: ...
 
@@ -47,19 +47,19 @@ class _InPlaceOf(torch.autograd.Function):
         return gradient, None
 
 
-class Sharded(WrapperTensor):
-    shards: Shards
+class ShardedTensor(WrapperTensor):
+    spec: ShardSpec
     # The "value" and the "grad", on this rank.
-    parts: dict[str, Any]
+    shards: dict[str, Any]
     # For a view: the tensor that it was taken from, that tensor's whole on "meta", and the way from there.
-    source: "Sharded | None" = None
+    source: "ShardedTensor | None" = None
     whole_outline: Tensor | None = None
-    path: Path = ()
+    path: ViewPath = ()
     # As for a plain tensor, autograd does not count what is written through `data`.
     shares_version = True
     # For a gradient: the `parts` of its parameter.
     gradient_in: dict[str, Any] | None = None
-    reader: Reader | None = None
+    unsharder: BlockUnsharder | None = None
     label = "a tensor"
     writes = 0
 
@@ -68,15 +68,15 @@ class Sharded(WrapperTensor):
         return nn.Parameter(data, requires_grad)
 
     @classmethod
-    def of(cls, part: Tensor, shape: Any, shards: Shards) -> "Sharded":
+    def of(cls, shard: Tensor, shape: Any, spec: ShardSpec) -> "ShardedTensor":
         _assigning_data.keep()
         # A plan's parts are on "meta" until they are uploaded.
-        made = cls.shaped(shape, part.dtype, torch.device("cpu") if part.is_meta else part.device)
-        made.shards, made.parts = shards, {"value": part, "grad": None}
+        made = cls.shaped(shape, shard.dtype, torch.device("cpu") if shard.is_meta else shard.device)
+        made.spec, made.shards = spec, {"value": shard, "grad": None}
         return made
 
     @property
-    def base(self) -> "Sharded":
+    def base(self) -> "ShardedTensor":
         return self if self.source is None or self.is_parameter else self.source
 
     @property
@@ -91,46 +91,46 @@ class Sharded(WrapperTensor):
     def whole_shape(self) -> tuple[int, ...]:
         return tuple(self.shape if self.whole_outline is None else self.whole_outline.shape)
 
-    def part(self, name: str = "value") -> Any:
+    def local_shard(self, name: str = "value") -> Any:
         trace.uses(self.base)
         if self.is_parameter:
-            trace.state(self.parts, name)
+            trace.state(self.shards, name)
         else:  # It may be as new as the step, so a recording takes the part itself and not its place.
-            trace.uses(self.parts[name])
-            trace.guard("a sharded tensor's `data`", functools.partial(getattr, self.shards, "assignments"))
+            trace.uses(self.shards[name])
+            trace.guard("a sharded tensor's `data`", functools.partial(getattr, self.spec, "assignments"))
         if name == "value":
-            mirrors.before_use(self.parts[name], self.base.label)
-        return self.parts[name]
+            aliases.before_use(self.shards[name], self.base.label)
+        return self.shards[name]
 
-    def hold(self, part: Tensor, shape: Any = None) -> Tensor:
+    def hold(self, shard: Tensor, shape: Any = None) -> Tensor:
         """Take a part of another device, dtype or shape. Return the self that was, for `become`."""
-        before = Sharded.of(part, self.shape if shape is None else shape, self.shards)
-        self.parts["value"], self.whole_outline, self.path = part, None, ()
-        become(self, before)
+        before = ShardedTensor.of(shard, self.shape if shape is None else shape, self.spec)
+        self.shards["value"], self.whole_outline, self.path = shard, None, ()
+        swap(self, before)
         return before
 
     # The whole of which this is a view, or this tensor's own
 
-    def _gather(self, part: Tensor) -> Tensor:
-        return self.shards.gather([part], [self.whole_shape], self.base.label)[0]
+    def _gather(self, shard: Tensor) -> Tensor:
+        return self.spec.gather([shard], [self.whole_shape], self.base.label)[0]
 
     def on_host(self) -> Tensor:
         """This tensor's values, detached. It compiles nothing."""
-        return follow(self.path, self._gather(self.shards.backend.read([self.part()])[0]))
+        return follow(self.path, self._gather(self.spec.backend.read([self.local_shard()])[0]))
 
     def gathered(self) -> Tensor:
         """A new whole, detached, on the device of the part."""
-        backend, part = self.shards.backend, self.part()
-        if backend.holds(part) and backend.prefers_host:
-            return backend.upload([self._gather(backend.read([part])[0])])[0]
-        return self._gather(part)
+        backend, shard = self.spec.backend, self.local_shard()
+        if backend.holds(shard) and backend.prefers_host:
+            return backend.upload([self._gather(backend.read([shard])[0])])[0]
+        return self._gather(shard)
 
     def whole(self, may_be_lowered: bool = False) -> Tensor:
         """The whole that the block at work has, if it has one. With `may_be_lowered`, in autocast's dtype."""
         base = self.base
-        if base.reader is None or base.parts["value"] is not self.part():
+        if base.unsharder is None or base.shards["value"] is not self.local_shard():
             return self.gathered()
-        return base.reader.whole(base, may_be_lowered and self._keeps_dtype())
+        return base.unsharder.whole(base, may_be_lowered and self._keeps_dtype())
 
     def _keeps_dtype(self) -> bool:
         outline = self.whole_outline
@@ -148,12 +148,12 @@ class Sharded(WrapperTensor):
 
     def keep(self, whole: Tensor) -> None:
         """Write this rank's part of a new whole."""
-        backend = self.shards.backend
-        self.write(self.shards.own_part(backend.read([whole])[0] if backend.prefers_host else whole))
+        backend = self.spec.backend
+        self.write(self.spec.own_shard(backend.read([whole])[0] if backend.prefers_host else whole))
 
-    def write(self, part: Tensor) -> None:
-        own, backend = self.part(), self.shards.backend
-        backend.write(own, part.to(own.dtype)) if backend.holds(own) else own.detach().copy_(part)
+    def write(self, shard: Tensor) -> None:
+        own, backend = self.local_shard(), self.spec.backend
+        backend.write(own, shard.to(own.dtype)) if backend.holds(own) else own.detach().copy_(shard)
         self.note_write()
 
     def note_write(self) -> None:
@@ -163,8 +163,8 @@ class Sharded(WrapperTensor):
 
     def _note_new_values(self) -> None:
         self.base.writes += 1
-        if (reader := self.base.reader) is not None:
-            reader.forget()
+        if (unsharder := self.base.unsharder) is not None:
+            unsharder.reshard()
 
     # Views
 
@@ -178,19 +178,23 @@ class Sharded(WrapperTensor):
         with torch.inference_mode(False):
             return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
-    def _view(self, path: Path, like: Tensor) -> "Sharded":
+    def _view(self, path: ViewPath, like: Tensor) -> "ShardedTensor":
         """`path` starts at the whole."""
         with torch._C.DisableTorchFunction():
             layout: Any = {"strides": like.stride(), "storage_offset": like.storage_offset()}
             view = Tensor._make_wrapper_subclass(
-                Sharded, like.shape, dtype=like.dtype, device=self.device, **layout
+                ShardedTensor, like.shape, dtype=like.dtype, device=self.device, **layout
             )
-        view.shards, view.parts, view.source = self.shards, {"value": self.part(), "grad": None}, self.base
+        view.spec, view.shards, view.source = (
+            self.spec,
+            {"value": self.local_shard(), "grad": None},
+            self.base,
+        )
         view.path, view.shares_version = path, self.shares_version or self.is_parameter
         view.whole_outline = self._outline_of_whole() if path else None
         return view
 
-    def view_by(self, path: Path, like: Tensor) -> "Sharded":
+    def view_by(self, path: ViewPath, like: Tensor) -> "ShardedTensor":
         """The view to which `path` leads, laid out as `like`. It gathers nothing."""
         if not path:
             return self
@@ -204,7 +208,7 @@ class Sharded(WrapperTensor):
     def _without_values(self) -> Tensor:
         return follow(self.path, torch.empty_like(self._outline_of_whole(), device=self.device))
 
-    def view_of_whole(self, view: Tensor, like: Tensor) -> "Sharded":
+    def view_of_whole(self, view: Tensor, like: Tensor) -> "ShardedTensor":
         """What stands for `view`, which lies in this tensor's whole as `like` says."""
 
         def step(tensor: Tensor) -> Tensor:
@@ -215,14 +219,14 @@ class Sharded(WrapperTensor):
         made = self._view((step,), like)
         return _InPlaceOf.apply(view, lambda: made) if view.requires_grad else made
 
-    def detach(self) -> "Sharded":
+    def detach(self) -> "ShardedTensor":
         return self._view(self.path, self)
 
     def array(self, make: Callable[[Tensor], Any]) -> Any:
         """For `numpy()`. What is written to the array arrives, until the tensor itself changes."""
         whole = self.gathered()
         array = make(self.within(whole))
-        mirrors.follow_array(array, self.part(), functools.partial(self.shards.own_part, whole))
+        aliases.follow_array(array, self.local_shard(), functools.partial(self.spec.own_shard, whole))
         return array
 
     # Assignments
@@ -235,42 +239,42 @@ class Sharded(WrapperTensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        old = self.parts["value"]
-        if not isinstance(value, Sharded):
-            backend = self.shards.backend
+        old = self.shards["value"]
+        if not isinstance(value, ShardedTensor):
+            backend = self.spec.backend
             is_read = backend.holds(value) and backend.prefers_host
-            part = self.shards.own_part(backend.read([value])[0] if is_read else value)
-            part = backend.upload([part])[0] if is_read else part
-            mirrors.refuse_later_writes(value, part)
-        elif value.is_entire and value.shards.holders.ranks == self.shards.holders.ranks:
-            part = value.part()
-        elif value.parts["value"] is old:
-            part = self.shards.own_part(value.detach().clone())
-            mirrors.retire(old)
+            shard = self.spec.own_shard(backend.read([value])[0] if is_read else value)
+            shard = backend.upload([shard])[0] if is_read else shard
+            aliases.refuse_later_writes(value, shard)
+        elif value.is_entire and value.spec.shard_group.ranks == self.spec.shard_group.ranks:
+            shard = value.local_shard()
+        elif value.shards["value"] is old:
+            shard = self.spec.own_shard(value.detach().clone())
+            aliases.retire(old)
         else:
             raise DDPXError(
                 f"{self.base.label} is sharded, and cannot share the memory of a view of {value.base.label}. "
                 "Assign the view's clone()."
             )
-        if part is not old or not self.is_entire:
-            self._take(part, value.shape)
+        if shard is not old or not self.is_entire:
+            self._take(shard, value.shape)
 
-    def _take(self, part: Tensor, shape: Any) -> None:
-        old = self.parts["value"]
+    def _take(self, shard: Tensor, shape: Any) -> None:
+        old = self.shards["value"]
         if self.gradient_in is not None and self.gradient_in["grad"] is old:
             trace.state(self.gradient_in, "grad")
-            self.gradient_in["grad"] = part
+            self.gradient_in["grad"] = shard
         elif self.is_parameter:
-            trace.state(self.parts, "value")
+            trace.state(self.shards, "value")
         else:
-            self.shards.assignments += 1
-        if self.is_entire and (shape, part.dtype, part.device) == (self.shape, old.dtype, old.device):
-            self.parts["value"] = part
+            self.spec.assignments += 1
+        if self.is_entire and (shape, shard.dtype, shard.device) == (self.shape, old.dtype, old.device):
+            self.shards["value"] = shard
         else:
             trace.prevent_replay(
                 "changes a sharded tensor's shape, dtype or device. Do that outside the step"
             )
-            self.hold(part, shape)
+            self.hold(shard, shape)
         self._note_new_values()
 
     def set_(self, source: Any = None, *layout: Any, **options: Any) -> Tensor:  # type: ignore[override]
@@ -281,25 +285,25 @@ class Sharded(WrapperTensor):
 
     @property  # type: ignore[override]
     def grad(self) -> Tensor | None:
-        if self.reader is not None:
-            self.reader.finish_averaging()
-        part = self.part("grad")
-        if part is None or isinstance(part, WrapperTensor):
-            return whole_gradient(self) if part is None else part
-        gradient = Sharded.of(part, self.shape, self.shards)
-        gradient.label, gradient.gradient_in = f"the gradient of {self.label}", self.parts
+        if self.unsharder is not None:
+            self.unsharder.finish_averaging()
+        shard = self.local_shard("grad")
+        if shard is None or isinstance(shard, WrapperTensor):
+            return whole_gradient(self) if shard is None else shard
+        gradient = ShardedTensor.of(shard, self.shape, self.spec)
+        gradient.label, gradient.gradient_in = f"the gradient of {self.label}", self.shards
         return gradient
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
-        if self.reader is not None:
-            self.reader.finish_averaging()
-        trace.state(self.parts, "grad")
-        if isinstance(value, Sharded):
-            value = value.part() if value.is_entire else self.shards.own_part(value.clone())
+        if self.unsharder is not None:
+            self.unsharder.finish_averaging()
+        trace.state(self.shards, "grad")
+        if isinstance(value, ShardedTensor):
+            value = value.local_shard() if value.is_entire else self.spec.own_shard(value.clone())
         elif value is not None and not isinstance(value, WrapperTensor):
-            value = self.shards.own_part(value)
-        self.parts["grad"] = value
+            value = self.spec.own_shard(value)
+        self.shards["grad"] = value
         whole_gradient(self, clear=True)
 
     # Copies
@@ -307,7 +311,9 @@ class Sharded(WrapperTensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if not self.is_entire:
             return self.clone()
-        made = Sharded.of(self.part().clone(), self.shape, self.shards).requires_grad_(self.requires_grad)
+        made = ShardedTensor.of(self.local_shard().clone(), self.shape, self.spec).requires_grad_(
+            self.requires_grad
+        )
         vars(made).update({name: vars(self)[name] for name in ("_is_param", "label") if name in vars(self)})
         return made
 
@@ -318,11 +324,11 @@ class Sharded(WrapperTensor):
         )
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
-        return f"Sharded(size={tuple(self.shape)}, dtype={self.dtype}, over {self.shards.size} ranks)"
+        return f"ShardedTensor(size={tuple(self.shape)}, dtype={self.dtype}, over {self.spec.size} ranks)"
 
-    __create_write_items__ = in_checkpoints.write_items
-    __create_chunk_list__ = in_checkpoints.chunks
-    __get_tensor_shard__ = in_checkpoints.unpadded
+    __create_write_items__ = dcp.write_items
+    __create_chunk_list__ = dcp.chunks
+    __get_tensor_shard__ = dcp.unpadded
 
     # Everything else
 
@@ -334,7 +340,7 @@ class Sharded(WrapperTensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return sharded_calls.call(Sharded, func, args, kwargs or {})
+        return dispatch.call(ShardedTensor, func, args, kwargs or {})
 
     def gradient_edge(self) -> Any:
         """What `torch.autograd.grad` takes in this tensor's place."""
@@ -343,11 +349,11 @@ class Sharded(WrapperTensor):
         return torch.autograd.graph.GradientEdge(*output.grad_fn.next_functions[0])
 
 
-def turn_into(tensor: Tensor, sharded: Sharded) -> None:
+def turn_into(tensor: Tensor, sharded: ShardedTensor) -> None:
     """In place, so that ties, optimizers and hooks still refer to it."""
     is_parameter = isinstance(tensor, nn.Parameter)
     attributes = vars(sharded) | ({"_is_param": True} if is_parameter else {})
-    become(tensor, sharded)
+    swap(tensor, sharded)
     vars(tensor).update(attributes)
 
 
@@ -360,7 +366,7 @@ def _assigning_data(changes: Changes) -> None:
     stock: Any = torch._C.TensorBase.data
 
     def assign(tensor: Tensor, value: Tensor) -> None:
-        if isinstance(value, Sharded):
+        if isinstance(value, ShardedTensor):
             trace.prevent_replay("assigns a sharded tensor to a plain one's data. Do that outside the step")
             turn_into(tensor, value.data)  # type: ignore[arg-type]
         else:
@@ -369,10 +375,10 @@ def _assigning_data(changes: Changes) -> None:
     changes.set(Tensor, "data", AroundField(stock, assign))
 
 
-def turn_plain(parameter: Sharded, whole: Tensor) -> None:
+def turn_plain(parameter: ShardedTensor, whole: Tensor) -> None:
     """The reverse of `turn_into`."""
-    become(parameter, nn.Parameter(whole, requires_grad=False))
-    for name in {*vars(Sharded), *Sharded.__annotations__, "_is_param"} & vars(parameter).keys():
+    swap(parameter, nn.Parameter(whole, requires_grad=False))
+    for name in {*vars(ShardedTensor), *ShardedTensor.__annotations__, "_is_param"} & vars(parameter).keys():
         del vars(parameter)[name]
 
 
@@ -385,7 +391,7 @@ def whole_gradient(parameter: Tensor, clear: bool = False) -> Tensor | None:
     return gradient
 
 
-def become(tensor: Tensor, other: Tensor) -> None:
+def swap(tensor: Tensor, other: Tensor) -> None:
     """Exchange what two tensors are. Each Python object stays where it is, with its attributes and hooks."""
     with torch._C.DisableTorchFunction():
         other.requires_grad = tensor.requires_grad

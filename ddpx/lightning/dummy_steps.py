@@ -14,16 +14,16 @@ from ddpx import trace
 from ddpx.backend import Call
 from ddpx.collectives.group import Group, watching
 from ddpx.errors import DDPXError
-from ddpx.parallel.layout import Layout
+from ddpx.parallel.sharding import ShardingStrategy
 
 __replay_scope__ = "trusted"
 
 
-class StandBy:
+class DummySteps:
     """A rank's position is the number of its loader, or half more once it has run out of that one."""
 
-    def __init__(self, layout: Layout, group: Group, run: Callable[[Call], Any]) -> None:
-        self._layout, self._group, self._run = layout, group, run
+    def __init__(self, sharding: ShardingStrategy, group: Group, run: Callable[[Call], Any]) -> None:
+        self._sharding, self._group, self._run = sharding, group, run
         self._loader = 0
         # Whether some rank lacks the present batch.
         self.has_idle_ranks = False
@@ -43,7 +43,7 @@ class StandBy:
                 stack.enter_context(watching(self._refuse))
             if self.has_idle_ranks and positions.index(loader) == self._group.index:
                 self._listeners = self._announcement_group(positions)
-                stack.enter_context(self._layout.announcing_gathers(self._announce))
+                stack.enter_context(self._sharding.announcing_gathers(self._announce))
             try:
                 yield
             except StopIteration:  # From a step that takes `dataloader_iter`.
@@ -128,4 +128,4 @@ class StandBy:
 
     def _join(self, gathers: list[Any], given: Mapping[str, Any]) -> None:
         for description in gathers:
-            self._layout.join_gather(description)
+            self._sharding.join_gather(description)

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ddpx.collectives.group import Group
-from ddpx.collectives.sharded import Sharded, become, turn_into, turn_plain
-from ddpx.collectives.shards import Shards
 from ddpx.errors import DDPXError
-from ddpx.parallel import constructors
+from ddpx.parallel.fsdp import meta_recording
+from ddpx.parallel.fsdp.shard_spec import ShardSpec
+from ddpx.parallel.fsdp.tensor import ShardedTensor, swap, turn_into, turn_plain
 from ddpx.patches import Changes
 
 _INITIALIZERS = ("reset_parameters", "_reset_parameters", "init_weights")
@@ -23,13 +23,13 @@ _BUILD_IT_SO = (
 )
 
 
-def shard(parameter: Tensor, part: Tensor, shards: Shards) -> None:
-    turn_into(parameter, Sharded.of(part, parameter.shape, shards))
+def shard_parameter(parameter: Tensor, shard: Tensor, spec: ShardSpec) -> None:
+    turn_into(parameter, ShardedTensor.of(shard, parameter.shape, spec))
 
 
-def unshard(parameter: Sharded) -> None:
+def unshard(parameter: ShardedTensor) -> None:
     gradient = parameter.grad
-    gradient = gradient.on_host() if isinstance(gradient, Sharded) else None
+    gradient = gradient.on_host() if isinstance(gradient, ShardedTensor) else None
     turn_plain(parameter, parameter.on_host())
     parameter.grad = gradient
 
@@ -45,14 +45,14 @@ def _drawing_alike(group: Group) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def sharding_at_birth(shards: Shards) -> Iterator[None]:
+def sharding_at_birth(spec: ShardSpec) -> Iterator[None]:
     """The model's own code initializes or loads each parameter, which writes this rank's part."""
 
     def on_parameter(module: nn.Module, name: str, parameter: Tensor) -> None:
         if type(parameter) is nn.Parameter and not parameter.is_meta:
-            shard(parameter, shards.own_part(parameter), shards)
+            shard_parameter(parameter, spec.own_shard(parameter), spec)
 
-    with Changes() as changes, _drawing_alike(shards.everyone):
+    with Changes() as changes, _drawing_alike(spec.everyone):
         changes.enter_context(register_module_parameter_registration_hook(on_parameter))
         # transformers' threads would read, and convert, the whole file ahead of their consumer.
         changes.environ(HF_DEACTIVATE_ASYNC_LOAD="1")
@@ -74,12 +74,12 @@ def _initialize(module: Any) -> None:
 
 def _was_written(tensor: Tensor, version: int) -> bool:
     """A write through a plain tensor's `data` leaves its version as it was."""
-    if isinstance(tensor, Sharded):
+    if isinstance(tensor, ShardedTensor):
         return tensor.writes > 0
     return tensor._version != version or (tensor.is_floating_point() and not tensor.isnan().any())
 
 
-def materialize(model: nn.Module, group: Group, shards: Shards | None, will_load: bool = False) -> None:
+def materialize(model: nn.Module, group: Group, spec: ShardSpec | None, will_load: bool = False) -> None:
     """Give values to all that is on the meta device. With `will_load`, what a checkpoint holds needs none."""
     tensors = dict(itertools.chain(model.named_parameters(), model.named_buffers()))
     absent = {name: tensor for name, tensor in tensors.items() if tensor.is_meta}
@@ -93,14 +93,16 @@ def materialize(model: nn.Module, group: Group, shards: Shards | None, will_load
     }
     for tensor in absent.values():
         device = group.backend.host if isinstance(tensor, nn.Parameter) else "cpu"
-        if shards is not None and isinstance(tensor, nn.Parameter):
-            shard(
-                tensor, torch.zeros(shards.cut(tensor.shape).part, dtype=tensor.dtype, device=device), shards
+        if spec is not None and isinstance(tensor, nn.Parameter):
+            shard_parameter(
+                tensor,
+                torch.zeros(spec.chunking(tensor.shape).shard_shape, dtype=tensor.dtype, device=device),
+                spec,
             )
         elif device != "meta":
             unset = torch.nan if tensor.is_floating_point() and not is_planned else 0
             values = torch.full(tensor.shape, unset, dtype=tensor.dtype, device=device)
-            become(tensor, nn.Parameter(values, False) if isinstance(tensor, nn.Parameter) else values)
+            swap(tensor, nn.Parameter(values, False) if isinstance(tensor, nn.Parameter) else values)
     if is_planned:
         return
     versions = {name: tensor._version for name, tensor in absent.items()}
@@ -109,7 +111,7 @@ def materialize(model: nn.Module, group: Group, shards: Shards | None, will_load
             _initialize(model)
         now = dict(itertools.chain(model.named_parameters(), model.named_buffers()))
         replay, by_step = (
-            constructors.Replay(),
+            meta_recording.Rerun(),
             {value.step: absent[name] for name, value in recorded.items()},
         )
         copies = []
@@ -126,8 +128,8 @@ def materialize(model: nn.Module, group: Group, shards: Shards | None, will_load
             tensor.copy_(original)
 
 
-def _recorded(name: str, tensor: Tensor) -> constructors.Value:
-    value = constructors.value_of(tensor)
+def _recorded(name: str, tensor: Tensor) -> meta_recording.Value:
+    value = meta_recording.value_of(tensor)
     # Its version counts writes, of which the history has one fewer than it has steps.
     is_unseen = tensor._version >= len(list(value.history()))
     if isinstance(tensor, nn.Parameter) and tensor.numel() and is_unseen:
@@ -137,7 +139,7 @@ def _recorded(name: str, tensor: Tensor) -> constructors.Value:
     return value
 
 
-def _was_chosen(model: nn.Module, name: str, value: constructors.Value) -> bool:
+def _was_chosen(model: nn.Module, name: str, value: meta_recording.Value) -> bool:
     """Whether the model's code set it on top of its layer's own first values, as LoRA zeroes a matrix."""
     steps = value.steps_that_give_values()
     layer = model.get_submodule(name.rpartition(".")[0])
@@ -146,14 +148,14 @@ def _was_chosen(model: nn.Module, name: str, value: constructors.Value) -> bool:
     return any(not step.is_stock for step in (steps if is_torchs else steps[:-1]))
 
 
-def _unchanged_original(value: constructors.Value, by_step: dict[Any, Tensor]) -> Tensor | None:
+def _unchanged_original(value: meta_recording.Value, by_step: dict[Any, Tensor]) -> Tensor | None:
     """The model's tensor of which this one is a copy, as a teacher is of its student."""
     source = value.copied_from()
     is_plain_copy = source is not None and source.step is not None and len(list(value.history())) == 1
     return by_step.get(source.step) if source and is_plain_copy else None
 
 
-def _as_constructed(name: str, value: constructors.Value, replay: constructors.Replay) -> Tensor:
+def _as_constructed(name: str, value: meta_recording.Value, replay: meta_recording.Rerun) -> Tensor:
     if not value.steps_that_give_values() and all(value.layout[0]):
         raise DDPXError(
             f"{name} was built on the meta device, and no reset_parameters() gives it values. "
@@ -161,7 +163,7 @@ def _as_constructed(name: str, value: constructors.Value, replay: constructors.R
         )
     try:
         return replay(value)
-    except (constructors.NotRecorded, RecursionError):
+    except (meta_recording.NotRecorded, RecursionError):
         raise DDPXError(
             f"{name} is on the meta device, and ddpx cannot repeat how it got its values. {_BUILD_IT_SO}"
         ) from None
@@ -170,7 +172,7 @@ def _as_constructed(name: str, value: constructors.Value, replay: constructors.R
 def make_whole(model: nn.Module, group: Group) -> None:
     """For a layout that needs it so, whether the model is on the meta device or an earlier run sharded it."""
     for parameter in model.parameters():
-        if isinstance(parameter, Sharded):
+        if isinstance(parameter, ShardedTensor):
             unshard(parameter)
     materialize(model, group, None)
 

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ddpx import trace
-from ddpx.collectives.sharded import Sharded, whole_gradient
-from ddpx.collectives.shards import Shards
-from ddpx.parallel.blocks import Forward
+from ddpx.parallel.fsdp.blocks import Forward
+from ddpx.parallel.fsdp.shard_spec import ShardSpec
+from ddpx.parallel.fsdp.tensor import ShardedTensor, whole_gradient
 from ddpx.patches import Changes
 from ddpx.wrapper_tensor import WrapperTensor
 
@@ -30,7 +30,7 @@ Precision = torch.dtype | None
 @dataclass(eq=False)
 class Unit:
     name: str
-    parameters: list[Sharded]
+    parameters: list[ShardedTensor]
     # The neighbouring blocks, of which one is gathered ahead.
     before: "Unit | None" = None
     after: "Unit | None" = None
@@ -81,18 +81,18 @@ def _keep_apart() -> None:
     """Stands for `flatten_parameters`, which on CUDA joins a recurrent layer's weights in one buffer."""
 
 
-class Gatherer:
+class Unsharder:
     """Under autocast a unit's matrices travel in the lower precision. A use that is not known to round one
     anyway gets the exact values, if need be by a gather of its own."""
 
-    def __init__(self, model: nn.Module, blocks: list[nn.Module], shards: Shards, changes: Changes) -> None:
-        self._shards, self._changes, self._hooked = shards, changes, set[Tensor]()
+    def __init__(self, model: nn.Module, blocks: list[nn.Module], spec: ShardSpec, changes: Changes) -> None:
+        self._spec, self._changes, self._hooked = spec, changes, set[Tensor]()
         self._work = _Work()
         # For each unit whose gather has begun, what waits for its wholes.
         self._wholes: dict[Unit, Callable[[], dict[Tensor, Tensor]]] = {}
         self._needed_exact: set[Tensor] = set()
-        self._arrived: dict[Sharded, None] = {}
-        self._averaging: tuple[list[Sharded], Callable[[], list[Tensor]]] | None = None
+        self._arrived: dict[ShardedTensor, None] = {}
+        self._averaging: tuple[list[ShardedTensor], Callable[[], list[Tensor]]] | None = None
         self._queued_for = -1
         self._outermost_pass: int | None = None
         self.addressed: list[Tensor] | None = None
@@ -106,7 +106,7 @@ class Gatherer:
 
     # Gathering
 
-    def whole(self, parameter: Sharded, may_be_lowered: bool) -> Tensor:
+    def whole(self, parameter: ShardedTensor, may_be_lowered: bool) -> Tensor:
         if parameter.requires_grad and parameter not in self._hooked:
             self._hooked.add(parameter)
             self._changes.callback(parameter.register_post_accumulate_grad_hook(self._on_gradient).remove)
@@ -116,22 +116,22 @@ class Gatherer:
         vars(whole)["gathered_from"] = parameter, parameter._version
         return whole
 
-    def forget(self) -> None:
+    def reshard(self) -> None:
         self._wholes.clear()
 
-    def _whole(self, parameter: Sharded, dtype: torch.dtype) -> Tensor:
+    def _whole(self, parameter: ShardedTensor, dtype: torch.dtype) -> Tensor:
         unit, is_exact = self._work.unit, dtype == parameter.dtype
         if unit is None or not any(each is parameter for each in unit.parameters):
-            if is_exact and self._shards.backend.prefers_host:
+            if is_exact and self._spec.backend.prefers_host:
                 if self.announce is not None:
                     self.announce(([parameter.label], None, parameter.label))
                 return parameter.gathered()
             return self.begin_gathering([parameter], [dtype], parameter.label, None)()[0]
-        if is_exact and not self._shards.backend.needs_static_program:
+        if is_exact and not self._spec.backend.needs_static_program:
             self._needed_exact.add(parameter)
-        self._fetch(unit, exact=parameter if is_exact else None)
+        self._unshard(unit, exact=parameter if is_exact else None)
         if unit.after and self._is_ahead(unit) and not _is_in_backward():
-            self._fetch(unit.after)
+            self._unshard(unit.after)
         wholes = self._wholes[unit]()
         if wholes[parameter].dtype not in (dtype, parameter.dtype):
             (wholes[parameter],) = self.begin_gathering(
@@ -141,9 +141,9 @@ class Gatherer:
 
     def _is_ahead(self, unit: Unit) -> bool:
         """Where a gather overlaps no work, an early one would only hold memory."""
-        return self._shards.overlaps and unit.parameters[0].device.type == self._shards.backend.device.type
+        return self._spec.overlaps and unit.parameters[0].device.type == self._spec.backend.device.type
 
-    def _fetch(self, unit: Unit, exact: Sharded | None = None) -> None:
+    def _unshard(self, unit: Unit, exact: ShardedTensor | None = None) -> None:
         if unit not in self._wholes:
             dtypes = [
                 each.dtype
@@ -155,18 +155,18 @@ class Gatherer:
             self._wholes[unit] = _Once(lambda: dict(zip(unit.parameters, wait(), strict=True)))
 
     def begin_gathering(
-        self, parameters: list[Sharded], dtypes: list[torch.dtype], name: str, anchor: Tensor | None
+        self, parameters: list[ShardedTensor], dtypes: list[torch.dtype], name: str, anchor: Tensor | None
     ) -> Callable[[], list[Tensor]]:
         if self.announce is not None:
             self.announce(([each.label for each in parameters], dtypes, name))
-        parts = [parameter.part() for parameter in parameters]
-        with torch.no_grad(), torch.autocast(parts[0].device.type, enabled=False):
-            if anchor is not None and anchor.device == parts[0].device:
-                parts = self._shards.holders.transport.hold_back(anchor, parts)
-            parts = [part.to(dtype) for part, dtype in zip(parts, dtypes, strict=True)]
-            return self._shards.begin_gathering(parts, [tuple(each.shape) for each in parameters], name)
+        shards = [parameter.local_shard() for parameter in parameters]
+        with torch.no_grad(), torch.autocast(shards[0].device.type, enabled=False):
+            if anchor is not None and anchor.device == shards[0].device:
+                shards = self._spec.shard_group.transport.hold_back(anchor, shards)
+            shards = [shard.to(dtype) for shard, dtype in zip(shards, dtypes, strict=True)]
+            return self._spec.begin_gathering(shards, [tuple(each.shape) for each in parameters], name)
 
-    def _keep_only(self, *units: Unit | None) -> None:
+    def _reshard_all_but(self, *units: Unit | None) -> None:
         self._wholes = {unit: wholes for unit, wholes in self._wholes.items() if unit in units}
 
     # The forward pass
@@ -186,9 +186,9 @@ class Gatherer:
             self._work = outer
             if is_recomputed:
                 self._queue_the_end()
-                self._keep_only(outer.unit, unit, unit.before)
+                self._reshard_all_but(outer.unit, unit, unit.before)
             else:
-                self._keep_only(outer.unit, unit.after)
+                self._reshard_all_but(outer.unit, unit.after)
         # One that is only passed on, as T5's position bias is, gets its gradient after this unit's work.
         for each in tree_leaves(output):
             if (
@@ -228,11 +228,11 @@ class Gatherer:
     def _begin_backward(self, unit: Unit, precision: Precision, gradient: Tensor) -> None:
         self._queue_the_end()
         if self._work.unit is not unit:
-            self._keep_only(unit, unit.before)
+            self._reshard_all_but(unit, unit.before)
             self._work = _Work(unit, _first_tensor(gradient), precision)
             if unit.before and self._is_ahead(unit):  # First, since the averaging waits for more.
-                self._fetch(unit)
-                self._fetch(unit.before)
+                self._unshard(unit)
+                self._unshard(unit.before)
             self._begin_averaging()
 
     def _on_gradient(self, parameter: Any) -> None:
@@ -258,7 +258,7 @@ class Gatherer:
 
     def finish_backward(self) -> None:
         self._work, self._outermost_pass = _Work(), None
-        self.forget()
+        self.reshard()
         self._begin_averaging()
         self.finish_averaging()
 
@@ -273,10 +273,10 @@ class Gatherer:
         name = f"the gradients of {arrived[0].label} and {len(arrived) - 1} more ({digest})"
         wholes: list[Any] = [whole_gradient(each, clear=True) for each in arrived]
         with torch.no_grad(), torch.autocast(arrived[0].device.type, enabled=False):
-            wait = self._shards.begin_averaging(wholes, name)
+            wait = self._spec.begin_averaging(wholes, name)
         self.finish_averaging()
         self._averaging = arrived, wait
-        if self._shards.backend.schedules_collectives or not self._shards.overlaps:
+        if self._spec.backend.schedules_collectives or not self._spec.overlaps:
             self.finish_averaging()
 
     def finish_averaging(self) -> None:
@@ -284,11 +284,11 @@ class Gatherer:
             return
         (parameters, wait), self._averaging = self._averaging, None
         with torch.no_grad(), torch.autocast(parameters[0].device.type, enabled=False):
-            for parameter, part in zip(parameters, wait(), strict=True):
-                if (earlier := parameter.part("grad")) is None:
-                    parameter.parts["grad"] = part
+            for parameter, shard in zip(parameters, wait(), strict=True):
+                if (earlier := parameter.local_shard("grad")) is None:
+                    parameter.shards["grad"] = shard
                 else:
-                    earlier.add_(part)
+                    earlier.add_(shard)
 
 
 class _Once:

@@ -18,31 +18,31 @@ from ddpx.errors import DDPXError
 _before_use = WeakIdKeyDictionary()
 
 
-def before_use(part: Tensor, label: str) -> None:
-    if _before_use and (action := _before_use.get(part)):
-        action(part, label)
+def before_use(shard: Tensor, label: str) -> None:
+    if _before_use and (action := _before_use.get(shard)):
+        action(shard, label)
 
 
-def follow_array(array: Any, part: Tensor, own_part: Callable[[], Tensor]) -> None:
+def follow_array(array: Any, shard: Tensor, own_shard: Callable[[], Tensor]) -> None:
     """Until the part is written in another way, when the array is out of date and becomes read-only."""
-    alive, version = weakref.ref(array), part._version
+    alive, version = weakref.ref(array), shard._version
 
     def take(*_: Any) -> None:
-        if part._version == version:
-            part.data.copy_(own_part())
+        if shard._version == version:
+            shard.data.copy_(own_shard())
         elif (stale := alive()) is not None:
             stale.flags.writeable = False
 
     def finish() -> None:
         take()
-        if _before_use.get(part) is take:
-            del _before_use[part]
+        if _before_use.get(shard) is take:
+            del _before_use[shard]
 
-    _before_use[part] = take
+    _before_use[shard] = take
     weakref.finalize(array, finish).atexit = False
 
 
-def refuse_later_writes(plain: Tensor, part: Tensor) -> None:
+def refuse_later_writes(plain: Tensor, shard: Tensor) -> None:
     if plain.is_inference():  # It has no version counter.
         return
     alive, version = weakref.ref(plain if plain._base is None else plain._base), plain._version
@@ -50,9 +50,9 @@ def refuse_later_writes(plain: Tensor, part: Tensor) -> None:
     def is_changed() -> bool:
         return (owner := alive()) is not None and owner._version != version
 
-    def check(part: Tensor, label: str) -> None:
+    def check(shard: Tensor, label: str) -> None:
         if alive() is None:
-            del _before_use[part]
+            del _before_use[shard]
             return
         trace.guard("a tensor that was assigned to a sharded one", is_changed)
         if is_changed():
@@ -61,16 +61,16 @@ def refuse_later_writes(plain: Tensor, part: Tensor) -> None:
                 "A sharded tensor cannot follow that: assign a clone(), or write with copy_()."
             )
 
-    _before_use[part] = check
+    _before_use[shard] = check
 
 
-def retire(part: Tensor) -> None:
+def retire(shard: Tensor) -> None:
     """For the part that a tensor had before its data became a view of itself."""
 
-    def refuse(part: Tensor, label: str) -> None:
+    def refuse(shard: Tensor, label: str) -> None:
         raise DDPXError(
             f"This shares the memory that {label} had before its data became a view of itself. "
             "A sharded tensor cannot follow that: assign the view's clone()."
         )
 
-    _before_use[part] = refuse
+    _before_use[shard] = refuse

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ddpx.collectives.probe import written_by
+from ddpx.parallel.fsdp.probe import written_by
 from ddpx.patches import Changes, Span, patch
 
 aten = torch.ops.aten
@@ -32,7 +32,7 @@ class NotRecorded(Exception):
 
 
 @dataclass(eq=False)
-class Step:
+class Operation:
     """An operator's call, with a `Value` for each meta tensor. It gives those written, then new ones."""
 
     operator: Any
@@ -51,11 +51,11 @@ class Step:
 class Value:
     """A meta tensor at one moment."""
 
-    step: Step | None
+    step: Operation | None
     index: int
     layout: tuple[Any, ...]
 
-    def history(self) -> Iterator[Step]:
+    def history(self) -> Iterator[Operation]:
         """From the latest write back to the step that made the storage."""
         value = self
         while (step := value.step) is not None:
@@ -69,7 +69,7 @@ class Value:
         is_copy = first is not None and first.kind in _COPIES and isinstance(first.args[0], Value)
         return first.args[0] if first and is_copy else None
 
-    def steps_that_give_values(self) -> list[Step]:
+    def steps_that_give_values(self) -> list[Operation]:
         source = self.copied_from()
         own = [step for step in self.history() if step.kind not in _WITHOUT_VALUES]
         return own if source is None else own[:-1] + source.steps_that_give_values()
@@ -81,23 +81,23 @@ def value_of(tensor: Tensor) -> Value:
     return Value(step, index, (tensor.shape, tensor.stride(), tensor.storage_offset()))
 
 
-class Replay:
+class Rerun:
     """Gives values on the CPU. A random step draws the same numbers for all that depends on it."""
 
     def __init__(self) -> None:
-        self._seeds: dict[Step, int] = {}
+        self._seeds: dict[Operation, int] = {}
 
     def __call__(self, value: Value) -> Tensor:
         return self._compute(value, {})
 
-    def _compute(self, value: Value, done: dict[Step | None, list[Tensor]]) -> Tensor:
+    def _compute(self, value: Value, done: dict[Operation | None, list[Tensor]]) -> Tensor:
         if value.step is None:
             raise NotRecorded
         if value.step not in done:
             done[value.step] = self._run(value.step, done)
         return done[value.step][value.index].as_strided(*value.layout)
 
-    def _run(self, step: Step, done: dict[Step | None, list[Tensor]]) -> list[Tensor]:
+    def _run(self, step: Operation, done: dict[Operation | None, list[Tensor]]) -> list[Tensor]:
         leaves = [each for each in tree_leaves((step.args, step.kwargs)) if isinstance(each, Value)]
         real = {each: self._compute(each, done) for each in leaves}
         args, kwargs = tree_map_only(Value, real.__getitem__, (step.args, step.kwargs))
@@ -154,7 +154,9 @@ def _record(operator: Any, args: Any, kwargs: dict[str, Any], written: list[Tens
     if made and all(map(_is_plain_meta, made)):
         values = {id(each): kept(each) for each in _tensors((args, kwargs))}
         args, kwargs = tree_map_only(Tensor, lambda each: values[id(each)], (args, kwargs))
-        step = Step(operator, args, kwargs, [values[id(each)] for each in written], _is_in_a_torch_layer())
+        step = Operation(
+            operator, args, kwargs, [values[id(each)] for each in written], _is_in_a_torch_layer()
+        )
         for index, tensor in enumerate(written or made):
             _latest[tensor.untyped_storage()] = step, index
 

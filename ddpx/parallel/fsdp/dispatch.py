@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from ddpx.collectives.probe import Alias, Findings, follow, keeps_statistics, probe
 from ddpx.errors import DDPXError
+from ddpx.parallel.fsdp.probe import Alias, Findings, follow, keeps_statistics, probe
 
 aten = torch.ops.aten
 
@@ -105,7 +105,7 @@ class _Call:
             getattr(found.stopped_at, "overloadpacket", None) in _OF_THE_LAYOUT_ALONE
             and self._is_one_operator()
         ):
-            return self._with(lambda each: each.part().new_zeros(()).expand(each.shape))
+            return self._with(lambda each: each.local_shard().new_zeros(()).expand(each.shape))
         if found.is_complete and len(found.writes) == 1 and self._write_parts(*found.writes[0]):
             return tree_map_only(Alias, self._view, found.result)
         return self._in_general(found)
@@ -122,8 +122,8 @@ class _Call:
         return self.func(*args, **kwargs)
 
     def _with_wholes(self, replace: Callable[[Any], Tensor]) -> Any:
-        given, reader = {id(each): replace(each) for each in self.sharded}, self.first.base.reader
-        with reader.saving_no_weights() if reader else contextlib.nullcontext():
+        given, unsharder = {id(each): replace(each) for each in self.sharded}, self.first.base.unsharder
+        with unsharder.saving_no_weights() if unsharder else contextlib.nullcontext():
             return self._with(lambda each: given[id(each)])
 
     def _of(self, alias: Alias) -> Any:
@@ -143,16 +143,16 @@ class _Call:
         for operator, alias in writes:
             _refuse_if_unsound(operator, self._of(alias))
         # Tensors that share a part get one whole, so that each sees what is written through another.
-        holders = {id(each.part()): each for each in reversed(self.sharded)}
-        holders |= {id(self._of(alias).part()): self._of(alias) for _, alias in writes}
-        written = {id(self._of(alias).part()) for _, alias in writes}
+        holders = {id(each.local_shard()): each for each in reversed(self.sharded)}
+        holders |= {id(self._of(alias).local_shard()): self._of(alias) for _, alias in writes}
+        written = {id(self._of(alias).local_shard()) for _, alias in writes}
         wholes = {
             key: self._to_write(each, writes[0]) if key in written else each.whole()
             for key, each in holders.items()
         }
         versions = {key: whole._version for key, whole in wholes.items()}
         with torch.no_grad() if writes else contextlib.nullcontext():
-            given = {id(each): each.within(wholes[id(each.part())]) for each in self.sharded}
+            given = {id(each): each.within(wholes[id(each.local_shard())]) for each in self.sharded}
             result = self._with_wholes(lambda each: given[id(each)])
         if reshaped := [each for each in self.sharded if given[id(each)].shape != each.shape]:
             raise _layout_error(self.func.__name__, reshaped[0])
@@ -165,7 +165,7 @@ class _Call:
                 if value is given[id(each)]:
                     return each
             for each in self.sharded:
-                if (like := _outline_in(wholes[id(each.part())], value)) is not None:
+                if (like := _outline_in(wholes[id(each.local_shard())], value)) is not None:
                     return each.view_of_whole(value, like)
             return value
 
@@ -176,7 +176,11 @@ class _Call:
         """A whole of its own, since the block at work may have saved the one that it has."""
         operator, alias = first_write
         is_alone = (
-            sum(isinstance(each, self.kind) and each.part() is tensor.part() for each in self.tensors) == 1
+            sum(
+                isinstance(each, self.kind) and each.local_shard() is tensor.local_shard()
+                for each in self.tensors
+            )
+            == 1
         )
         if (
             operator.overloadpacket in _OVERWRITING
@@ -184,7 +188,7 @@ class _Call:
             and self._is_entire(alias)
             and is_alone
         ):
-            device = "cpu" if tensor.shards.backend.prefers_host else tensor.device
+            device = "cpu" if tensor.spec.backend.prefers_host else tensor.device
             with torch.inference_mode(False):
                 return torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
         return tensor.gathered()
@@ -215,7 +219,7 @@ class _Call:
         if not self.is_on_first or not outline.is_contiguous() or "memory_format" in self.kwargs:
             return None
         empty = torch.empty(0, dtype=first.dtype, device=first.device)
-        converted = self._with(lambda each: empty if each is first else each.part().new_empty(0))
+        converted = self._with(lambda each: empty if each is first else each.local_shard().new_empty(0))
         if converted.is_meta:
             return outline.to(converted.dtype)
         return first if converted is empty else None
@@ -235,10 +239,10 @@ class _Call:
         is_spectral = self.func is torch.linalg.norm and order
         if is_spectral or options.keys() - {"p", "ord"} or order not in ((), (2,), ("fro",)):
             return None
-        backend, own = tensor.shards.backend, tensor.part()
-        part = backend.read([own])[0] if backend.prefers_host else own
-        squares = part.to(torch.promote_types(part.dtype, torch.float32)).abs().square().sum()
-        return tensor.shards.holders.all_reduce(squares).sqrt().to(own.device, part.dtype.to_real())
+        backend, own = tensor.spec.backend, tensor.local_shard()
+        shard = backend.read([own])[0] if backend.prefers_host else own
+        squares = shard.to(torch.promote_types(shard.dtype, torch.float32)).abs().square().sum()
+        return tensor.spec.shard_group.all_reduce(squares).sqrt().to(own.device, shard.dtype.to_real())
 
     def _write_parts(self, operator: Any, alias: Alias) -> bool:
         """Whether the call's one write could be done part by part."""
@@ -248,7 +252,7 @@ class _Call:
         alike = [each for each in others if isinstance(each, self.kind) and _are_cut_alike(each, target)]
         if packet is aten.copy_ and self._is_one_operator() and len(others) == 1:
             if alike:
-                target.write(alike[0].part().clone())
+                target.write(alike[0].local_shard().clone())
             elif isinstance(others[0], self.kind) or others[0].shape != target.shape:
                 return False
             else:
@@ -260,20 +264,20 @@ class _Call:
         if alike and others[0] is not alike[0]:
             return False
         with torch.no_grad():
-            self._with(self.kind.part)
+            self._with(self.kind.local_shard)
         target.note_write()
         return True
 
     # Calls that are about the tensor itself
 
     def _address(self) -> int:
-        tensor, reader = self.first, self.first.base.reader
-        if self.func is not Tensor.data_ptr or reader is None or reader.addressed is None:
+        tensor, unsharder = self.first, self.first.base.unsharder
+        if self.func is not Tensor.data_ptr or unsharder is None or unsharder.addressed is None:
             raise DDPXError(
                 f"A sharded tensor has no {self.func.__name__}(). Pass its cpu(), taken on every rank."
             )
-        reader.addressed.append(follow(tensor.path, tensor.whole()))
-        return reader.addressed[-1].data_ptr()
+        unsharder.addressed.append(follow(tensor.path, tensor.whole()))
+        return unsharder.addressed[-1].data_ptr()
 
     def _differentiate(self) -> Any:
         """A gathered copy would be no part of the graph that is to be differentiated."""
@@ -287,7 +291,9 @@ class _Call:
 
 def _are_cut_alike(one: Any, other: Any) -> bool:
     return (
-        one.is_entire and one.shape == other.shape and one.shards.holders.ranks == other.shards.holders.ranks
+        one.is_entire
+        and one.shape == other.shape
+        and one.spec.shard_group.ranks == other.spec.shard_group.ranks
     )
 
 

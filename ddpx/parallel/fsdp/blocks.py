@@ -9,16 +9,20 @@ from torch import nn
 from ddpx.errors import DDPXError
 
 # Classes, or their names.
-Kinds = Sequence[type | str]
+LayerTypes = Sequence[type | str]
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
-def check_kinds(option: str, kinds: Any) -> None:
+def check_layer_types(option: str, layer_types: Any) -> None:
     def is_kind(each: Any) -> bool:
         return isinstance(each, str) or (isinstance(each, type) and issubclass(each, nn.Module))
 
-    if not isinstance(kinds, list | tuple | set) or not kinds or not all(map(is_kind, kinds)):
-        raise DDPXError(f"{option}={kinds!r} is not a list of module classes or of their names.")
+    if (
+        not isinstance(layer_types, list | tuple | set)
+        or not layer_types
+        or not all(map(is_kind, layer_types))
+    ):
+        raise DDPXError(f"{option}={layer_types!r} is not a list of module classes or of their names.")
 
 
 def _is_of(module: nn.Module, kind: type | str) -> bool:
@@ -53,18 +57,18 @@ def _repeated(module: nn.Module, may_be: Callable[[nn.Module], bool]) -> Iterato
             yield from inner
 
 
-def find_blocks(model: nn.Module, kinds: Kinds | None = None, option: str = "") -> list[nn.Module]:
+def find_blocks(model: nn.Module, layer_types: LayerTypes | None = None, option: str = "") -> list[nn.Module]:
     """In the model's order. None holds another."""
-    for kind in kinds or ():
+    for kind in layer_types or ():
         if not any(_is_of(module, kind) for module in model.modules() if module is not model):
             raise DDPXError(
                 f"{option} names {getattr(kind, '__name__', kind)}, and the model has no such layer."
             )
-    named = kinds or {
+    named = layer_types or {
         name for each in model.modules() for name in getattr(each, "_no_split_modules", None) or ()
     }
     found = list(_outermost(model, lambda module: any(_is_of(module, kind) for kind in named)))
-    if not kinds:
+    if not layer_types:
         inside = {layer for block in found for layer in block.modules()}
         found += [block for block in _repeated(model, _has_layers) if inside.isdisjoint(block.modules())]
     chosen = set(found or _repeated(model, lambda module: True))

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ddpx.collectives.sharded import Sharded
-from ddpx.collectives.shards import Shards
 from ddpx.errors import DDPXError
 from ddpx.optim import updates
-from ddpx.parallel import building, replicas
-from ddpx.parallel.blocks import Kinds, check_kinds, find_blocks
-from ddpx.parallel.gatherer import Gatherer
-from ddpx.parallel.layout import Layout
+from ddpx.parallel import replicas
+from ddpx.parallel.fsdp import initialization
+from ddpx.parallel.fsdp.blocks import LayerTypes, check_layer_types, find_blocks
+from ddpx.parallel.fsdp.shard_spec import ShardSpec
+from ddpx.parallel.fsdp.tensor import ShardedTensor
+from ddpx.parallel.fsdp.unshard import Unsharder
+from ddpx.parallel.sharding import ShardingStrategy
 from ddpx.patches import Changes
 
 # A model up to this size is made whole again when a run ends.
@@ -34,7 +35,7 @@ _NOT_WITH_FSDP = {
 
 def check_options(*, fsdp: bool, **options: Any) -> None:
     if options["fsdp_blocks"] is not None:
-        check_kinds("fsdp_blocks", options["fsdp_blocks"])
+        check_layer_types("fsdp_blocks", options["fsdp_blocks"])
     for name in ("fsdp_group_size", "fsdp_blocks"):
         if not fsdp and options[name] is not None:
             raise DDPXError(f"{name} is set, but fsdp is not.")
@@ -55,63 +56,68 @@ def _refuse_what_cannot_be_sharded(model: nn.Module) -> None:
         raise DDPXError(f"FSDP cannot shard {ignored[0]}, which the model asks DDP to leave to each rank.")
     owners: dict[int, str] = {}
     for name, parameter in model.named_parameters():
-        if type(parameter) not in (nn.Parameter, Sharded):
+        if type(parameter) not in (nn.Parameter, ShardedTensor):
             raise DDPXError(f"FSDP cannot shard {name}, a {type(parameter).__name__}.")
-        if isinstance(parameter, Sharded):
-            address = id(parameter.part())
+        if isinstance(parameter, ShardedTensor):
+            address = id(parameter.local_shard())
         else:
             address = parameter.data_ptr() if parameter.is_cpu else 0
         if address != 0 and owners.setdefault(address, name) != name:
             raise DDPXError(f"FSDP cannot shard {name}, a view of another parameter. Tie them as one object.")
 
 
-def shard_on_host(model: nn.Module, shards: Shards, will_load: bool = False) -> None:
+def shard_on_host(model: nn.Module, spec: ShardSpec, will_load: bool = False) -> None:
     """Leave each rank with its part of the first rank's weights. It may be called again."""
     _refuse_what_cannot_be_sharded(model)
-    backend = shards.backend
+    backend = spec.backend
     for parameter in model.parameters():
-        if isinstance(parameter, Sharded) and parameter.shards.holders.ranks != shards.holders.ranks:
-            building.unshard(parameter)
-        if isinstance(parameter, Sharded) and not parameter.is_entire:
+        if (
+            isinstance(parameter, ShardedTensor)
+            and parameter.spec.shard_group.ranks != spec.shard_group.ranks
+        ):
+            initialization.unshard(parameter)
+        if isinstance(parameter, ShardedTensor) and not parameter.is_entire:
             parameter.data = parameter.detach().clone()
-        if isinstance(parameter, Sharded):
-            parameter.shards = shards
+        if isinstance(parameter, ShardedTensor):
+            parameter.spec = spec
         elif not parameter.is_meta:
             (whole,) = backend.read([parameter])
-            whole = shards.everyone.broadcast(whole) if shards.everyone.size > 1 else whole
-            building.shard(parameter, shards.own_part(whole), shards)
-    building.materialize(model, shards.everyone, shards, will_load)
+            whole = spec.everyone.broadcast(whole) if spec.everyone.size > 1 else whole
+            initialization.shard_parameter(parameter, spec.own_shard(whole), spec)
+    initialization.materialize(model, spec.everyone, spec, will_load)
     for name, parameter in model.named_parameters():
         vars(parameter)["label"] = name
 
 
-class FullySharded(Layout):
+class FullSharding(ShardingStrategy):
     """Gradients are averaged into parts during the backward pass, so it has no buckets."""
 
     name = "FSDP"
 
-    def __init__(self, model: nn.Module, shards: Shards, kinds: Kinds | None, changes: Changes) -> None:
+    def __init__(
+        self, model: nn.Module, spec: ShardSpec, layer_types: LayerTypes | None, changes: Changes
+    ) -> None:
         """The model's parameters end on the device. Closing `changes` ends its gathering by blocks."""
-        blocks = find_blocks(model, kinds, "fsdp_blocks")
-        shard_on_host(model, shards)
-        super().__init__(model, shards.everyone, bucket_cap_mb=25)
-        self.buckets, self._shards = [], shards
-        self.gatherer = Gatherer(model, blocks, shards, changes)
-        self._sharded: list[Sharded] = list(self.parameters.values())  # type: ignore[arg-type]
+        blocks = find_blocks(model, layer_types, "fsdp_blocks")
+        shard_on_host(model, spec)
+        super().__init__(model, spec.everyone, bucket_cap_mb=25)
+        self.buckets, self._spec = [], spec
+        self.unsharder = Unsharder(model, blocks, spec, changes)
+        self._sharded: list[ShardedTensor] = list(self.parameters.values())  # type: ignore[arg-type]
         if self.backend.host != "meta":
             replicas.broadcast(replicas.shared_buffers(model), self.group)
         for parameter in self._sharded:
-            (part,) = self.backend.read([parameter.part()])
-            if shards.replicas.size > 1 and not part.is_meta:
-                part = shards.replicas.broadcast(part)
+            (shard,) = self.backend.read([parameter.local_shard()])
+            if spec.replicate_group.size > 1 and not shard.is_meta:
+                shard = spec.replicate_group.broadcast(shard)
             parameter.grad = None
-            parameter.hold(self.backend.upload([part])[0])
-            changes.set(parameter, "reader", self.gatherer)
-        layout = weakref.ref(self)
+            parameter.hold(self.backend.upload([shard])[0])
+            changes.set(parameter, "unsharder", self.unsharder)
+        sharding = weakref.ref(self)
 
         def attach_if_ours(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-            readers = (getattr(each, "reader", None) for each in updates.parameters_of(optimizer))
-            if (alive := layout()) is not None and alive.gatherer in readers:
+            unsharders = (getattr(each, "unsharder", None) for each in updates.parameters_of(optimizer))
+            if (alive := sharding()) is not None and alive.unsharder in unsharders:
                 alive.attach(optimizer)
 
         changes.enter_context(register_optimizer_step_pre_hook(attach_if_ours))
@@ -120,12 +126,12 @@ class FullySharded(Layout):
         updates.restrict(optimizer, self, self.backend)
 
     def account_for_unused(self) -> None:
-        self.gatherer.finish_backward()
+        self.unsharder.finish_backward()
 
     @contextlib.contextmanager
     def announcing_gathers(self, announce: Callable[[Any], None]) -> Iterator[None]:
         with Changes() as changes:
-            changes.set(self.gatherer, "announce", announce)
+            changes.set(self.unsharder, "announce", announce)
             yield
 
     def join_gather(self, description: Any) -> None:
@@ -134,60 +140,62 @@ class FullySharded(Layout):
         if dtypes is None:
             parameters[0].gathered()
         else:
-            self.gatherer.begin_gathering(parameters, dtypes, name, None)()
+            self.unsharder.begin_gathering(parameters, dtypes, name, None)()
 
     def leave_device(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         for parameter in self._sharded:
             gradient = parameter.grad
             parameter.grad = None
-            parameter.hold(self.backend.read([parameter.part()])[0])
-            if isinstance(gradient, Sharded):
-                parameter.parts["grad"] = self.backend.read([gradient.part()])[0]
+            parameter.hold(self.backend.read([parameter.local_shard()])[0])
+            if isinstance(gradient, ShardedTensor):
+                parameter.shards["grad"] = self.backend.read([gradient.local_shard()])[0]
         if sum(parameter.nbytes for parameter in self._sharded) <= SMALL_MODEL_BYTES:
             for parameter in self._sharded:
-                building.unshard(parameter)
+                initialization.unshard(parameter)
             for state in (each for optimizer in optimizers for each in optimizer.state.values()):
-                state.update({k: each.on_host() for k, each in state.items() if isinstance(each, Sharded)})
+                state.update(
+                    {k: each.on_host() for k, each in state.items() if isinstance(each, ShardedTensor)}
+                )
 
     # As a share
 
     def adopt(self, parameters: Sequence[nn.Parameter]) -> None:
-        if any(getattr(each, "reader", None) is not self.gatherer for each in parameters):
+        if any(getattr(each, "unsharder", None) is not self.unsharder for each in parameters):
             raise DDPXError("FSDP needs every parameter of the optimizer to belong to the model at setup.")
 
     def shape_of(self, parameter: Tensor) -> tuple[int, ...]:
-        return self._shards.cut(parameter.shape).part
+        return self._spec.chunking(parameter.shape).shard_shape
 
-    def part_of(self, whole: Any) -> Tensor:
-        return whole.part()
+    def shard_of(self, whole: Any) -> Tensor:
+        return whole.local_shard()
 
     def gradient_of(self, parameter: Any) -> Tensor:
-        return parameter.part("grad")
+        return parameter.local_shard("grad")
 
-    def sum_over_parts(self, value: Tensor) -> Tensor:
-        return self._shards.holders.all_reduce(value)
+    def sum_over_shards(self, value: Tensor) -> Tensor:
+        return self._spec.shard_group.all_reduce(value)
 
     def clip(self, parameters: Sequence[nn.Parameter], limit: float, by_norm: bool) -> None:
-        self.clip_parts(list(map(self.gradient_of, parameters)), limit, by_norm)
+        self.clip_shards(list(map(self.gradient_of, parameters)), limit, by_norm)
 
-    def finish_update(self, parts: dict[Any, Tensor]) -> dict[nn.Parameter, Tensor]:
-        owners: dict[Tensor, Sharded] = {}
-        for parameter in parts:
-            if (other := owners.setdefault(parameter.part(), parameter)) is not parameter:
+    def finish_update(self, shards: dict[Any, Tensor]) -> dict[nn.Parameter, Tensor]:
+        owners: dict[Tensor, ShardedTensor] = {}
+        for parameter in shards:
+            if (other := owners.setdefault(parameter.local_shard(), parameter)) is not parameter:
                 raise DDPXError(
                     f"FSDP cannot update both {other.label} and {parameter.label}, which share their data. "
                     "Tie them as one object, or assign a clone()."
                 )
-        for parameter, part in parts.items():
-            parameter.write(part)
+        for parameter, shard in shards.items():
+            parameter.write(shard)
         return {}
 
     def state_to_keep(self, value: Tensor) -> Tensor:
-        if isinstance(value, Sharded) and value.shards.holders.ranks == self._shards.holders.ranks:
-            return self.backend.read([value.part()])[0]
-        return self._shards.own_part(value.cpu())
+        if isinstance(value, ShardedTensor) and value.spec.shard_group.ranks == self._spec.shard_group.ranks:
+            return self.backend.read([value.local_shard()])[0]
+        return self._spec.own_shard(value.cpu())
 
     def state_to_save(self, value: Tensor, parameter: Tensor) -> Tensor:
         if value.shape != self.shape_of(parameter):
             return value
-        return Sharded.of(self.backend.read([value])[0], parameter.shape, self._shards)
+        return ShardedTensor.of(self.backend.read([value])[0], parameter.shape, self._spec)

@@ -49,7 +49,7 @@ def _sizes(batch: Any) -> tuple[int, int]:
     return len(first), first.numel() if first.dim() == 2 and first.dtype in (torch.int64, torch.int32) else 0
 
 
-class Vitals(pl.Callback):
+class ThroughputMonitor(pl.Callback):
     def __init__(self, peak_flops: float | None) -> None:
         self._peak_flops = peak_flops
         self._rates: list[Any] = []
@@ -61,7 +61,7 @@ class Vitals(pl.Callback):
 
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         strategy, self._module = trainer.strategy, module
-        if isinstance(plugin := strategy.precision_plugin, FullPrecision) and type(self) is Vitals:
+        if isinstance(plugin := strategy.precision_plugin, FullPrecision) and type(self) is ThroughputMonitor:
             plugin.on_gradient_norm = self._log_norm
         if self._peak_flops and isinstance(strategy, DDPXStrategy) and strategy.options.backend == "xla":
             strategy._running.stats.flops = self._in_graphs
@@ -113,7 +113,7 @@ class Vitals(pl.Callback):
         return self._in_eager.total if self._in_eager else statistics.fmean(graphs or [0])
 
 
-class _VitalsByHook(Vitals):
+class _MonitorWithHook(ThroughputMonitor):
     """Having this hook costs a sharded layout whole gradients, so it is only for runs with no other way."""
 
     def on_before_optimizer_step(self, trainer: pl.Trainer, module: Any, optimizer: Any) -> None:
@@ -121,6 +121,6 @@ class _VitalsByHook(Vitals):
             self._log_norm(norm)
 
 
-def vitals_for(module: pl.LightningModule, strategy: Any, peak_flops: float | None) -> Vitals:
+def monitor_for(module: pl.LightningModule, strategy: Any, peak_flops: float | None) -> ThroughputMonitor:
     clips_by_plugin = isinstance(strategy, DDPXStrategy) and module.automatic_optimization
-    return (Vitals if clips_by_plugin else _VitalsByHook)(peak_flops)
+    return (ThroughputMonitor if clips_by_plugin else _MonitorWithHook)(peak_flops)

@@ -55,7 +55,7 @@ def _batch_as_under_ddp(loader: Any, index: int) -> Any:
         return next(iter(loader))
 
 
-class Shares:
+class UnevenEvaluation:
     def __init__(self, loops: Loops, group: Group, stats: CompileStats) -> None:
         self._loops, self._trainer, self._group, self._stats = loops, loops.trainer, group, stats
         # For each loader, the batches that each rank has.
@@ -89,7 +89,7 @@ class Shares:
         )
         possibilities = [samples, *([each] for each in samples), batches, *([each] for each in batches)]
         on_repeat = functools.partial(self._stats.say_once, _REPEATED_ENTRIES)
-        repeats.current = repeats.UnevenShares(self._group.ranks, possibilities, on_repeat)
+        repeats.current = repeats.UnevenCounts(self._group.ranks, possibilities, on_repeat)
 
     def shared_batches(self, loader: int) -> float:
         return min(self._counts[loader])

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 
 
-def _sum_of_squares(parts: Sequence[Tensor]) -> Tensor:
+def _sum_of_squares(shards: Sequence[Tensor]) -> Tensor:
     return torch.stack(
-        [(part.abs() if part.is_complex() else part).float().square().sum() for part in parts]
+        [(shard.abs() if shard.is_complex() else shard).float().square().sum() for shard in shards]
     ).sum()
 
 
-class Share:
+class ParameterPartition:
     """All of it. A layout that shards overrides these, so an update never asks which one it has."""
 
     name = "Replication"
@@ -23,7 +23,7 @@ class Share:
     def shape_of(self, parameter: Tensor) -> tuple[int, ...]:
         return tuple(parameter.shape)
 
-    def part_of(self, whole: Tensor) -> Tensor:
+    def shard_of(self, whole: Tensor) -> Tensor:
         return whole
 
     def gradient_of(self, parameter: nn.Parameter) -> Tensor:
@@ -31,16 +31,16 @@ class Share:
         assert parameter.grad is not None
         return parameter.grad
 
-    def sum_over_parts(self, value: Tensor) -> Tensor:
+    def sum_over_shards(self, value: Tensor) -> Tensor:
         return value
 
     def are_gradients_finite(self, parameters: Sequence[nn.Parameter]) -> Tensor:
         faults = torch.stack([(~self.gradient_of(each).isfinite()).any() for each in parameters]).any().int()
-        return self.sum_over_parts(faults) == 0
+        return self.sum_over_shards(faults) == 0
 
     def gradient_norm(self, parameters: Sequence[nn.Parameter]) -> Tensor:
-        parts = [self.gradient_of(each).detach() for each in parameters]
-        return self.sum_over_parts(_sum_of_squares(parts)).sqrt()
+        shards = [self.gradient_of(each).detach() for each in parameters]
+        return self.sum_over_shards(_sum_of_squares(shards)).sqrt()
 
     def multiply_gradients(self, parameters: Sequence[nn.Parameter], factor: Tensor) -> None:
         for parameter in parameters:
@@ -50,15 +50,15 @@ class Share:
         """Limit the global norm of the gradients, or else each element."""
         (nn.utils.clip_grad_norm_ if by_norm else nn.utils.clip_grad_value_)(parameters, limit)
 
-    def clip_parts(self, parts: list[Tensor], limit: float, by_norm: bool) -> None:
+    def clip_shards(self, shards: list[Tensor], limit: float, by_norm: bool) -> None:
         if by_norm:
-            scale = (limit / (self.sum_over_parts(_sum_of_squares(parts)).sqrt() + 1e-6)).clamp(max=1.0)
-        for part in parts:
-            part.mul_(scale.to(part.dtype)) if by_norm else part.clamp_(-limit, limit)
+            scale = (limit / (self.sum_over_shards(_sum_of_squares(shards)).sqrt() + 1e-6)).clamp(max=1.0)
+        for shard in shards:
+            shard.mul_(scale.to(shard.dtype)) if by_norm else shard.clamp_(-limit, limit)
 
-    def finish_update(self, parts: dict[nn.Parameter, Tensor]) -> dict[nn.Parameter, Tensor]:
+    def finish_update(self, shards: dict[nn.Parameter, Tensor]) -> dict[nn.Parameter, Tensor]:
         """The whole parameters, from this rank's updated parts."""
-        return parts
+        return shards
 
     def state_to_keep(self, value: Tensor) -> Tensor:
         """This rank's part of one whole tensor of optimizer state."""

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ddpx.errors import DDPXError
-from ddpx.parallel.blocks import Forward, Kinds, find_blocks
+from ddpx.parallel.fsdp.blocks import Forward, LayerTypes, find_blocks
 from ddpx.patches import Changes
 
 
@@ -71,7 +71,7 @@ def _around_forward(block: nn.Module, forward: Callable[..., Any], args: Any, kw
     return _checkpointed(block, forward, *args, **kwargs)
 
 
-def recompute(changes: Changes, model: nn.Module, kinds: Kinds | None) -> None:
+def recompute(changes: Changes, model: nn.Module, kinds: LayerTypes | None) -> None:
     if not (blocks := find_blocks(model, kinds, "activation_checkpointing")):
         raise DDPXError("activation_checkpointing found no repeated layers. Give it a list of classes.")
     for block in blocks:

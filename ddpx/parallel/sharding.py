@@ -10,12 +10,12 @@ from torch import nn
 from ddpx.collectives.group import Group
 from ddpx.errors import DDPXError
 from ddpx.optim import updates
-from ddpx.optim.share import Share
+from ddpx.optim.partition import ParameterPartition
 from ddpx.parallel import replicas
 from ddpx.parallel.buckets import Buffers, pack, plan_buckets
 
 
-class Layout(Share):
+class ShardingStrategy(ParameterPartition):
     """The replicated layout, and the base of those that shard.
 
     As a `Share` it clips the gradients, applies an update, and gives and takes the optimizer's state.
@@ -50,7 +50,7 @@ class Layout(Share):
     def attach(self, optimizer: torch.optim.Optimizer) -> None:
         """Have `optimizer` work on this rank's share."""
         if self.ignored and (update := updates.update_of(optimizer)) is not None:
-            update.state.share = self
+            update.state.partition = self
 
     def are_gradients_finite(self, parameters: Sequence[nn.Parameter]) -> torch.Tensor:
         """An ignored parameter's gradient is each rank's own, and yet all must skip the same steps."""

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ddpx import trace
 
 # The view operators that lead from one tensor to another.
-Path = tuple[Callable[[Tensor], Tensor], ...]
+ViewPath = tuple[Callable[[Tensor], Tensor], ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +25,7 @@ class Alias:
 
     # Among the call's tensors.
     position: int
-    path: Path
+    path: ViewPath
     outline: Tensor
 
 
@@ -45,7 +45,7 @@ _known: dict[Any, Findings] = {}
 _MOST_KNOWN = 4096
 
 
-def follow(path: Path, tensor: Tensor) -> Tensor:
+def follow(path: ViewPath, tensor: Tensor) -> Tensor:
     for step in path:
         tensor = step(tensor)
     return tensor

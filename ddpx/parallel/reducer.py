@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ddpx import trace
 from ddpx.parallel import replicas
-from ddpx.parallel.layout import Layout
+from ddpx.parallel.sharding import ShardingStrategy
 
 
 class _Begun(NamedTuple):
@@ -27,15 +27,15 @@ def _versions(bucket: list[nn.Parameter]) -> Any:
         return [(id(p.grad), p.grad._version) for p in _with_gradients(bucket)]  # type: ignore[union-attr]
 
 
-class Synchronizer:
+class Reducer:
     """Buckets leave in the order of the plan, whichever is ready first, so all ranks make the same calls.
 
     In a graph they are traced at the end, and the compiler starts each when it can. Otherwise each leaves
     as soon as the backward pass has filled it.
     """
 
-    def __init__(self, layout: Layout, keep_whole: bool = False) -> None:
-        self.layout, self._keep_whole = layout, keep_whole
+    def __init__(self, sharding: ShardingStrategy, keep_whole: bool = False) -> None:
+        self.sharding, self._keep_whole = sharding, keep_whole
         self._hooks: dict[nn.Parameter, RemovableHandle] = {}
         self._must_reduce = self._is_queued = self._is_due = False
         self._buffers_may_differ = True
@@ -48,7 +48,7 @@ class Synchronizer:
         if buffers := replicas.shared_buffers(module):
             trace.state(vars(self), "_buffers_may_differ")
             if self._buffers_may_differ:
-                replicas.broadcast(buffers, self.layout.group)
+                replicas.broadcast(buffers, self.sharding.group)
             self._buffers_may_differ = will_reduce
 
     def expect_backward(self, outputs: Iterable[Any], must_reduce: bool, is_certain: bool = False) -> None:
@@ -69,7 +69,7 @@ class Synchronizer:
         for tensor in outputs:
             if isinstance(tensor, torch.Tensor) and tensor.grad_fn is not None:
                 tensor.register_hook(on_output)
-        for parameter in self.layout.parameters.values() if self.layout.group.size > 1 else ():
+        for parameter in self.sharding.parameters.values() if self.sharding.group.size > 1 else ():
             if parameter.requires_grad and parameter not in self._hooks:
                 self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(on_gradient)
 
@@ -81,37 +81,37 @@ class Synchronizer:
             self._hooks.popitem()[1].remove()
 
     def reduce(self) -> None:
-        layout = self.layout
-        if layout.group.size == 1:
+        sharding = self.sharding
+        if sharding.group.size == 1:
             return
-        trace.state(vars(self), "layout")
-        trace.uses(layout.buckets)
-        layout.account_for_unused()
+        trace.state(vars(self), "sharding")
+        trace.uses(sharding.buckets)
+        sharding.account_for_unused()
         begun, self._begun = self._begun, []
-        buckets = layout.buckets[len(begun) :]
-        if layout.backend.schedules_collectives:
+        buckets = sharding.buckets[len(begun) :]
+        if sharding.backend.schedules_collectives:
             for bucket in buckets:
                 self._begin(bucket)()
             return
         # All are begun before any ends, since ranks may differ in how many they began early.
         begun += [_Begun(None, self._begin(bucket)) for bucket in buckets]
-        for bucket, each, is_stale in zip(layout.buckets, begun, self._stale(begun), strict=True):
+        for bucket, each, is_stale in zip(sharding.buckets, begun, self._stale(begun), strict=True):
             (self._begin(bucket) if is_stale else each.finish)()
 
     def _stale(self, begun: list[_Begun]) -> list[bool]:
         """Whether each bucket changed on any rank after it left, by a reentrant checkpoint or a hook."""
-        layout = self.layout
+        sharding = self.sharding
         here = [
             each.gradients is not None and each.gradients != _versions(bucket)
-            for bucket, each in zip(layout.buckets, begun, strict=True)
+            for bucket, each in zip(sharding.buckets, begun, strict=True)
         ]
-        if len(here) < 2 or layout.find_unused_parameters:  # None can have left early.
+        if len(here) < 2 or sharding.find_unused_parameters:  # None can have left early.
             return here
-        return layout.group.all_reduce(torch.tensor(here, device="cpu"), "max").tolist()
+        return sharding.group.all_reduce(torch.tensor(here, device="cpu"), "max").tolist()
 
     def _begin(self, bucket: list[nn.Parameter], in_background: bool = False) -> Callable[[], None]:
         members = _with_gradients(bucket)
-        return self.layout.begin_reducing(members, in_background, self._keep_whole) if members else _nothing
+        return self.sharding.begin_reducing(members, in_background, self._keep_whole) if members else _nothing
 
     def _start_over(self) -> None:
         self._is_queued = self._is_due = False
@@ -125,13 +125,13 @@ class Synchronizer:
     def _note_gradient(self, parameter: nn.Parameter) -> None:
         self._is_due = True
         self._queue()
-        layout = self.layout
-        if not self._must_reduce or layout.backend.schedules_collectives or layout.find_unused_parameters:
+        sharding = self.sharding
+        if not self._must_reduce or sharding.backend.schedules_collectives or sharding.find_unused_parameters:
             return
         self._arrived.add(parameter)
         # The last bucket has nothing left to overlap.
-        while len(self._begun) < len(layout.buckets) - 1:
-            bucket = layout.buckets[len(self._begun)]
+        while len(self._begun) < len(sharding.buckets) - 1:
+            bucket = sharding.buckets[len(self._begun)]
             if self._awaited is None:
                 self._awaited = {each for each in bucket if each.requires_grad} - self._arrived
             self._awaited.discard(parameter)
@@ -144,7 +144,7 @@ class Synchronizer:
         try:
             if self._is_due and self._must_reduce:
                 self.reduce()
-                self.layout.backend.submit()
+                self.sharding.backend.submit()
         finally:
             self._start_over()
 
