@@ -74,6 +74,8 @@ class _Watchdog:
 
     def beat(self, only_with_news: bool = False) -> None:
         """The sentinel must have the limits before the main thread can freeze."""
+        if sys.is_finalizing():  # Python has stopped the watchdog's thread, which may hold the lock.
+            return
         with self._beating:
             limits = self._limits()
             if self.descriptors and not (only_with_news and limits == self._told):

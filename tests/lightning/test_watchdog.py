@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -116,3 +117,18 @@ def test_a_frozen_rank_ends_when_its_launcher_is_gone(tmp_path):
     with started(tmp_path, "job.py") as process:
         assert process.wait(200) == -signal.SIGKILL
     assert re.search("(?s)ends with its launcher.* in work", (tmp_path / "output").read_text())
+
+
+def test_a_process_ends_though_python_stopped_the_watchdog_in_mid_beat():
+    code = """
+import threading, time
+from ddpx.host import watchdog
+
+(block := watchdog.watching()).__enter__()
+has_it = threading.Event()
+stay = "watchdog._state._beating.acquire(), has_it.set(), time.sleep(600)"
+names = dict(watchdog=watchdog, has_it=has_it, time=time)
+threading.Thread(target=exec, args=(stay, names), daemon=True).start()
+has_it.wait()
+"""
+    assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0
