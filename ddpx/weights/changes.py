@@ -123,7 +123,7 @@ class _Saver:
             if tensors:
                 entries.append({"base": dataclasses.asdict(base), "tensors": tensors})
         if entries:
-            checkpoint[KEY] = checkpoint.get(KEY, {}) | {LEFT_OUT: json.dumps(entries)}
+            checkpoint[KEY] = checkpoint.get(KEY, {}) | {"format_version": 2, LEFT_OUT: json.dumps(entries)}
             if is_first_rank and not self._has_told:
                 places = ", ".join(each["base"]["location"] for each in entries)
                 log.info(

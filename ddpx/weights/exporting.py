@@ -241,7 +241,7 @@ class _Export:
         else:
             stored = _renamed(stored, lambda name: name.removeprefix("model."))
         config = json.loads(self._model.files.get(_CONFIG, "null"))
-        if self._model.library != "transformers":
+        if self._model.library != "transformers" or config is None:
             return stored, config
         dtypes: collections.Counter[Any] = collections.Counter()
         for each in stored.values():

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import json
 import tempfile
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import nn
 
 from ddpx import storage
 from ddpx.errors import DDPXError
+from ddpx.log import log
 from ddpx.weights import adapters, configs, published
 from ddpx.weights.adapters import Adapters
 from ddpx.weights.models import adapted_models, library_models, library_of, unwrapped_name, without_peft
@@ -67,10 +68,19 @@ def _preferred(module: nn.Module, models: dict[str, Any], described: dict[str, M
     return trained if are_models else []
 
 
-def _texts(write: Callable[[Path], None]) -> dict[str, str]:
-    with tempfile.TemporaryDirectory(prefix="ddpx-") as name:
-        write(Path(name))
-        return {file.name: file.read_text(encoding="utf-8") for file in Path(name).iterdir()}
+def _described(model: nn.Module, data: Any, is_trained: bool) -> Model:
+    if (library := library_of(model)) is None:
+        return Model(None, is_trained)
+    with tempfile.TemporaryDirectory(prefix="ddpx-") as folder:
+        try:
+            configs.write(model := without_peft(model), data, is_trained, Path(folder))
+        except (ValueError, TypeError) as error:  # Such as an argument that JSON cannot hold.
+            log.warning(
+                f"An export of {type(model).__name__} has no config, which {library} cannot write: {error}"
+            )
+            return Model(library, is_trained)
+        files = {file.name: file.read_text(encoding="utf-8") for file in Path(folder).iterdir()}
+    return Model(library, is_trained, published.architecture_of(model), files)
 
 
 def describe(module: nn.Module, data: Any = None, optimized: Iterable[nn.Parameter] | None = None) -> Record:
@@ -89,11 +99,7 @@ def describe(module: nn.Module, data: Any = None, optimized: Iterable[nn.Paramet
     record = Record(classes=configs.classes_of(data))
     for prefix, model in models.items():
         is_trained = any(id(each) in trained for each in model.parameters())
-        record.models[prefix] = described = Model(library_of(model), is_trained)
-        if described.library:
-            base = without_peft(model)
-            described.architecture = published.architecture_of(base)
-            described.files = _texts(lambda folder: configs.write(base, data, is_trained, folder))  # noqa: B023
+        record.models[prefix] = _described(model, data, is_trained)
     for prefix, model in adapted_models(module).items():
         record.adapters[unwrapped_name(prefix)] = adapters.describe(model)
     record.preferred = _preferred(module, models, record.models)
