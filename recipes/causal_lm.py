@@ -31,7 +31,8 @@ def load_pretrained(auto_class: str, name: str, **options: Any) -> Any:
     try:
         return getattr(transformers, auto_class).from_pretrained(name, **options)
     except (OSError, ValueError, RuntimeError) as error:
-        raise DDPXError(f"{auto_class} cannot load {name!r}: {str(error).splitlines()[0]}") from error
+        tried = "" if Path(name).exists() else "there is no such folder, and as a name on the hub: "
+        raise DDPXError(f"{auto_class} cannot load {name!r}: {tried}{str(error).splitlines()[0]}") from error
     finally:
         transformers.logging.set_verbosity(verbosity)
 
