@@ -104,7 +104,7 @@ def averaging():
 
 def with_lora():
     shutil.copy(SAMPLES / "format_1/chats.jsonl", ".")
-    train("unbroken", *LORA, EMA, "model.pretrained=base", "+whole_checkpoints=true", "trainer.max_steps=4")
+    train("unbroken", *LORA, EMA, "model.pretrained=base", "++whole_checkpoints=true", "trainer.max_steps=4")
     train("run", *LORA, EMA, "model.pretrained=base", "trainer.max_steps=2")
     saved = torch.load("run/checkpoints/last.ckpt")
     assert saved["ddpx"]["format_version"] == 2 and all(
