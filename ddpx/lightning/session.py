@@ -59,7 +59,7 @@ class Session:
         """Around `configure_model`."""
         if self.backend.host == "meta":
             return torch.device("meta")
-        return initialization.sharding_at_birth(self.spec) if self.spec else contextlib.nullcontext()
+        return initialization.sharding_new_parameters(self.spec) if self.spec else contextlib.nullcontext()
 
     def prepare_to_load(self) -> None:
         module = self.trainer.lightning_module

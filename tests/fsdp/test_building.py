@@ -124,6 +124,78 @@ def test_a_model_on_the_meta_device_keeps_what_its_constructor_set():
     run_ranks(keeps_what_constructors_set, 2)
 
 
+class Deferred(nn.Linear):
+    """Its constructor leaves the last touch to the trainer, as torchtitan's models do."""
+
+    def __init__(self):
+        nn.Module.__init__(self)
+        self.weight = nn.Parameter(torch.empty(40, 40))
+
+    def reset_parameters(self):
+        nn.init.normal_(self.weight, std=0.1)
+
+
+class Related(nn.Module):
+    def __init__(self):
+        from transformers import BertConfig, BertForMaskedLM
+
+        class Zeroed(BertForMaskedLM):
+            def __init__(self, config):
+                super().__init__(config)
+                self.cls.predictions.transform.dense.weight.data.zero_()
+
+        super().__init__()
+        self.table, self.head = nn.Embedding(40, 40), nn.Linear(40, 40)
+        self.head.weight = self.table.weight
+        self.student, self.loaded, self.deferred = nn.Linear(4, 4), nn.Linear(4, 4), Deferred()
+        self.loaded.load_state_dict(self.student.state_dict())
+        self.clones = nn.ModuleList(copy.deepcopy(each) for each in (self.student, self.deferred))
+        self.student.weight.data.mul_(2), self.deferred.weight.data.mul_(2)
+        self.magnitude = nn.Parameter(self.deferred.weight.norm(dim=1).detach())
+        self.student.bias.data = torch.full((4,), -4.6)
+        self.rounded, self.mask = nn.Linear(4, 4).bfloat16().float(), torch.ones(2, 2).tril()
+        sizes = {"hidden_size": 40, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 2}
+        self.bert = Zeroed(BertConfig(vocab_size=9, **sizes))
+        self.teacher = copy.deepcopy(self.bert)
+        generator = torch.Generator("cpu").manual_seed(7)
+        torch.randn(5, generator=generator)
+        self.register_buffer("projection", torch.randn(3, generator=generator))
+        for name in ("seeded", "seeded_again"):
+            torch.manual_seed(5)
+            self.add_module(name, nn.Linear(3, 3))
+
+
+def keeps_relations(rank):
+    init()
+    expected = Related().state_dict()
+    torch.manual_seed(rank)
+    with torch.device("meta"):
+        model = Related()
+    ddpx.DistributedDataParallel(model, fsdp=True)
+    found = {name: each.cpu() for name, each in model.state_dict().items()}
+    zeroed, query = (
+        "cls.predictions.transform.dense.weight",
+        "bert.encoder.layer.0.attention.self.query.weight",
+    )
+    for name in ("student.bias", "projection", "seeded.bias", "seeded_again.weight", f"bert.{zeroed}"):
+        assert_close(found[name], expected[name], 0)
+    for name, spread in {"head.weight": 1, "deferred.weight": 0.2, f"bert.{query}": 0.02}.items():
+        assert found[name].std() == pytest.approx(spread, rel=0.1), name
+    assert_close(found["loaded.weight"], found["clones.0.weight"], 0)
+    assert_close(found["student.weight"], 2 * found["clones.0.weight"], 0)
+    assert_close(found["deferred.weight"], 2 * found["clones.1.weight"], 0)
+    assert_close(found["magnitude"], found["deferred.weight"].norm(dim=1), 0)
+    assert_close(found["rounded.weight"], found["rounded.weight"].bfloat16().float(), 0)
+    assert_close(found[f"teacher.{query}"], found[f"bert.{query}"], 0)
+    assert model.mask.tolist() == [[1, 0], [1, 1]]
+
+
+@pytest.mark.eager
+def test_a_model_on_the_meta_device_keeps_its_ties_copies_and_seeds():
+    pytest.importorskip("transformers")
+    run_ranks(keeps_relations, 2)
+
+
 class Built(Blocks):
     """As libraries build a model: empty and then loaded, with parametrizations, initialized through views."""
 

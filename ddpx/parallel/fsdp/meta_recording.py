@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -17,6 +17,7 @@ from ddpx.parallel.fsdp.probe import written_by
 from ddpx.patches import Changes, Span, patch
 
 aten = torch.ops.aten
+INITIALIZERS = ("reset_parameters", "_reset_parameters", "init_weights")
 _WITHOUT_VALUES = {aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty}
 _COPIES = {aten.clone, aten._to_copy}
 # A record does not keep a real tensor alive that is larger.
@@ -25,6 +26,9 @@ _MOST_KEPT = 2**16
 _latest = WeakIdKeyDictionary()
 # A parameter's storage, which it no longer has after a conversion such as `module.half()`.
 _storage_of = WeakIdKeyDictionary()
+# For a parameter that was given other data: by how much its version exceeded that data's number of writes.
+_earlier_writes = WeakIdKeyDictionary()
+_has_called_init_weights = WeakIdKeyDictionary()
 
 
 class NotRecorded(Exception):
@@ -33,14 +37,16 @@ class NotRecorded(Exception):
 
 @dataclass(eq=False)
 class Operation:
-    """An operator's call, with a `Value` for each meta tensor. It gives those written, then new ones."""
+    """An operator's call, with a `Value` for each meta tensor. Its outputs are those written, then new."""
 
     operator: Any
     args: Any
     kwargs: dict[str, Any]
     written: list["Value"]
-    # Whether one of torch's own layers made it, and not the model's code.
-    is_stock: bool
+    # The constructors and initializers that were running, each as its module's class and its name.
+    callers: frozenset[tuple[type, str]]
+    # For a draw whose seed the model's code chose: the generator's state, or the draw before this one.
+    follows: "Tensor | Operation | None" = None
 
     @property
     def kind(self) -> Any:
@@ -55,24 +61,31 @@ class Value:
     index: int
     layout: tuple[Any, ...]
 
-    def history(self) -> Iterator[Operation]:
-        """From the latest write back to the step that made the storage."""
+    @property
+    def moment(self) -> tuple[Operation | None, int]:
+        """The same for all views of the storage."""
+        return self.step, self.index
+
+    def history(self, through_copies: bool = True) -> Iterator["Value"]:
+        """This value and those before it, back to the step that made the storage, or its original's."""
         value = self
         while (step := value.step) is not None:
-            yield step
-            if value.index >= len(step.written):
+            yield value
+            if value.index < len(step.written):
+                value = Value(*step.written[value.index].moment, value.layout)
+            elif through_copies and step.kind in _COPIES and isinstance(step.args[0], Value):
+                value = step.args[0]
+            else:
                 return
-            value = step.written[value.index]
 
-    def copied_from(self) -> "Value | None":
-        *_, first = [None, *self.history()]
-        is_copy = first is not None and first.kind in _COPIES and isinstance(first.args[0], Value)
-        return first.args[0] if first and is_copy else None
-
-    def steps_that_give_values(self) -> list[Operation]:
-        source = self.copied_from()
-        own = [step for step in self.history() if step.kind not in _WITHOUT_VALUES]
-        return own if source is None else own[:-1] + source.steps_that_give_values()
+    def latest_in(self, module: nn.Module, methods: Collection[str]) -> "Value | None":
+        """As one of these methods of the module's class left it, if any of them had a part in it."""
+        for value in self.history():
+            if value.step and any(
+                name in methods and isinstance(module, kind) for kind, name in value.step.callers
+            ):
+                return value
+        return None
 
 
 def value_of(tensor: Tensor) -> Value:
@@ -81,35 +94,103 @@ def value_of(tensor: Tensor) -> Value:
     return Value(step, index, (tensor.shape, tensor.stride(), tensor.storage_offset()))
 
 
-class Rerun:
-    """Gives values on the CPU. A random step draws the same numbers for all that depends on it."""
+def _unrecorded_writes(tensor: Tensor) -> int:
+    """Its version counts writes, of which its history has one fewer than it has steps."""
+    return tensor._version + 1 - len(list(value_of(tensor).history(through_copies=False)))
 
-    def __init__(self) -> None:
+
+def has_unseen_writes(parameter: Tensor) -> bool:
+    return value_of(parameter).step is None or _unrecorded_writes(parameter) > _earlier_writes.get(
+        parameter, 0
+    )
+
+
+class Rerun:
+    """Repeats recorded operations on the CPU. A random one draws the same numbers each time."""
+
+    def __init__(self, agree: Callable[[Tensor], Tensor]) -> None:
+        # For moments of a history, the tensors whose values are to be taken in their place.
+        self.replaced: dict[Any, Tensor] = {}
+        self._agree = agree
         self._seeds: dict[Operation, int] = {}
+        self._state_after: dict[Operation, Tensor] = {}
 
     def __call__(self, value: Value) -> Tensor:
         return self._compute(value, {})
 
-    def _compute(self, value: Value, done: dict[Operation | None, list[Tensor]]) -> Tensor:
+    def has_values(self, value: Value) -> bool:
+        return any(
+            each.moment in self.replaced or (each.step and each.step.kind not in _WITHOUT_VALUES | _COPIES)
+            for each in value.history()
+        )
+
+    def _compute(self, value: Value, done: dict[Any, Tensor]) -> Tensor:
         if value.step is None:
             raise NotRecorded
-        if value.step not in done:
-            done[value.step] = self._run(value.step, done)
-        return done[value.step][value.index].as_strided(*value.layout)
+        if value.moment in self.replaced and value.moment not in done:
+            done[value.moment] = self.replaced[value.moment].detach().cpu().clone()
+        if value.moment not in done:
+            done.update(((value.step, index), each) for index, each in enumerate(self._run(value.step, done)))
+        return done[value.moment].as_strided(*value.layout)
 
-    def _run(self, step: Operation, done: dict[Operation | None, list[Tensor]]) -> list[Tensor]:
+    def _state_before(self, step: Operation) -> Tensor:
+        if isinstance(step.follows, Tensor):
+            return self._agree(step.follows)
+        if step.follows is None:
+            if step not in self._seeds:
+                self._seeds[step] = int(torch.randint(2**62, (), device="cpu"))
+            return torch.Generator("cpu").manual_seed(self._seeds[step]).get_state()
+        earlier: list[Operation] = []
+        draw: Any = step.follows
+        while isinstance(draw, Operation) and draw not in self._state_after:
+            earlier.append(draw)
+            draw = draw.follows
+        for draw in reversed(earlier):
+            self._run(draw, {})
+        return self._state_after[step.follows]
+
+    def _run(self, step: Operation, done: dict[Any, Tensor]) -> list[Tensor]:
         leaves = [each for each in tree_leaves((step.args, step.kwargs)) if isinstance(each, Value)]
         real = {each: self._compute(each, done) for each in leaves}
         args, kwargs = tree_map_only(Value, real.__getitem__, (step.args, step.kwargs))
         kwargs |= {name: to for name, to in (("device", "cpu"), ("generator", None)) if name in kwargs}
         for each in step.written:
-            done.pop(each.step, None)
-        if step not in self._seeds:
-            self._seeds[step] = int(torch.randint(2**62, (), device="cpu"))
+            done.pop(each.moment, None)
+        state = self._state_before(step)
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self._seeds[step])
+            torch.default_generator.set_state(state)
             result = step.operator(*args, **kwargs)
+            if step.follows is not None:
+                self._state_after[step] = torch.default_generator.get_state()
         return [*(real[each] for each in step.written), *_tensors(result)]
+
+
+class _Draws:
+    """Follows the generators within one meta block, where a draw does not advance them."""
+
+    def __init__(self) -> None:
+        self._unseeded = torch.default_generator.get_state()
+        # By generator: its state when it last drew, and that draw.
+        self._last: dict[int, tuple[Tensor, Operation]] = {}
+
+    def link(self, step: Operation) -> None:
+        """A draw gets a seed of its own later, unless the model's code has chosen one."""
+        generator = step.kwargs.get("generator") or torch.default_generator
+        if generator.device.type != "cpu":
+            return
+        state, last = generator.get_state(), self._last.get(generator._cdata)
+        if last is not None and torch.equal(state, last[0]):
+            step.follows = last[1]
+        elif (
+            last is None
+            and generator._cdata == torch.default_generator._cdata
+            and torch.equal(state, self._unseeded)
+        ):
+            return
+        else:
+            step.follows = state
+        torch.rand(1, generator=generator, device="cpu")  # So that the same seed, set again, shows.
+        self._last[generator._cdata] = generator.get_state(), step
 
 
 def _tensors(value: Any) -> list[Tensor]:
@@ -121,29 +202,42 @@ def _is_plain_meta(tensor: Tensor) -> bool:
 
 
 def _callers() -> Iterator[tuple[str, FrameType]]:
-    """Each with the name of its module, the nearest first."""
+    """The calling frames, the nearest first, each with the name of its module."""
     return (
         (frame.f_globals.get("__name__", ""), frame) for frame, _ in traceback.walk_stack(sys._getframe())
     )
 
 
-def _is_in_a_torch_layer() -> bool:
-    runs_others_code = ("torch.nn.modules.module", "torch.nn.modules.container")
-    return any(
-        name.startswith("torch.nn.modules.") and name not in runs_others_code for name, _ in _callers()
-    )
+def _running_methods() -> frozenset[tuple[type, str]]:
+    """A constructor's work after its `init_weights` is left out, since that does not overwrite it."""
+    running = []
+    for _, frame in _callers():
+        code = frame.f_code
+        if code.co_name in ("__init__", *INITIALIZERS) and code.co_argcount:
+            running.append((frame.f_locals.get(code.co_varnames[0]), code.co_name))
+    running = [(owner, name) for owner, name in running if isinstance(owner, nn.Module)]
+    _has_called_init_weights.update((owner, True) for owner, name in running if name == "init_weights")
+    is_late = any(owner in _has_called_init_weights for owner, _ in running)
+    return frozenset((type(owner), name) for owner, name in running if name != "__init__" or not is_late)
 
 
-def _record_skipped_initializer(tensor: Tensor) -> None:
+def _record_skipped_initializer(tensor: Tensor, draws: _Draws) -> None:
     """In later versions of torch, `trunc_normal_` and others return at once from a meta tensor."""
     name, frame = next(each for each in _callers() if each[0] != __name__)
     if name == "torch.nn.init":
         code = frame.f_code
         arguments = {each: frame.f_locals[each] for each in code.co_varnames[: code.co_argcount]}
-        _record(frame.f_globals[code.co_name], (), arguments, [tensor], None)
+        _record(frame.f_globals[code.co_name], (), arguments, [tensor], None, draws)
 
 
-def _record(operator: Any, args: Any, kwargs: dict[str, Any], written: list[Tensor], result: Any) -> None:
+def _record(
+    operator: Any,
+    args: Any,
+    kwargs: dict[str, Any],
+    written: list[Tensor],
+    result: Any,
+    draws: _Draws | None = None,
+) -> None:
     def kept(tensor: Tensor) -> Any:
         if _is_plain_meta(tensor):
             return value_of(tensor)
@@ -154,18 +248,23 @@ def _record(operator: Any, args: Any, kwargs: dict[str, Any], written: list[Tens
     if made and all(map(_is_plain_meta, made)):
         values = {id(each): kept(each) for each in _tensors((args, kwargs))}
         args, kwargs = tree_map_only(Tensor, lambda each: values[id(each)], (args, kwargs))
-        step = Operation(
-            operator, args, kwargs, [values[id(each)] for each in written], _is_in_a_torch_layer()
-        )
+        step = Operation(operator, args, kwargs, [values[id(each)] for each in written], _running_methods())
+        if draws is not None:
+            draws.link(step)
         for index, tensor in enumerate(written or made):
             _latest[tensor.untyped_storage()] = step, index
 
 
 class _Recorder(TorchDispatchMode):
+    def __init__(self, draws: _Draws) -> None:
+        super().__init__()
+        self._draws = draws
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
         if not func.is_view and torch.Tag.inplace_view not in func.tags:
-            _record(func, args, kwargs, written_by(func, args, kwargs), result)
+            draws = self._draws if torch.Tag.nondeterministic_seeded in func.tags else None
+            _record(func, args, kwargs, written_by(func, args, kwargs), result, draws)
         return result
 
 
@@ -176,19 +275,29 @@ class _Recorder(TorchDispatchMode):
 )
 def recording(changes: Changes) -> None:
     context = sys.modules["torch.utils._device"].DeviceContext  # Its import is still under way.
-    stock = context.__torch_function__
+    stock, stock_init = context.__torch_function__, context.__init__
+
+    def init(self: Any, device: Any) -> None:
+        stock_init(self, device)
+        self._ddpx_draws = _Draws() if self.device.type == "meta" else None
 
     def call(self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.device.type != "meta" or isinstance(func, torch._ops.HigherOrderOperator):
+        if (draws := getattr(self, "_ddpx_draws", None)) is None or isinstance(
+            func, torch._ops.HigherOrderOperator
+        ):
             return stock(self, func, types, args, kwargs)
         if args and type(args[0]) is nn.Parameter and _is_plain_meta(args[0]):
             _storage_of[args[0]] = args[0].untyped_storage()
         if func == Tensor.is_meta.__get__:  # type: ignore[attr-defined]
-            _record_skipped_initializer(args[0])
-        with _Recorder():
+            _record_skipped_initializer(args[0], draws)
+        with _Recorder(draws):
             result = stock(self, func, types, args, kwargs)
+        if func == Tensor.data.__set__ and _is_plain_meta(args[0]):  # type: ignore[attr-defined]
+            _storage_of[args[0]] = args[0].untyped_storage()
+            _earlier_writes[args[0]] = _unrecorded_writes(args[0])
         if func in (torch.tensor, torch.as_tensor) and not _tensors(args):  # No operator sees their numbers.
             _record(func, args, {**(kwargs or {}), "device": "meta"}, [], result)
         return result
 
+    changes.set(context, "__init__", init)
     changes.set(context, "__torch_function__", call)
