@@ -19,6 +19,7 @@ resume: null
 init_from: null
 freeze: null
 keep_best: true
+whole_checkpoints: false
 peak_flops: null
 checkpoint_every_n_steps: null
 lr_batch_size: null
