@@ -145,43 +145,64 @@ def compile(step: Callable[P, R], replay: Replay = "auto", strict: bool = False)
     """Make each call of `step` one graph, and explain every compile after the first.
 
     A call that is known to do what an earlier one did is not traced, unless `replay` is False.
-    With `strict`, a further compile, a cut in the graph or a fallback to the CPU raises `DDPXError`.
+    With `strict`, a further compile, a graph break or a fallback to the CPU raises `DDPXError`.
     A strategy's `replay=False` and `strict=True` hold here too.
     The eager back end calls `step` as it is, and refuses `replay=True` and `strict`.
     """
     if not callable(step):
         raise DDPXError(f"ddpx.compile takes a function, not {step!r}.")
-    parameters = inspect.signature(step.forward if isinstance(step, torch.nn.Module) else step)
-    positional = [
-        name for name, each in parameters.parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD
-    ]
-    name = f"step `{getattr(step, '__name__', type(step).__name__)}`"
-    numbers = itertools.count()
+    compiled_step = _CompiledStep(step, replay, strict)
 
-    @functools.cache
-    def runner(backend: Backend, may_replay: bool, is_run_strict: bool) -> Callable[[Call], Any]:
-        registry.check(backend.name, {"replay": replay, "strict": strict})
-        stats = CompileStats(strict=strict or is_run_strict, is_rank_zero=job.current().rank_info.rank == 0)
-        roots = {"step": step}
-        return backend.runner(Step(name=name, stats=stats, roots=roots, replay=may_replay and replay))
-
-    @functools.wraps(step, updated=())
+    @functools.wraps(step, updated=())  # A function, so that it binds as a method does.
     def compiled(*args: P.args, **kwargs: P.kwargs) -> R:
-        if not _runs:  # Not before the first call: a decorator runs before `ddpx.init()` does.
-            joined = job.current_or_none()
-            init(timeout=joined.timeout, backend=joined.backend.name) if joined else init()
-        names = [each for each in positional[: len(args)] if each not in kwargs]
-        names += [f"args[{index}]" for index in range(len(args) - len(names))]
-
-        def function(given: Mapping[str, Any]) -> R:
-            return trace.call(step, *(given[each] for each in names), **{key: given[key] for key in keywords})
-
-        keywords, arguments = list(kwargs), dict(zip(names, args, strict=True)) | kwargs
-        call = Call(function=function, arguments=arguments, form=len(args), number=next(numbers))
-        with watchdog.watching():
-            return runner(job.current().backend, bool(_runs[-1].replay), _runs[-1].strict)(call)
+        return compiled_step.run(args, kwargs)
 
     return compiled
+
+
+class _CompiledStep:
+    def __init__(self, step: Callable[..., Any], replay: Replay, strict: bool) -> None:
+        self._step, self._replay, self._strict, self._numbers = step, replay, strict, itertools.count()
+        parameters = inspect.signature(step.forward if isinstance(step, torch.nn.Module) else step).parameters
+        self._positional = [
+            name for name, each in parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD
+        ]
+        self._runners: dict[tuple[Backend, bool, bool], Callable[[Call], Any]] = {}
+
+    def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not _runs:  # Not before the first call: a decorator runs before `ddpx.init()` does.
+            joined = job.current_or_none()
+            options: Any = {"timeout": joined.timeout, "backend": joined.backend.name} if joined else {}
+            init(**options)
+        names = [each for each in self._positional[: len(args)] if each not in kwargs]
+        names += [f"args[{index}]" for index in range(len(args) - len(names))]
+        call = Call(
+            function=functools.partial(self._call_step, names, list(kwargs)),
+            arguments=dict(zip(names, args, strict=True)) | kwargs,
+            form=len(args),
+            number=next(self._numbers),
+        )
+        with watchdog.watching():
+            return self._runner(job.current().backend, _runs[-1])(call)
+
+    def _call_step(self, names: list[str], keywords: list[str], given: Mapping[str, Any]) -> Any:
+        return trace.call(
+            self._step, *(given[each] for each in names), **{key: given[key] for key in keywords}
+        )
+
+    def _runner(self, backend: Backend, run: _Run) -> Callable[[Call], Any]:
+        if (key := (backend, bool(run.replay), run.strict)) not in self._runners:
+            registry.check(backend.name, {"replay": self._replay, "strict": self._strict})
+            step = Step(
+                name=f"step `{getattr(self._step, '__name__', type(self._step).__name__)}`",
+                stats=CompileStats(
+                    strict=self._strict or run.strict, is_rank_zero=job.current().rank_info.rank == 0
+                ),
+                roots={"step": self._step},
+                replay=bool(run.replay) and self._replay,
+            )
+            self._runners[key] = backend.runner(step)
+        return self._runners[key]
 
 
 def shard_optimizer(

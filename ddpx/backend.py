@@ -114,7 +114,8 @@ class Backend(ABC):
     # Steps
 
     @abstractmethod
-    def runner(self, step: Step) -> Callable[[Call], Any]: ...
+    def runner(self, step: Step) -> Callable[[Call], Any]:
+        """What runs each call of `step`: `Call.run` itself, or `ddpx.capture.runner.Runner.run`."""
 
     @property
     def prefers_host(self) -> bool:
@@ -122,7 +123,7 @@ class Backend(ABC):
         return False
 
     def constants(self) -> contextlib.AbstractContextManager[Any]:
-        """Around code whose Python numbers never change."""
+        """Enter it around code whose Python numbers never change, so that a graph may hold them."""
         return contextlib.nullcontext()
 
     def on_host(self) -> contextlib.AbstractContextManager[Any]:
@@ -147,7 +148,7 @@ class Backend(ABC):
         return tensor.device.type == self.device.type
 
     def read(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """On the host, detached. Those that are there already are not copied."""
+        """Copy tensors to the host, detached. Those that are there already are not copied."""
         return [tensor.detach().cpu() for tensor in tensors]
 
     def upload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -184,7 +185,7 @@ class Backend(ABC):
         """Take this back end's key from `state`, if it is there."""
 
     def seed_at(self, position: int, anew: bool = False) -> None:  # noqa: B027
-        """Where draws go by a step's position, set that: unless the user has seeded since the last `anew`."""
+        """Seed the device from a step's position, unless the user has seeded torch since the last `anew`."""
 
     # Statistics
 
@@ -192,7 +193,7 @@ class Backend(ABC):
         return Statistics()
 
     def is_compiling(self) -> bool:
-        """Called from another thread."""
+        """Whether a compile is under way. The monitor asks from its own thread."""
         return False
 
     @abstractmethod

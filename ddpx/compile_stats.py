@@ -1,6 +1,9 @@
 """What happened in the steps of one run: its compiles, its graph breaks, and where the time went."""
 
 import collections
+import contextlib
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +13,7 @@ from ddpx.log import log
 
 @dataclass
 class Checkpoints:
-    """Those that this process has loaded or saved, to name a good one if replay is found at fault."""
+    """The checkpoints loaded or saved here, to name a good one if replay is found at fault."""
 
     count: int = 0
     # For each that is still there, oldest first, how many came before it.
@@ -48,6 +51,14 @@ class CompileStats:
     # For each step and phase, the FLOPs of its first graph. None until someone wants them counted.
     flops: dict[tuple[str, str], float] | None = None
     _said: set[str] = field(default_factory=set)
+
+    @contextlib.contextmanager
+    def timed(self, activity: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[activity] += time.perf_counter() - start
 
     def say_once(self, message: str, key: str | None = None) -> None:
         if (key or message) not in self._said:

@@ -28,8 +28,12 @@ class Changes(contextlib.ExitStack):
         setattr(owner, name, value)
 
         def undo() -> None:
-            if vars(owner).get(name) is value:
-                delattr(owner, name) if before is _MISSING else setattr(owner, name, before)
+            if vars(owner).get(name) is not value:
+                return
+            if before is _MISSING:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, before)
 
         self.callback(undo)
 
@@ -44,7 +48,10 @@ class Changes(contextlib.ExitStack):
 
 
 def _put_back(name: str, before: str | None) -> None:
-    os.environ.pop(name, None) if before is None else os.environ.update({name: before})
+    if before is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = before
 
 
 @dataclass(eq=False)

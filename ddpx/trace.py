@@ -16,7 +16,7 @@ __replay_scope__ = "trusted"
 
 
 class Observer:
-    """Takes the calls of the same names below. This one is for a trace that will not be replayed."""
+    """Receives the calls of this module's functions. This base, for unrecorded calls, ignores them."""
 
     def prevent_replay(self, reason: str) -> None: ...
 
@@ -31,6 +31,10 @@ class Observer:
     def feeds_from(self, holders: list[Any]) -> None: ...
 
     def unobserved(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def following(self, step: "Trace") -> contextlib.AbstractContextManager[None]:
+        """A back end enters it just around the step's own code."""
         return contextlib.nullcontext()
 
 
@@ -113,7 +117,7 @@ def before_graph_break(action: Callable[[], None]) -> None:
 
 
 def check_later(check: Callable[..., None], *args: Any) -> None:
-    """Call `check(*args)` once the step has run, with its tensors on the host. Reading now would cut it."""
+    """Call `check(*args)` once the step has run, with its tensors on the host. Avoids a graph break."""
     if _local.trace is None:
         return check(*args)
     kept = tuple(arg.detach().clone() if isinstance(arg, torch.Tensor) else arg for arg in args)

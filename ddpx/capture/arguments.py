@@ -1,10 +1,10 @@
-"""A call's arguments, as one list. Their form tells calls apart, so their containers need no guards."""
+"""Flattens a call's arguments. Their form selects its recordings, so their containers need no guards."""
 
 import dataclasses
 import functools
 import operator
 import types
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from ddpx.capture import structures
 from ddpx.capture.cpython import cached_by_class
 from ddpx.capture.guards import Source
 
-tensor_kind = operator.attrgetter("__class__", "shape", "dtype", "requires_grad", "is_xla")
+tensor_kind = operator.attrgetter("__class__", "shape", "dtype", "requires_grad")
 
 
 @cached_by_class
@@ -25,12 +25,13 @@ def is_container(cls: type) -> bool:
 class Arguments:
     """One for all the calls of a step, so that a recording can look up the present call's values."""
 
-    def __init__(self) -> None:
+    def __init__(self, owns: Callable[[torch.Tensor], bool]) -> None:
+        self._owns = owns
         self.values: list[Any] = []
         self.names: list[str] = []
 
     def take(self, named: Mapping[str, Any]) -> Hashable:
-        """Return their form."""
+        """Flatten them into `values`. Return their form: their nesting, types, shapes and booleans."""
         form: list[Any] = [(*named,)]
         seen: dict[int, int] = {}
         values, self.names = self.values, list(named)
@@ -38,7 +39,7 @@ class Arguments:
         for position, value in enumerate(values):  # It grows meanwhile.
             cls: type = type(value)
             if issubclass(cls, torch.Tensor):
-                form.append(tensor_kind(value))
+                form.append((tensor_kind(value), self._owns(value)))
             elif not is_container(cls):
                 form.append((value if cls is bool else cls,))
             elif (first := seen.setdefault(id(value), position)) != position:

@@ -31,7 +31,7 @@ class _Call(NamedTuple):
 
 
 def _settings_of(value: Any) -> Any:
-    """Without the tensors, which must be free to die."""
+    """The plain values in an argument. Tensors are left out, since the log must not keep them alive."""
     if isinstance(value, _SETTINGS):
         return value
     if isinstance(value, numbers.Integral):  # numpy's.

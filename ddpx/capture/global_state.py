@@ -1,4 +1,4 @@
-"""The settings that torch's C++ reads unseen. They are part of what tells one call from another."""
+"""The settings that torch's C++ reads out of the observer's sight. A recording serves one set of them."""
 
 import abc
 import functools
@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.utils._device import DeviceContext
 
-from ddpx.capture import cpython
+from ddpx.capture.capturer import Capturer
+from ddpx.capture.cpython import self_test
 
 _C = torch._C
 _READERS = (
@@ -21,7 +22,7 @@ _READERS = (
     *(
         functools.partial(read, device)
         for read in (torch.is_autocast_enabled, torch.get_autocast_dtype)
-        for device in ("xla", "cpu", "cuda")
+        for device in ("cpu", "cuda")
     ),
     *(getattr(_C, f"_get_{kind}_sdp_enabled") for kind in ("flash", "mem_efficient", "math", "cudnn")),
     _C._get_deterministic_algorithms,
@@ -35,16 +36,18 @@ def _modes() -> list[object]:
     return list(map(_C._get_function_stack_at, range(_C._len_torch_function_stack())))
 
 
-def settings() -> Hashable:
-    return (*map(operator.call, _READERS), *(getattr(mode, "device", None) for mode in _modes()))
+def settings(capturer: Capturer) -> Hashable:
+    devices = (getattr(mode, "device", None) for mode in _modes())
+    return (*map(operator.call, _READERS), *devices, capturer.settings())
 
 
-def obstacle() -> str | None:
-    """Why the step's Python must run now, whatever it reads. Ask with ddpx's own function mode off."""
-    if not cpython.IS_KNOWN:
-        return "ddpx can follow a step only in CPython 3.11 and 3.12"
-    if sys.gettrace() is not None:
+def unsupported() -> str | None:
+    """Why the step's Python must run now, whatever it reads. Ask with the back end's own modes off."""
+    monitoring = getattr(sys, "monitoring", None)
+    if sys.gettrace() is not None or (monitoring and monitoring.get_tool(monitoring.DEBUGGER_ID)):
         return "a debugger or a coverage tool is following the program. It replays without them"
+    if failure := self_test.failure():
+        return failure
     is_watched = (
         _C._len_torch_dispatch_stack()
         or any(type(mode) is not DeviceContext for mode in _modes())

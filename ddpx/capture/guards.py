@@ -1,4 +1,4 @@
-"""Where Python keeps a value, and the check that many such sources hold what they held."""
+"""A source is where Python keeps a value. A guard checks that a source still holds what it held."""
 
 import itertools
 import operator
@@ -14,7 +14,11 @@ MISSING: Any = object()
 
 
 class Unsupported(Exception):
-    """Why a trace cannot be replayed, and the hint. The text completes "FILE:LINE ..."."""
+    """The step does what a replay cannot repeat. The text completes "FILE:LINE ...", and gives a hint."""
+
+
+class GuardFailure(Exception):
+    """A call differs from the one that was recorded. The text says how."""
 
 
 class ByValue:
@@ -34,6 +38,12 @@ class Source(ByValue):
     dictionary: dict[Any, Any] | None = field(compare=False, default=None)
 
 
+class SourceChanged(GuardFailure):
+    def __init__(self, source: Source) -> None:
+        super().__init__(f"{source.name} keeps changing")
+        self.source = source
+
+
 def same(one: Any, other: Any) -> bool:
     """Whether no code can tell the two apart, short of asking for a number's or a string's identity."""
     if one is other:
@@ -43,17 +53,15 @@ def same(one: Any, other: Any) -> bool:
     if issubclass(cls, ByValue) or cls in (types.MethodType, types.BuiltinMethodType):
         return bool(one == other)
     if issubclass(cls, tuple):
-        return len(one) == len(other) and all(map(same, one, other))
+        return len(one) == len(other) and (all(map(operator.is_, one, other)) or all(map(same, one, other)))
     if cls is slice:
         return same(one.__reduce__()[1], other.__reduce__()[1])
     if cls is not cpython.native_base(cls) or category_of(cls) is not Category.ATOM:
         return False
+    if cls in (int, str, bytes):
+        return one == other
     # -0.0 equals 0.0, and NaN does not equal itself.
-    return (
-        one == other
-        if cls in (int, str, bytes)
-        else repr(one) == repr(other) and (one == other or one != one)
-    )
+    return repr(one) == repr(other) and (one == other or one != one)
 
 
 Guard = tuple[Source, Any]
@@ -67,37 +75,42 @@ def holds(source: Source, expected: Any) -> bool:
 
 
 class Guards:
-    """The loops run in C, and pass over every dictionary that has not changed."""
+    """Checks many guards at once. The loops run in C, and skip each dictionary that has not changed."""
 
     def __init__(self, guards: list[Guard]) -> None:
-        groups: dict[int, list[Guard]] = {}
+        by_dictionary: dict[int, list[Guard]] = {}
         for guard in guards:
-            groups.setdefault(id(guard[0].dictionary), []).append(guard)
-        self._loose, self._groups = groups.pop(id(None), []), list(groups.values())
-        self._getters, self._values = [source.get for source, _ in self._loose], [v for _, v in self._loose]
-        self._versions = [cpython.version_of(group[0][0].dictionary) for group in self._groups]  # type: ignore[arg-type]
+            by_dictionary.setdefault(id(guard[0].dictionary), []).append(guard)
+        self._unversioned: list[Guard] = []
+        self._groups, self._versions = [], []
+        for group in by_dictionary.values():
+            dictionary = group[0][0].dictionary
+            if dictionary is None or (version := cpython.version_of(dictionary)) is None:
+                self._unversioned += group
+            else:
+                self._groups.append(group)
+                self._versions.append(version)
+        self._getters = [source.get for source, _ in self._unversioned]
+        self._values = [value for _, value in self._unversioned]
         self._checked_at: list[int | None] = [None] * len(self._groups)
-        self._last_miss: Guard | None = None
+        self._failed: Guard | None = None
 
     @property
-    def missed_a_container(self) -> bool:
-        return self._last_miss is not None and category_of(type(self._last_miss[1])) is Category.CONTAINER
+    def failed_on_a_container(self) -> bool:
+        return self._failed is not None and category_of(type(self._failed[1])) is Category.CONTAINER
 
-    def miss(self) -> Source | None:
-        """A source that has changed."""
-        if self._last_miss is not None and not holds(*self._last_miss):
-            return self._last_miss[0]
+    def find_changed(self) -> Source | None:
+        if self._failed is not None and not holds(*self._failed):
+            return self._failed[0]
         versions = list(map(operator.attrgetter("value"), self._versions))
         changed = itertools.compress(self._groups, map(operator.ne, versions, self._checked_at))
         try:
             differ = map(operator.is_not, map(operator.call, self._getters), self._values)
-            doubtful = list(itertools.compress(self._loose, differ))
+            doubtful = list(itertools.compress(self._unversioned, differ))
         except Exception:
-            doubtful = self._loose
-        self._last_miss = next(
-            (each for each in itertools.chain(doubtful, *changed) if not holds(*each)), None
-        )
-        if self._last_miss is not None:
-            return self._last_miss[0]
+            doubtful = self._unversioned
+        self._failed = next((each for each in itertools.chain(doubtful, *changed) if not holds(*each)), None)
+        if self._failed is not None:
+            return self._failed[0]
         self._checked_at = versions
         return None

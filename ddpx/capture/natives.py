@@ -18,6 +18,8 @@ from ddpx.capture.cpython import cached_by_class, native_base
 
 
 class Category(enum.Enum):
+    """How the instances of a class keep their state, which decides how they are guarded."""
+
     # It never changes, and holds nothing that does.
     ATOM = enum.auto()
     # All its state is in attributes.
@@ -112,7 +114,7 @@ _PURE = """
 _GETTERS = "sys.getrecursionlimit sys.getfilesystemencoding posix.getpid _thread.get_ident"
 _OF_TORCH = re.compile(r"torch(_xla)?(\.|$)|_XLAC")
 _TORCH_GETTER = re.compile(r"(^|_)(is|get|has|are)[_A-Z]")
-# Those of `ambient.settings`, and the function mode that ddpx itself enters.
+# Those of `global_state.settings`, and the function mode that ddpx itself enters.
 _TORCH_SETTING = re.compile("autocast|grad_enabled|torch_function|_sdp|default_dtype")
 _PURE_MODULES_SET, IMPURE_NAMES, _PURE_SET, _GETTERS_SET = (
     frozenset(names.split()) for names in (_PURE_MODULES, _IMPURE, _PURE, _GETTERS)
@@ -133,7 +135,7 @@ def module_of(function: Any) -> str:
 
 @functools.lru_cache(4096)
 def purity_of(function: Any) -> Purity:
-    """For a function of a module, or a class."""
+    """What calling a module's function, or a class, may depend on."""
     module, name = module_of(function), function.__name__
     if name in IMPURE_NAMES or module.startswith("numpy.random"):
         return Purity.UNKNOWN

@@ -39,7 +39,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 
 def members(container: Any) -> list[Any]:
-    """Its items, or for a dictionary its keys."""
+    """A container's items, or a dictionary's keys."""
     return list(native_base(type(container)).__iter__(container))
 
 

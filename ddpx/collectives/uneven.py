@@ -95,7 +95,7 @@ def all_gather_uneven(
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
     """Concatenate every rank's tensor along `dim`, in rank order. Gradients flow back, summed over ranks.
 
-    With `max_size`, the result has a static shape and does not cut a compiled step: it is
+    With `max_size`, the result has a static shape and does not cause a graph break: it is
     `(rows, lengths)`, where each rank's part of `rows` is padded with zeros to `max_size`.
     """
     members = process_group.group_of(group)

@@ -8,7 +8,7 @@ from ddpx.patches import Changes, Span, patch
 @patch(
     "`nn.Transformer`'s fast path, and its search for a causal mask",
     Span.STEP,
-    "Both read a mask, which cuts the graph",
+    "Both read a mask, which causes a graph break",
 )
 def without_shortcuts(changes: Changes) -> None:
     changes.set(

@@ -212,7 +212,7 @@ def _compute_on_host(changes: Changes, backend: Backend, module: ModuleType) -> 
 @patch(
     "torchmetrics checks its inputs after the step, and computes on the host",
     Span.RUN,
-    "Its checks would cut the graph, and each `compute` would compile dozens",
+    "Its checks would cause a graph break, and each `compute` would compile dozens",
 )
 def without_cuts(changes: Changes, backend: Backend) -> None:
     def adapt(package: ModuleType) -> None:

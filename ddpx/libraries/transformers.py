@@ -14,7 +14,7 @@ from ddpx.patches import Changes, Span, patch
 @patch(
     "transformers is told of a capture",
     Span.STEP,
-    "Its models would read each attention mask to choose a shortcut, which cuts the graph",
+    "Its models would read each attention mask to choose a shortcut, which causes a graph break",
 )
 def capturing(changes: Changes) -> None:
     utilities = sys.modules.get("transformers.utils.import_utils")

@@ -21,14 +21,14 @@ from ddpx.patches import Changes
 _MOST_ITEMS = 100_000
 _MOST_STEPS_FROM_A_MODULE = 4
 _SHARED = (type, types.ModuleType, types.FunctionType, logging.Logger, torch.optim.Optimizer)
-Place = tuple[Any, Any, Any]
+Location = tuple[Any, Any, Any]
 
 
 def _has_tensors(value: Any) -> bool:
     return isinstance(value, Tensor) or (isinstance(value, tuple) and any(map(_has_tensors, value)))
 
 
-def _places(root: Any) -> Iterator[Place]:
+def _locations(root: Any) -> Iterator[Location]:
     """The holder, key and value of each tensor, or tuple with tensors, that `root` reaches."""
     seen, waiting = set(), [(root, 0)]
     while waiting:
@@ -50,13 +50,13 @@ def _places(root: Any) -> Iterator[Place]:
                         waiting.append((item, steps + 1))
 
 
-def _leaves(places: list[Place]) -> list[Tensor]:
-    leaves = torch.utils._pytree.tree_leaves([value for _, _, value in places])
+def _leaves(locations: list[Location]) -> list[Tensor]:
+    leaves = torch.utils._pytree.tree_leaves([value for _, _, value in locations])
     return list({id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}.values())
 
 
-def _replace(places: list[Place], by_id: dict[int, Tensor]) -> None:
-    for holder, key, value in places:
+def _replace(locations: list[Location], by_id: dict[int, Tensor]) -> None:
+    for holder, key, value in locations:
         holder[key] = torch.utils._pytree.tree_map_only(Tensor, lambda each: by_id.get(id(each), each), value)
 
 
@@ -84,8 +84,8 @@ def visiting_host(work: str, root: Any, backend: Backend) -> Iterator[None]:
 
     Afterwards each of those is back, with what was written to its copy, and new ones are uploaded.
     """
-    places = list(_places(root))
-    before = _leaves(places)
+    locations = list(_locations(root))
+    before = _leaves(locations)
     originals = [tensor for tensor in before if backend.holds(tensor)]
     with Changes() as changes:
         if (step := trace.current()) is not None:
@@ -94,7 +94,7 @@ def visiting_host(work: str, root: Any, backend: Backend) -> Iterator[None]:
     sharded = [each for each in before if isinstance(each, ShardedTensor) and each.is_entire]
     copies = list(map(_like, originals, values))
     versions = [copy._version for copy in copies]
-    _replace(places, dict(zip(map(id, originals), copies, strict=True)))
+    _replace(locations, dict(zip(map(id, originals), copies, strict=True)))
     try:
         with backend.on_host(), _parts_on_host(sharded):
             yield
@@ -103,9 +103,9 @@ def visiting_host(work: str, root: Any, backend: Backend) -> Iterator[None]:
             if copy._version != version:
                 backend.write(original, copy.detach())
         back = dict(zip(map(id, copies), originals, strict=True))
-        known, places = {*back, *map(id, before)}, list(_places(root))
-        new = [tensor for tensor in _leaves(places) if tensor.is_cpu and id(tensor) not in known]
-        _replace(places, back | dict(zip(map(id, new), backend.upload(new), strict=True)))
+        known, locations = {*back, *map(id, before)}, list(_locations(root))
+        new = [tensor for tensor in _leaves(locations) if tensor.is_cpu and id(tensor) not in known]
+        _replace(locations, back | dict(zip(map(id, new), backend.upload(new), strict=True)))
 
 
 def call_on_host(

@@ -151,7 +151,7 @@ class DeferredResults(ResultCollection):
             self._get_cache(item, on_step=False)
 
     def _add_values_of_this_step(self, found: Any, entries: list[Entry]) -> None:
-        """They stay on the device, since a read would cut the step's graph."""
+        """They stay on the device, since a read would cause a graph break."""
         for call, value, synced in entries:
             if not call.options["on_step"] or value is None:
                 continue

@@ -44,7 +44,7 @@ class DDPXStrategy(RankedStrategy):
         find_unused_parameters: Allow steps that leave some parameters without a gradient.
         zero: Shard the optimizer's state and its update across ranks.
         replay: Run a step's graph again without tracing its Python, where that gives the same result.
-        strict: Raise on an unexpected compile, a cut in a graph or a fallback to the CPU.
+        strict: Raise on an unexpected compile, a graph break or a fallback to the CPU.
         timeout: The longest wait for another rank, not counting its compiles.
         zero_group_size: Shard within groups of this many neighbouring ranks. The default is all ranks.
         skip_nonfinite: Skip, and count, the updates whose gradients are not finite.

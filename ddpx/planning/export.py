@@ -29,7 +29,9 @@ def _seeded(case: models.Case) -> dict[str, dict[str, Any]]:
     return {**weights, "inputs": inputs, "targets": targets}
 
 
-def _write_step(folder: Path, model: str, precision: str, values: dict[str, Any]) -> dict[str, Any]:
+def _write_step(
+    backend: XlaBackend, folder: Path, model: str, precision: str, values: dict[str, Any]
+) -> dict[str, Any]:
     case, name = models.CASES[model], model + _SUFFIXES[precision]
     network, (inputs, targets) = models.build(case, values, "xla", precision)
     replica, optimizer = ddpx.DistributedDataParallel(network), case.optimizer(network.parameters())
@@ -39,7 +41,7 @@ def _write_step(folder: Path, model: str, precision: str, values: dict[str, Any]
         loss = models.loss_of(replica, inputs, targets, precision)
         export.loss = models.update(loss, network.parameters(), optimizer)
 
-    with Export(folder / f"{name}.mlir", named) as export:
+    with Export(backend.access, folder / f"{name}.mlir", named) as export:
         ddpx.compile(step, replay=False)()
     for label, exactness in {} if case.is_large else (("eager", precision), ("exact", "float64")):
         result = run.eager_result(models, model, values, "cpu", exactness)
@@ -55,13 +57,15 @@ def _write_step(folder: Path, model: str, precision: str, values: dict[str, Any]
 
 def write(folder: Path, chosen: Sequence[str] = tuple(models.CASES)) -> None:
     """Call this in a process of its own."""
-    api.start_for_good(XlaBackend(ExportingDevice()), RankInfo(), timeout=60)
+    api.start_for_good(backend := XlaBackend(ExportingDevice()), RankInfo(), timeout=60)
     folder.mkdir(parents=True, exist_ok=True)
     cases = []
     for model in chosen:
         seeded = _seeded(models.CASES[model])
         values = {name: run.seeded(name, **recipe) for name, recipe in seeded.items()}
-        cases += [_write_step(folder, model, each, values) | {"seeded": seeded} for each in _SUFFIXES]
+        cases += [
+            _write_step(backend, folder, model, each, values) | {"seeded": seeded} for each in _SUFFIXES
+        ]
     for module in (run, models):
         shutil.copy(str(module.__file__), folder)
     manifest = {

@@ -36,10 +36,11 @@ class _LoneRank(job.Job):
         return _Mirror()
 
 
-def join(target: Target) -> None:
+def join(target: Target) -> XlaBackend:
     """Make this process rank 0 of the target's chips, each on a host. Nothing listens or connects."""
     rank_info = RankInfo(world_size=target.chips, port=1)
     os.environ.update(rank_info.as_environment(), NODE_RANK="0")
     alone = _LoneRank(rank_info)
-    alone.use(XlaBackend(StandInDevice(target.chip.platform)))
+    alone.use(backend := XlaBackend(StandInDevice(target.chip.platform)))
     job.make_current(alone)
+    return backend

@@ -110,7 +110,11 @@ class Plan:
             }
         if self.overlapped_gathers is not None:
             rows["Gathers overlapped"] = [f"{self.overlapped_gathers:.0%} of their bytes run beside products"]
-        return rows | {"Graphs": [str(self.graphs)], "Graph cuts": self.cuts, "CPU fallbacks": self.fallbacks}
+        return rows | {
+            "Graphs": [str(self.graphs)],
+            "Graph breaks": self.cuts,
+            "CPU fallbacks": self.fallbacks,
+        }
 
 
 def _size(count: int) -> str:

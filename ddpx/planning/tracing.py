@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from ddpx.backends.xla.planning.dry_run import DryRun
-from ddpx.backends.xla.runtime import lazy, reads
+from ddpx.backends.xla.runtime import lazy
 from ddpx.errors import DDPXError
 from ddpx.lightning.strategy import DDPXStrategy
 from ddpx.planning import lone_rank
@@ -69,9 +69,8 @@ def trace_step(job: Job, target: Target) -> TracedStep:
     logging.getLogger("ddpx").setLevel(logging.ERROR)  # The plan lists what it would warn of.
     warnings.filterwarnings("ignore", module="lightning")
     module, batch = job.build(job.batch_size)
-    lone_rank.join(target)
-    dry_run = DryRun()
-    reads.access.intercept = dry_run.intercept
+    backend, dry_run = lone_rank.join(target), DryRun()
+    backend.access.intercept = dry_run.intercept
     accumulated = trainer.get("accumulate_grad_batches", 1)
     watcher = _Watcher(dry_run, accumulated)
     # Replay launches the graph that tracing does, and a plan writes no files.

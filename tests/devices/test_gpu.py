@@ -199,11 +199,11 @@ def test_the_share_of_memory_is_the_users_to_set(monkeypatch, given, share):
 def replace_in_a_read_only_table(_):
     library = stand_in.library()
     entry = ctypes.addressof(pjrt_table._table(library).contents) + 8 * pjrt_table.Entry.PLATFORM_NAME
-    pointers._protect(entry - entry % mmap.PAGESIZE, mmap.PROT_READ)
+    pointers.protect(entry, mmap.PROT_READ)
     pjrt_table.rename_platform(library, "renamed")
     name = ctypes.string_at(*pjrt_table.call(library, pjrt_table.Entry.PLATFORM_NAME, 0, results=2))
     protection = pointers._protection(entry)
-    pointers._protect(entry - entry % mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE)
+    pointers.protect(entry, mmap.PROT_READ | mmap.PROT_WRITE)
     return name, protection
 
 

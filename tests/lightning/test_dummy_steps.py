@@ -25,7 +25,7 @@ class Branching(L.LightningModule):
 
     def predict_step(self, x, batch_idx, dataloader_idx=0):
         output = self.layers[(batch_idx + dataloader_idx) % 3](x).sum(1)
-        if self.reads:  # A cut between two gathers.
+        if self.reads:  # A graph break between two gathers.
             output = self.layers[0](x)[:, 0] + output.sum().item()
         return output
 

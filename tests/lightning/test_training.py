@@ -108,11 +108,11 @@ def test_evaluation_is_compiled_and_a_short_batch_costs_one_graph():
 
 
 def reads_only_to_write(rank):
-    from ddpx.backends.xla.runtime import reads
+    from ddpx.collectives import job
 
     class Reads(L.Callback):
         def on_train_batch_start(self, *_):
-            seen.append(reads.access.reads)
+            seen.append(job.current().backend.access.reads)
 
     seen = []
     fitter = trainer(TRACED, logger=CSVLogger("."), log_every_n_steps=5, callbacks=[Reads()])

@@ -7,7 +7,8 @@ import torch
 import torch_xla
 from torch.utils import _pytree as pytree
 
-from ddpx.backends.xla.runtime import lazy, reads
+from ddpx.backends.xla.ops import corrections
+from ddpx.backends.xla.runtime import lazy
 from ddpx.errors import DDPXError
 from tests.operators.cases import stages
 
@@ -143,7 +144,7 @@ def judge(case, sample):
                 actual = [_read(tensor) for tensor in results]
                 if fault := _fault(case, actual, eager[stage], exact.get(stage, []), has_values):
                     outcomes.append(Outcome("wrong", f"{stage}: {fault}"))
-            reads.check_values()
+            corrections.install().check_values()
         except Exception as error:
             outcomes.append(_failure(stage, error))
         outcomes.append(Outcome("right" if _host_calls() == host_calls else "right, on the host"))

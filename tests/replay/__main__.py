@@ -12,10 +12,11 @@ def main():
     parser = argparse.ArgumentParser(prog="scripts/replay-cases", description=__doc__)
     parser.add_argument("--count", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=0, help="that of the first case")
+    parser.add_argument("--toy", action="store_true", help="on plain CPU tensors, with no torch_xla")
     options = parser.parse_args()
     seeds, workers = range(options.seed, options.seed + options.count), len(os.sched_getaffinity(0))
     outcomes = run_processes(
-        cases.compare_share, [{}] * workers, seeds, workers, deadline=60 + 5 * options.count
+        cases.compare_share, [{}] * workers, seeds, workers, options.toy, deadline=60 + 5 * options.count
     )
     for outcome in outcomes:
         if outcome.exit_code:

@@ -13,6 +13,7 @@ import torch
 
 import ddpx
 from ddpx import trace
+from tests.replay import toy
 
 STEPS = 14
 _HOLDERS = compile(Path(__file__).with_name("holders.py").read_text(), "<holders>", "exec")
@@ -215,14 +216,14 @@ class _Notices(logging.Handler):
             raise AssertionError(record.getMessage())
 
 
-def run(seed, replay, device):
+def run(seed, replay, device, compile):
     """All that can be seen of the run, and how many of its calls were replayed."""
     source, changes, is_given = generate(seed)
     space, replays, seen = {"__name__": "case", "device": device}, [], []
     exec(_HOLDERS, space)
     exec(source, space)
     step, note = space["run"], lambda: replays.append(None)
-    compiled = ddpx.compile(lambda *args: trace.on_replay(note) or step(*args), replay=replay)
+    compiled = compile(lambda x, index, root: trace.on_replay(note) or step(x, index, root), replay=replay)
     torch.manual_seed(seed)
     with contextlib.redirect_stdout(io.StringIO()) as printed, warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
@@ -240,21 +241,21 @@ def run(seed, replay, device):
     return outcome, len(replays)
 
 
-def compare(seeds):
+def compare(seeds, with_toy=False):
     """The seeds whose two runs differ, and how many cases had a replay."""
     logger, wrong, replayed = logging.getLogger("ddpx"), [], 0
-    device = ddpx.init("cpu")
+    backend = ("cpu", toy.compile) if with_toy else (ddpx.init("cpu"), ddpx.compile)
     logger.handlers, logger.propagate = [_Notices()], False
     gc.collect()
     gc.freeze()  # So that a full collection after each case is quick.
     for seed in seeds:
         gc.collect()
-        (expected, _), (actual, replays) = run(seed, False, device), run(seed, "auto", device)
+        (expected, _), (actual, replays) = run(seed, False, *backend), run(seed, "auto", *backend)
         replayed += replays > 0
         if actual != expected:
             wrong.append(seed)
     return wrong, replayed
 
 
-def compare_share(worker, seeds, workers):
-    return compare(seeds[worker::workers])
+def compare_share(worker, seeds, workers, with_toy):
+    return compare(seeds[worker::workers], with_toy)

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 import ddpx
 from ddpx import trace
-from ddpx.backends.xla.capture import recordings
+from ddpx.capture import recordings
 from ddpx.patches import Changes
 from tests.harness import run_ranks
 from tests.lightning.modules import Classifier, loader, trainer

@@ -20,8 +20,9 @@ from torch.utils.checkpoint import checkpoint
 
 import ddpx
 from ddpx import trace
-from ddpx.backends.xla.capture import cached_graph, recordings
+from ddpx.backends.xla.capture import cached_graph
 from ddpx.backends.xla.runtime import lazy
+from ddpx.capture import recordings
 from tests.harness import Counts, assert_close, run_ranks
 from tests.lightning.modules import TRACED, Classifier, PerBatch, loader, trainer
 from tests.replay import cases

@@ -15,7 +15,7 @@ def test_a_module_of_ddpx_declares_its_scope_or_has_its_packages():
     assert scope_of(vars(trace)) is scope_of(vars(rules)) is Scope.TRUSTED
     assert scope_of(vars(trace) | {"__name__": "ddpx.moved.elsewhere"}) is Scope.TRUSTED
     assert scope_of({"__name__": "ddpx.moved.elsewhere"}) is Scope.INHERITED
-    assert scope_of(vars(trace) | {"__name__": "a_users_module"}) is Scope.OBSERVED
+    assert scope_of({"__name__": "a_users_module"}) is Scope.OBSERVED
 
 
 def test_every_declaration_names_a_scope():

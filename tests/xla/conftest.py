@@ -9,7 +9,7 @@ from ddpx.backends.xla.torch_patches import torch_device
 @pytest.fixture
 def corrected():
     torch_xla.sync(wait=True)
-    corrections.operators.keep()
+    corrections.install()
     torch.manual_seed(0)
     with torch_device.no_autograd_threads.applied():
         yield

@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader
 
 import ddpx
-from ddpx.backends.xla.ops import native_ops
+from ddpx.backends.xla.ops import corrections, native_ops
 from ddpx.backends.xla.ops.corrections import host
 from ddpx.backends.xla.transports.native import NativeTransport
 from ddpx.transport import Collective, Members
@@ -216,7 +216,10 @@ def test_no_rank_can_read_weights_that_another_ranks_bad_label_has_spoilt():
 
 def with_xlas_own_collectives(rank):
     """The absent peer sends twos, and says whether it has met a bad value."""
-    transport, members = NativeTransport([0, 1], 0, shares_faults=True), Members((0, 1), ((0, 1),))
+    transport, members = (
+        NativeTransport(corrections.install(), [0, 1], 0, shares_faults=True),
+        Members((0, 1), ((0, 1),)),
+    )
     call, sent = Collective("all_reduce", "", members, (2, 2), ("sum",)), []
 
     def all_reduce(flat, *_):

@@ -15,12 +15,14 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ddpx import trace
 from ddpx.backend import Backend, Call, Statistics, Step
 from ddpx.backends.xla import cpu_kernels, devices
-from ddpx.backends.xla.capture.runner import StepRunner
+from ddpx.backends.xla.capture.capturer import XlaCapturer
+from ddpx.backends.xla.cpu_kernels.call import kernel_failure
 from ddpx.backends.xla.devices.base import Device
 from ddpx.backends.xla.ops import attention, corrections, products
 from ddpx.backends.xla.ops.corrections.value_checks import unchecked_row
-from ddpx.backends.xla.runtime import generator, host_call, lazy, live_tensors, reads
+from ddpx.backends.xla.runtime import generator, host_call, lazy, live_tensors, pjrt_table
 from ddpx.backends.xla.runtime.caching import compile_cache
+from ddpx.backends.xla.runtime.reads import DeviceAccess
 from ddpx.backends.xla.torch_patches import (
     autocast_regions,
     calls,
@@ -35,6 +37,7 @@ from ddpx.backends.xla.transports.base import GraphTransport
 from ddpx.backends.xla.transports.gloo import GlooTransport
 from ddpx.backends.xla.transports.native import NativeTransport
 from ddpx.capture.observer import torch_internals
+from ddpx.capture.runner import Runner
 from ddpx.collectives.job import Job
 from ddpx.host import threads, watchdog
 from ddpx.libraries import generation, safetensors, torchmetrics, transformers
@@ -79,6 +82,7 @@ class XlaBackend(Backend):
     def __init__(self, hardware: Device) -> None:
         self._hardware, self.kind, self.starts_once = hardware, hardware.kind, hardware.has_collectives
         self.host = "cpu" if hardware.runs_graphs else "meta"
+        self.access = DeviceAccess()  # Until it starts, nothing passes through one.
 
     def place(self, rank_info: RankInfo) -> RankInfo:
         return self._hardware.place(rank_info)
@@ -87,9 +91,11 @@ class XlaBackend(Backend):
         rank_info = job.rank_info
         hardware = self._hardware = devices.start(self._hardware, job)
         self.device = lazy.device()
-        corrections.operators.keep()
+        self.access = access = corrections.install()
+        access.launches_need_python = hardware.calls_back or pjrt_table.pads_launches()
         if hardware.has_host_kernels:
             cpu_kernels.kernels.keep()
+            access.kernel_failure = kernel_failure
         else:
             products.by_type.keep()
         lazy.keep_scalars_out_of_graphs()
@@ -101,13 +107,16 @@ class XlaBackend(Backend):
 
         if rank_info.world_size > 1:
             xm_routing.routing.keep(rank_info, group_of)
-        transport = (
-            NativeTransport(hardware.replica_ids(group_of([])), rank_info.rank, shares_faults=True)
-            if hardware.has_collectives
-            else GlooTransport(job.channel, lambda reason: job.monitor.leave(reason, is_failure=True))
-        )
-        reads.access.has_unlaunched_collectives = transport.has_unlaunched
-        reads.access.raise_if_collective_failed = transport.raise_if_failed
+        transport: GraphTransport
+        if hardware.has_collectives:
+            replica_ids = hardware.replica_ids(group_of([]))
+            transport = NativeTransport(access, replica_ids, rank_info.rank, shares_faults=True)
+        else:
+            transport = GlooTransport(
+                access, job.channel, lambda why: job.monitor.leave(why, is_failure=True)
+            )
+        access.has_unlaunched_collectives = transport.has_unlaunched
+        access.raise_if_collective_failed = transport.raise_if_failed
         return transport
 
     def prepare_run(self, run: Changes, rank_info: RankInfo, **options: Any) -> None:
@@ -121,7 +130,7 @@ class XlaBackend(Backend):
             live_tensors.tracking.applied(),
             torch_internals.noting_registrations.applied(),
             modules.parameters_keep_identity.applied(self.host),
-            watchdog.exit_on_interrupt.applied(lambda: reads.access.blocked_since),
+            watchdog.exit_on_interrupt.applied(lambda: self.access.blocked_since),
             torch_device.device_module.applied(rank_info),
             torch_device.no_autograd_threads.applied(),
             torch_device.real_recomputation.applied(),
@@ -153,7 +162,7 @@ class XlaBackend(Backend):
         return "xla"
 
     def runner(self, step: Step) -> Callable[[Call], Any]:
-        return StepRunner(**vars(step), device=self._hardware).run
+        return Runner(step, XlaCapturer(step, self._hardware, self.access)).run
 
     @property
     def prefers_host(self) -> bool:
@@ -172,11 +181,11 @@ class XlaBackend(Backend):
 
     def wait(self) -> None:
         lazy.wait_for_device()
-        reads.check_values()
+        self.access.check_values()
 
     @property
     def is_lost(self) -> bool:
-        return reads.access.kernel_failure is not None
+        return self.access.kernel_failure() is not None
 
     holds = staticmethod(lazy.on_device)  # type: ignore[assignment]
     read = staticmethod(lazy.download)

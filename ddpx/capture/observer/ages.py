@@ -1,8 +1,21 @@
 """Tell the objects that a step made from those that it found. Only the latter need guards."""
 
+import contextlib
 import gc
 import itertools
+from collections.abc import Iterator
 from typing import Any
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Ages:
@@ -10,7 +23,7 @@ class Ages:
 
     def __init__(self) -> None:
         gc.collect(1)
-        # A number here may have passed to another object since, which is then new too.
+        # An id here may have passed to another object since, which is then new too.
         self.new: set[int] = set()
         self._old: dict[int, Any] = {}
 
@@ -25,8 +38,8 @@ class Ages:
         return True
 
     def note_the_new(self) -> None:
-        """Call it before any other collection."""
-        # In one call, for the reason that live_tensors.py gives.
+        """Call it before any other collection, which would move new objects to an older generation."""
+        # In one call into C, so that no other thread can free a tensor while it is listed.
         self.new.update(map(id, itertools.chain.from_iterable(map(gc.get_objects, [0]))))
         gc.collect(0)
 

@@ -1,4 +1,4 @@
-"""Pure calls, and what becomes of a changing number that enters one."""
+"""Pure calls, and what becomes of a dynamic scalar that enters one."""
 
 import functools
 import operator
@@ -11,10 +11,9 @@ import torch
 from ddpx.capture import natives
 from ddpx.capture.guards import MISSING
 from ddpx.capture.observer.guard_builder import GuardBuilder
-from ddpx.capture.observer.memory import is_device_tensor
 
 _OF_NUMBERS = (min, max, abs, round, pow, int, float, np.float64, np.clip)
-# torch_xla uploads a number that is given to one of these as it is, but for its dtype.
+# A number that is given to one of these reaches the device as it is, but for its dtype.
 _STEMS = ("add", "sub", "mul", "div", "truediv", "fill", "full", "full_like", "tensor", "as_tensor")
 _FEEDING = frozenset(prefix + stem for stem in _STEMS for prefix in ("", "i", "r"))
 
@@ -38,10 +37,15 @@ class Arithmetic:
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Outcome | None:
         if not kwargs and self._scalars.can_derive(args) and _takes_numbers(function):
             return Outcome(functools.partial(self._derive, function, args))
-        if function is torch.rand:
+        if function is torch.rand and not self._guard.memory.capturer.captures_host_draws:
             self._guard.deep(*args, *kwargs.values())
             return Outcome(self._scalars.draw())
         return self._on_tensors(function.__name__, [*args, *kwargs.values()])
+
+    def compare_to_bool(self, comparison: Any, operands: Sequence[Any]) -> Outcome | None:
+        if self._scalars.can_derive(operands):
+            return Outcome(functools.partial(self._derive, _is_true, [comparison, *operands]))
+        return self.call(comparison, operands, {})
 
     def method(self, name: str, owner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Outcome | None:
         if name == "item" and not args and id(owner) in self._scalars.registers:
@@ -61,10 +65,17 @@ class Arithmetic:
         return Outcome(functools.partial(self._feed, changing)) if changing else None
 
     def _feed(self, changing: list[Any], result: Any) -> Any:
-        is_fed = is_device_tensor(result) and result.is_floating_point()
+        is_fed = self._guard.memory.is_device_tensor(result) and result.is_floating_point()
         for number in changing:
-            self._scalars.feed(number) if is_fed else self._scalars.specialize(number)
+            if is_fed:
+                self._scalars.feed(number)
+            else:
+                self._scalars.specialize(number)
         return result
+
+
+def _is_true(comparison: Any, left: Any, right: Any) -> bool:
+    return bool(comparison(left, right))
 
 
 def _takes_numbers(function: Any) -> bool:

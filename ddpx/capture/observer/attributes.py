@@ -10,6 +10,9 @@ from ddpx.capture.guards import MISSING, Source, Unsupported
 from ddpx.capture.natives import FIELDS, IMPURE_NAMES, Category, category_of
 from ddpx.capture.observer.guard_builder import GuardBuilder, unwrapped
 
+# Their fields follow from state that C code keeps.
+_OPAQUE = (Category.ATOM, Category.TENSOR, Category.ARRAY, Category.UNKNOWN)
+
 
 def _is_python(function: Any) -> bool:
     return type(function) is types.FunctionType
@@ -44,7 +47,7 @@ class Attributes:
             self._guard.type_of(self._guard.lookup(owner, name))
         elif cls is types.MethodType:
             self.load(owner.__func__, name)
-        elif category_of(cls) is Category.TENSOR and owner.is_xla and name not in vars(owner):
+        elif self._memory.is_device_tensor(owner) and name not in vars(owner):
             self._absent_from_tensor(owner, name, found)
         elif (attributes := self._attributes(owner)) is not None:
             self._memory.read_item(attributes, name)
@@ -59,7 +62,7 @@ class Attributes:
             self._guard.specialize(owner)
 
     def _attributes(self, owner: Any) -> dict[str, Any] | None:
-        if category_of(type(owner)) is Category.TENSOR and owner.is_xla:
+        if self._memory.is_device_tensor(owner):
             if self._memory.before(owner) is None:
                 return None
             self._memory.specialize(owner)
@@ -67,7 +70,7 @@ class Attributes:
         return self._guard.attributes_of(owner)
 
     def _absent_from_tensor(self, tensor: torch.Tensor, name: str, found: Any) -> None:
-        """Another tensor may take its place, such as the next batch."""
+        """Guard that whichever tensor takes its place, such as the next batch, lacks the attribute too."""
         if (tensor_input := self._memory.use_tensor(tensor)) is not None and found is MISSING:
             get = tensor_input.source.get
             self._memory.read(
@@ -86,19 +89,19 @@ class Attributes:
 
     def _load_field(self, descriptor: Any, owner: Any, name: str) -> None:
         category = category_of(type(owner))
-        if name == "__dict__":
-            self._memory.dictionary_of(owner) if isinstance(owner, type) else self._attributes(owner)
+        if name == "__dict__" and isinstance(owner, type):
+            self._memory.dictionary_of(owner)
+        elif name == "__dict__":
+            self._attributes(owner)
         elif name == "__class__":
             return
         elif category is Category.TENSOR and name in IMPURE_NAMES:
             raise Unsupported(f"reads a tensor's `{name}`. Do that outside the step")
-        elif category is Category.TENSOR and owner.is_xla:
+        elif self._memory.is_device_tensor(owner):
             if self._memory.use_tensor(owner) is not None and name in ("grad", "_grad", "_base"):
                 self._memory.specialize(owner)
                 self._memory.read(self._field(owner, descriptor, name))
-        elif category in (Category.ATOM, Category.TENSOR, Category.ARRAY, Category.UNKNOWN) and not _is_slot(
-            descriptor
-        ):
+        elif category in _OPAQUE and not _is_slot(descriptor):
             self._guard.itself(owner)
         elif type(owner) is not types.MethodType and self._is_old(owner):
             self._memory.read(self._field(owner, descriptor, name))
@@ -108,7 +111,7 @@ class Attributes:
         return self._memory.gradient(owner) if is_gradient else self._memory.field(owner, descriptor)
 
     def store_natively(self, owner: Any, name: str, value: Any = MISSING) -> None:
-        """With no `value`, delete it."""
+        """Account for `object.__setattr__`, or with no `value` for `object.__delattr__`."""
         self._meet(owner)
         descriptor = self._guard.lookup(cls := type(owner), name)
         if type(descriptor) in FIELDS:
@@ -123,16 +126,17 @@ class Attributes:
             self._guard.know_class(owner)
             self._memory.write_item(self._memory.dictionary_of(owner), name)
         elif (attributes := self._attributes(owner)) is not None:
-            self._memory.rewrite(attributes) if value is MISSING else self._memory.write_item(
-                attributes, name
-            )
+            if value is MISSING:
+                self._memory.rewrite(attributes)
+            else:
+                self._memory.write_item(attributes, name)
 
     def _store_field(self, descriptor: Any, owner: Any, name: str, value: Any) -> None:
         category = category_of(type(owner))
         if category in (Category.TENSOR, Category.ARRAY, Category.UNKNOWN):
             self._guard.deep(owner, value)
-        is_on_device = category is Category.TENSOR and owner.is_xla
-        if not (self._memory.before(owner) if is_on_device else self._is_old(owner)):
+        is_on_device = self._memory.is_device_tensor(owner)
+        if not (self._memory.before(owner) is not None if is_on_device else self._is_old(owner)):
             return
         if name in ("__dict__", "__class__") or value is MISSING:
             raise Unsupported(f"replaces or deletes an object's `{name}`. Do that outside the step")

@@ -7,6 +7,7 @@ import functools
 import itertools
 import operator
 import re
+import sys
 import types
 import warnings
 import weakref
@@ -39,6 +40,7 @@ _MOVE_ITEMS = (
     collections.deque,
 )
 _PURE_OPERATORS = ("aten", "prims", "xla", "profiler", "_c10d_functional", "torchvision")
+_PLACEHOLDER = id(getattr(functools, "Placeholder", MISSING))
 _COPYING = ("__reduce_ex__", "__reduce__", "__getstate__")
 _FORMATS_AN_ATTRIBUTE = re.compile(r"\{[^}:!]*\.")
 
@@ -91,7 +93,7 @@ class Calls:
         return self._call_object(function, args, kwargs)
 
     def special(self, owner: Any, name: str, *args: Any) -> Outcome | None:
-        """What an operator or a statement calls."""
+        """Account for the special method that an operator or a statement calls."""
         self.guard.type_of(owner := unwrapped(owner))
         if (method := self.guard.lookup(type(owner), name)) is MISSING or method is None:
             self.guard.deep(owner, *args)
@@ -111,11 +113,8 @@ class Calls:
 
     @staticmethod
     def advancing(iterator: Any) -> Outcome | None:
-        return (
-            PASSES
-            if type(iterator) is types.GeneratorType or category_of(type(iterator)) is Category.OBJECT
-            else None
-        )
+        is_followed = type(iterator) is types.GeneratorType or category_of(type(iterator)) is Category.OBJECT
+        return PASSES if is_followed else None
 
     def _next(self, iterator: Any, *_: Any) -> Outcome | None:
         self.guard.itself(iterator)
@@ -127,7 +126,9 @@ class Calls:
         return PASSES
 
     def _warn(self, *args: Any) -> None:
-        """Whether it shows again depends on the filters. If it does, that is Python, and is followed."""
+        """Guard the filters, which decide if a warning shows. Showing it is Python, and is followed."""
+        if getattr(sys.flags, "context_aware_warnings", False):  # The filters are then in a hidden variable.
+            raise _unknown("warn")
         self.guard.deep(*args)
         for name in ("filters", "showwarning", "_showwarnmsg_impl"):
             self.attributes.load(warnings, name)
@@ -145,6 +146,8 @@ class Calls:
         if issubclass(cls, type):
             return self._construct(function, args, kwargs)
         if issubclass(cls, functools.partial):
+            if _PLACEHOLDER in map(id, function.args):
+                raise Unsupported("calls a `partial` that has a `Placeholder`. Use a lambda")
             self.guard.shallow(function.keywords)
             return self.call(function.func, (*function.args, *args), function.keywords | kwargs)
         if cls is staticmethod:
@@ -337,7 +340,7 @@ class Calls:
         return None
 
     def _as_callback(self, function: Any) -> None:
-        """C code may call it, with arguments that are guarded already."""
+        """Account for a function that is passed to C code, which may call it with values already guarded."""
         cls: type = type(function)
         if cls is types.FunctionType:
             self.callbacks.add(function.__code__)

@@ -96,10 +96,10 @@ class Containers:
 
     def _by_index(self, name: str, holder: Any, index: Any) -> None:
         memory, base = self._memory, collections.deque if isinstance(holder, collections.deque) else list
-        if name not in ("__getitem__", "__setitem__"):
+        if name != "__getitem__" and (name != "__setitem__" or type(index) is not int):
             memory.rewrite(holder)
         elif type(index) is not int:
-            memory.contents(holder) if name == "__getitem__" else memory.rewrite(holder)
+            memory.contents(holder)
         else:
             length = base.__len__(holder)  # type: ignore[attr-defined]
             if not 0 <= index < length or name == "__setitem__":

@@ -1,57 +1,22 @@
-"""Numbers that change from call to call: counters, annealed weights, and draws of `torch.rand([])`.
+"""Tracks Python numbers that change between steps: counters, annealed weights, draws of `torch.rand([])`.
 
-Each is swapped for a twin, an equal object that nothing else shares, and is followed by that identity.
+Each is replaced by an equal object that nothing else shares, and is then recognized by its identity.
 Arithmetic on it goes into a program, which runs before each replay. Where it meets a tensor it becomes an
-input of the graph. Any other use pins it: the step is replayed only while it has that value.
+input of the graph. Any other use specializes on it: the step is replayed only while it has that value.
 """
 
-import contextlib
 import functools
-import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from ddpx.capture import cpython
-from ddpx.capture.guards import Guard, Source, Unsupported, same
+from ddpx.capture.guards import GuardFailure, Source, Unsupported, same
 from ddpx.capture.program import Program
 
 NUMBERS = (int, float, np.float64)
-_MOST_CHANGING = 4096
-
-
-class GuardFailure(Exception):
-    """A call is not the one that was recorded. The text says why."""
-
-
-class ChangingSources:
-    """The sources whose numbers have been seen to change, in all of one step's traces."""
-
-    def __init__(self) -> None:
-        self._sources: dict[Hashable, Source] = {}
-        self._last_read: list[Guard] = []
-
-    def remember(self, guards: list[Guard]) -> None:
-        self._last_read = [
-            (source, value) for source, value in guards if type(value) in NUMBERS and source.put
-        ]
-
-    def make_dynamic(self) -> dict[Hashable, Any]:
-        for source, value in self._last_read:
-            with contextlib.suppress(LookupError, AttributeError, TypeError):
-                if not same(source.get(), value):
-                    self._sources[source.key] = source
-        self._sources = dict(
-            itertools.islice(self._sources.items(), max(len(self._sources) - _MOST_CHANGING, 0), None)
-        )
-        dynamic: dict[Hashable, Any] = {}
-        for key, source in self._sources.items():
-            with contextlib.suppress(LookupError, AttributeError, TypeError):
-                if type(value := source.get()) in NUMBERS and source.put:
-                    source.put(dynamic.setdefault(key, cpython.unique_copy(value)))
-        return dynamic
 
 
 def _require(value: Any, expected: Any, reason: str) -> None:
@@ -75,8 +40,8 @@ class DynamicScalars:
         self._specialized: set[int] = set()
         self._generator = _generator_state()
 
-    def follow(self, twin: Any, source: Source) -> None:
-        self._add(twin, self.program.call(source.get), source.name)
+    def follow(self, value: Any, source: Source) -> None:
+        self._add(value, self.program.call(source.get), source.name)
 
     def _add(self, value: Any, register: int, name: str) -> Any:
         self.registers[id(value)], self.values[register], self._names[register] = register, value, name
@@ -93,7 +58,7 @@ class DynamicScalars:
         )
 
     def derive(self, function: Callable[..., Any], operands: Sequence[Any], result: Any) -> Any:
-        """What to go on with in the place of `result`."""
+        """Record `function(*operands)` in the program. Return what takes the place of `result`."""
         program, known = self.program, [self.registers.get(id(each)) for each in operands]
         name = next(self._names[each] for each in known if each is not None)
         pairs = zip(known, operands, strict=True)
@@ -140,6 +105,6 @@ class DynamicScalars:
 
         return after
 
-    def finish(self) -> None:
+    def refuse_other_draws(self) -> None:
         if _generator_state() != self._generator:
             raise Unsupported("draws random numbers on the host. Draw on the device, or in the loader")

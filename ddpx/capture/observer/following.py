@@ -11,79 +11,75 @@ from typing import Any
 import torch
 
 from ddpx import trace
-from ddpx.capture import cpython
+from ddpx.capture.cpython import PYTHON, frames
+from ddpx.capture.cpython.py311 import Instruction
 from ddpx.capture.guards import MISSING, Unsupported
-from ddpx.capture.observer import instructions, torch_internals
+from ddpx.capture.observer import torch_internals
 from ddpx.capture.observer.arithmetic import Outcome
 from ddpx.capture.observer.calls import Calls
+from ddpx.capture.observer.instructions import Handler, Handlers
 from ddpx.capture.observer.scopes import TRUSTED_FUNCTIONS, Scope, scope_of
 
 # C code looks at what these return, whichever instruction led to them.
 _ANSWERS = frozenset(
     f"__{name}__" for name in ("hash", "index", "bool", "len", "eq", "int", "float", "contains")
 )
-# Their results may be new objects that the collector does not know of.
-_MAKERS = (
-    "CALL",
-    "BINARY_",
-    "BUILD_MAP",
-    "BUILD_CONST_KEY_MAP",
-    "GET_ITER",
-    "UNARY_",
-    "COMPARE_OP",
-    "LOAD_ATTR",
-)
-_PARTS_OF_A_FUNCTION = {
-    name: vars(types.FunctionType)[name] for name in ("__code__", "__defaults__", "__kwdefaults__")
-}
+_MAKERS = tuple(PYTHON.MAKERS.split())
+_PARTS_OF_A_FUNCTION = [
+    vars(types.FunctionType)[name] for name in ("__code__", "__defaults__", "__kwdefaults__")
+]
 _NOTHING = Outcome()
-Step = tuple[cpython.Instruction, instructions.Handler | None, bool]
 
 
 @functools.lru_cache(8192)
-def _steps_of(code: types.CodeType) -> dict[int, Step]:
+def _steps_of(code: types.CodeType) -> dict[int, tuple[Instruction, Handler | None, bool]]:
+    """By offset: each instruction, its handler, and whether it may make an object."""
     return {
-        each.offset: (each, instructions.handler_of(each), each.name.startswith(_MAKERS))
-        for each in cpython.instructions(code)
+        offset: (each, getattr(Handlers, each.operation), each.opname.startswith(_MAKERS))
+        for offset, each in frames.instructions(code).items()
     }
 
 
 class _Frame:
-    __slots__ = ("_calls", "_follower", "_may_have_made", "_slots", "_steps", "outcome")
+    """The local trace function of one followed frame."""
+
+    __slots__ = ("_follower", "_guard", "_handlers", "_may_have_made", "_slots", "_steps", "outcome")
 
     def __init__(self, follower: "Follower", calls: Calls, frame: types.FrameType) -> None:
-        self._follower, self._calls, self._steps = follower, calls, _steps_of(frame.f_code)
-        self._slots, self.outcome, self._may_have_made = cpython.Slots(frame), _NOTHING, False
+        self._follower, self._guard, self._steps = follower, calls.guard, _steps_of(frame.f_code)
+        self._slots, self.outcome, self._may_have_made = frames.Slots(frame), _NOTHING, False
+        self._handlers = Handlers(calls, frame, self._slots)
 
     def __call__(self, frame: types.FrameType, event: str, value: Any) -> None:
         try:
             if event == "opcode":
                 step, handler, makes = self._steps[frame.f_lasti]
                 if self._may_have_made and self._slots.holds_alone(step.top - 1):
-                    self._calls.guard.memory.ages.new.add(self._slots.addresses[step.top - 1])
+                    self._guard.memory.ages.new.add(self._slots.address(step.top - 1))
                 after, self.outcome, self._may_have_made = self.outcome.after, _NOTHING, makes
                 if after is not None or handler is not None:
                     with torch._C.DisableTorchFunction():
                         if after is not None:
-                            self._slots.replace(step.top - 1, after(self._slots.objects[step.top - 1]))
+                            self._slots.replace(step.top - 1, after(self._slots.load(step.top - 1)))
                         if handler is not None:
-                            self.outcome = handler(self._calls, frame, self._slots, step) or _NOTHING
-            elif event != "line":
+                            self.outcome = handler(self._handlers, step) or _NOTHING
+            elif event == "return":
                 with torch._C.DisableTorchFunction():
-                    self._leave(frame, value) if event == "return" else self._fail()
+                    self._leave(frame, value)
+            elif event == "exception":
+                with torch._C.DisableTorchFunction():
+                    self._fail()
         except Exception as error:
             self._follower.stop(error)
 
-    def enter(self, code: types.CodeType, is_resumed: bool) -> None:
-        memory, function = self._calls.guard.memory, self._slots.function
-        if is_resumed:
-            return
+    def enter(self, code: types.CodeType) -> None:
+        memory, function = self._guard.memory, self._slots.function()
         if code.co_flags & inspect.CO_VARKEYWORDS:
             slot = code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & inspect.CO_VARARGS)
-            options = self._slots.objects[slot]
+            options = self._slots.load(slot)
             memory.ages.new.add(id(options.cell_contents if type(options) is types.CellType else options))
         if (id(function), "__code__") not in memory.seen and memory.ages.is_old(function):
-            for field in _PARTS_OF_A_FUNCTION.values():
+            for field in _PARTS_OF_A_FUNCTION:
                 if field.__get__(function) is not None:
                     memory.read(memory.field(function, field))
             if function.__kwdefaults__:
@@ -95,24 +91,27 @@ class _Frame:
             after(MISSING)
 
     def _leave(self, frame: types.FrameType, result: Any) -> None:
-        frame.f_trace, frame.f_trace_opcodes, frame.f_trace_lines = None, False, True
+        frames.InstructionEvents.unfollow(frame)
         caller, code = frame.f_back and frame.f_back.f_trace, frame.f_code
         is_passed_on = isinstance(caller, _Frame) and caller.outcome.passes and code.co_name not in _ANSWERS
         if result is not None and not is_passed_on and code is not trace.call.__code__:
-            self._calls.guard.deep(result)
+            self._guard.deep(result)
 
 
 class Follower:
     def __init__(self, calls: Calls, on_unsupported: Callable[[str], None]) -> None:
         self._calls: Calls | None = calls
+        self._events: frames.InstructionEvents | None = None
         self._on_unsupported, self._has_stopped = on_unsupported, False
         self._passed_over: set[types.CodeType] = set()
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        # 3.12 reports instructions only if some frame asked for them before the trace function was set.
-        sys._getframe().f_trace_opcodes = True
-        sys.settrace(self._on_call)
+        try:
+            self._events = frames.InstructionEvents(_Frame)
+            sys.settrace(self._on_call)
+        except ValueError as error:  # Other tools have taken all of `sys.monitoring`.
+            self.stop(error)
         try:
             yield
         finally:
@@ -135,14 +134,14 @@ class Follower:
         frame, self._calls, self._has_stopped = inspect.currentframe(), None, True
         while frame is not None:
             if isinstance(frame.f_trace, _Frame):
-                frame.f_trace, frame.f_trace_opcodes, frame.f_trace_lines = None, False, True
+                frames.InstructionEvents.unfollow(frame)
             frame = frame.f_back
-        if error is not None:
-            self._on_unsupported(
-                str(error)
-                if isinstance(error, Unsupported)
-                else f"is beyond what ddpx can follow ({error!r})"
-            )
+        if self._events is not None:
+            self._events.close()
+        if isinstance(error, Unsupported):
+            self._on_unsupported(str(error))
+        elif error is not None:
+            self._on_unsupported(f"is beyond what ddpx can follow ({error!r})")
 
     def _pass_over(self, frame: types.FrameType, calls: Calls) -> None:
         if frame.f_code not in self._passed_over:
@@ -155,7 +154,7 @@ class Follower:
 
     def _on_call(self, frame: types.FrameType, event: str, _: Any) -> Any:
         scope, code, calls = scope_of(frame.f_globals), frame.f_code, self._calls
-        if calls is None:
+        if calls is None or self._events is None:
             return None
         if scope is Scope.TRUSTED and code is not trace.call.__code__:
             return self._pass_over(frame, calls)
@@ -167,9 +166,9 @@ class Follower:
         try:
             with torch._C.DisableTorchFunction():
                 followed = _Frame(self, calls, frame)
-                followed.enter(code, is_resumed=cpython.is_resumed(frame))
+                if not frames.is_resumed(frame):
+                    followed.enter(code)
         except Exception as error:
             return self.stop(error)
-        frame.f_trace = followed  # First, or 3.12 would not heed the next line.
-        frame.f_trace_opcodes, frame.f_trace_lines = True, False
+        self._events.follow(frame, followed)
         return followed

@@ -1,4 +1,4 @@
-"""Guard what C code may see of a value. Python that is followed needs none of this: its own reads show."""
+"""Builds the guards for a value that is passed to C code, which may read any part of it unobserved."""
 
 import functools
 import gc
@@ -31,7 +31,7 @@ def unwrapped(value: Any) -> Any:
 
 
 def content_of(array: Any) -> tuple[Any, ...]:
-    """Of an array or a tensor on the host."""
+    """The shape, dtype and bytes of an array or a tensor on the host."""
     if isinstance(array, np.ndarray):
         return array.shape, array.dtype, array.tobytes()
     flat = array.detach().reshape(-1).contiguous()
@@ -61,7 +61,7 @@ class GuardBuilder:
             self.know_class(base)
 
     def lookup(self, cls: type, name: str, after: type | None = None) -> Any:
-        """What `cls` or a base defines under that name."""
+        """Guard and return what `cls`, or a base, defines under that name."""
         self.know_class(cls)
         bases = cls.__mro__
         for base in bases if after is None else bases[bases.index(after) + 1 :]:
@@ -83,26 +83,26 @@ class GuardBuilder:
                 self.memory.read(Source((id(value), "__class__"), f"the class of a {cls.__name__}", get))
 
     def specialize(self, value: Any) -> None:
-        """If it is an argument or a changing number, the step depends on which."""
+        """If it is a plain argument or a dynamic scalar, replay only while it has this value."""
         self._scalars.specialize(value)
         for source in self.leaves.pop(id(value), ()):
             self.memory.read(source)
 
     def identity(self, value: Any) -> None:
         self.specialize(value)
-        if category_of(type(value)) is Category.TENSOR and value.is_xla:
+        if self.memory.is_device_tensor(value):
             self.memory.specialize(value)
         elif (source := self.memory.argument_containers.get(id(value))) is not None:
             self.memory.guards.append((source, value))
 
     def itself(self, value: Any) -> None:
-        """Without what it holds."""
+        """Guard the value, but not the objects that it holds."""
         self.specialize(value)
         if type(value) in _PLAIN:
             return
         self.type_of(value := unwrapped(value))
         category = category_of(cls := type(value))
-        if category is Category.TENSOR and value.is_xla:
+        if self.memory.is_device_tensor(value):
             self.memory.use_tensor(value)
         elif issubclass(cls, WrapperTensor):
             self.memory.use_wrapper(value)
@@ -125,7 +125,7 @@ class GuardBuilder:
         )
 
     def shallow(self, value: Any) -> None:
-        """Its items are moved, and not looked into."""
+        """Guard the value and which items it holds, for C code that moves items and looks into none."""
         self.itself(value)
         category = category_of(type(value := unwrapped(value)))
         if category is Category.CONTAINER and self._is_old(value):
@@ -138,6 +138,7 @@ class GuardBuilder:
         return shown
 
     def deep(self, *values: Any) -> None:
+        """Guard the values and all that C code can reach through them."""
         waiting, seen = list(values), {}
         while waiting:
             if type(value := waiting.pop()) in _PLAIN:
@@ -162,7 +163,7 @@ class GuardBuilder:
         return []
 
     def attributes_of(self, owner: Any) -> dict[str, Any] | None:
-        """Its `__dict__`, if that was there before the step."""
+        """Guard and return the owner's `__dict__`, unless the step has made it."""
         base: Any = cpython.native_base(type(owner))
         get = functools.partial(base.__getattribute__, owner, "__dict__")
         try:
@@ -180,7 +181,7 @@ class GuardBuilder:
 
 
 def _declares_its_state(cls: type) -> bool:
-    """As the Trainer's results do, which fill up when a logger first asks for them."""
+    """Whether it is a lazy dictionary of ddpx's, such as the Trainer's results, which guard themselves."""
     return (
         issubclass(cls, dict)
         and cls.__module__.startswith("ddpx.")
@@ -199,5 +200,5 @@ def _is_native_iterator(cls: type) -> bool:
 
 
 def _is_native_counter(value: Any) -> bool:
-    """One over a range or a string, inside a new iterator. The collector cannot tell its age."""
+    """An iterator over a range or a string, inside a new iterator. The collector cannot tell its age."""
     return _is_native_iterator(type(value)) and not gc.is_tracked(value)

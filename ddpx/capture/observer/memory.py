@@ -11,6 +11,7 @@ import torch
 
 from ddpx.capture import cpython, structures
 from ddpx.capture.arguments import tensor_kind
+from ddpx.capture.capturer import Capture, Capturer
 from ddpx.capture.guards import MISSING, Guard, Source, Unsupported, same
 from ddpx.capture.observer.ages import Ages
 from ddpx.capture.observer.dynamic_scalars import DynamicScalars
@@ -23,36 +24,25 @@ _KEYS, _LENGTH = object(), object()
 class TensorInput(NamedTuple):
     """Where a replay finds a device tensor. It may be another one each time, if it is of the same kind."""
 
+    position: int
     source: Source
-    # What `Memory.before` says of the tensor that was there.
-    before: Any
+    # What `Capture.before` said of the tensor that was there.
+    snapshot: Any
     kind: Any
 
 
 class Earlier:
-    """A value that a source held. A tensor is held weakly, since each live one is an output of the graph."""
+    """A value that a source held. A device tensor is held weakly: each live one is an output of the graph."""
 
     __slots__ = ("_is_weak", "_value")
 
-    def __init__(self, value: Any) -> None:
-        self._is_weak = is_device_tensor(value)
-        self._value = weakref.ref(value) if self._is_weak else value
+    def __init__(self, value: Any, is_device_tensor: bool) -> None:
+        self._is_weak, self._value = is_device_tensor, weakref.ref(value) if is_device_tensor else value
 
     def is_still(self, value: Any) -> bool:
-        return (
-            any(each is self._value for each in weakref.getweakrefs(value))
-            if self._is_weak
-            else same(value, self._value)
-        )
-
-
-def is_device_tensor(value: Any) -> bool:
-    return issubclass(type(value), torch.Tensor) and value.is_xla
-
-
-def _refuse_a_wrapper(tensor: torch.Tensor) -> None:
-    if type(tensor) is not torch.Tensor and not torch._is_functional_tensor(tensor):
-        raise Unsupported(f"uses a {type(tensor).__name__}, which wraps other tensors. Use those instead")
+        if self._is_weak:
+            return any(each is self._value for each in weakref.getweakrefs(value))
+        return same(value, self._value)
 
 
 def _put_entry(holder: Any, key: Any, value: Any) -> None:
@@ -63,20 +53,23 @@ def _keys(holder: Any) -> tuple[Any, ...]:
     return tuple(structures.members(holder))
 
 
-def fixed(value: Any, name: str) -> Source:
-    return Source(("fixed", id(value)), name, functools.partial(operator.getitem, (value,), 0))
-
-
 class Memory:
+    """Collects guards and writes. A back end sees it through the `Inputs` protocol."""
+
     def __init__(
-        self, scalars: DynamicScalars, dynamic: dict[Hashable, Any], before: Callable[[torch.Tensor], Any]
+        self, capturer: Capturer, capture: Capture, scalars: DynamicScalars, dynamic: dict[Hashable, Any]
     ) -> None:
-        """`before` describes a device tensor as it was before the step, or gives None for a new one."""
-        self.ages, self.scalars, self.before, self._dynamic = Ages(), scalars, before, dynamic
+        """`dynamic` has the unique copy that each changing number's source now holds, by the source's key."""
+        self.ages, self.scalars, self._dynamic = Ages(), scalars, dynamic
+        self.capturer, self.is_device_tensor, self.before = (
+            capturer,
+            capturer.is_device_tensor,
+            capture.before,
+        )
         self.guards: list[Guard] = []
         self.inputs: list[TensorInput] = []
-        # The first tensor_input of each tensor, by the identity of its `before`.
-        self.input_of: dict[int, TensorInput] = {}
+        # The first input of each tensor, by the identity of its snapshot.
+        self._input_of: dict[int, TensorInput] = {}
         self.argument_containers: dict[int, Source] = {}
         self.on_hooks: Callable[[Any], None] = self.contents
         self.on_first_read: Callable[[Source], None] = lambda source: None
@@ -88,17 +81,17 @@ class Memory:
         self._appended: dict[int, tuple[Any, int]] = {}
         self._classes: dict[int, type] = {}
 
-    # Places
+    # Sources
 
     def read(self, source: Source, value: Any = MISSING) -> None:
         if source.key in self.seen or source.key in self._written:
             return
         value = source.get() if value is MISSING else value
-        self.seen[source.key] = source, Earlier(value)
+        self.seen[source.key] = source, Earlier(value, is_device_tensor := self.is_device_tensor(value))
         self.on_first_read(source)
         if value is self._dynamic.get(source.key, _KEYS):
             self.scalars.follow(value, source)
-        elif is_device_tensor(value):
+        elif is_device_tensor:
             self._read_tensor(source, value)
         elif (argument := self.argument_containers.get(id(value))) is not None:
             self.guards.append(
@@ -138,23 +131,41 @@ class Memory:
             raise Unsupported(
                 f"finds a new tensor in {source.name}, which code out of ddpx's sight put there"
             )
-        self.inputs.append(tensor_input := TensorInput(source, before, tensor_kind(tensor)))
-        self.input_of.setdefault(id(before), tensor_input)
+        self.inputs.append(TensorInput(len(self.inputs), source, before, tensor_kind(tensor)))
+        self._input_of.setdefault(id(before), self.inputs[-1])
+
+    def _refuse_a_wrapper(self, tensor: torch.Tensor) -> None:
+        if self.capturer.wraps_others(tensor):
+            raise Unsupported(f"uses a {type(tensor).__name__}, which wraps other tensors. Use those instead")
+
+    def snapshots(self) -> list[Any]:
+        return [each.snapshot for each in self.inputs]
+
+    def position_of(self, tensor: torch.Tensor) -> int:
+        tensor_input = self.use_tensor(tensor)
+        assert tensor_input is not None
+        return tensor_input.position
+
+    def position_if_read(self, snapshot: Any) -> int | None:
+        return self._input_of[id(snapshot)].position if id(snapshot) in self._input_of else None
+
+    def fed_scalars(self) -> dict[int, Any]:
+        return {register: self.scalars.values[register] for register in self.scalars.fed}
 
     def use_tensor(self, tensor: torch.Tensor) -> TensorInput | None:
-        """None for a new one."""
-        _refuse_a_wrapper(tensor)
-        if (before := self.before(tensor)) is not None and id(before) not in self.input_of:
+        """Make a device tensor an input, unless the step has made it."""
+        self._refuse_a_wrapper(tensor)
+        if (before := self.before(tensor)) is not None and id(before) not in self._input_of:
             self.specialize(tensor)
-        return self.input_of.get(id(before))
+        return self._input_of.get(id(before))
 
     def specialize(self, tensor: torch.Tensor) -> None:
         """Replay with this very tensor only."""
-        _refuse_a_wrapper(tensor)
+        self._refuse_a_wrapper(tensor)
         if ("fixed", id(tensor)) in self.seen or self.before(tensor) is None:
             return
-        source = fixed(tensor, "a tensor")
-        self.seen[source.key] = source, Earlier(tensor)
+        source = Source(("fixed", id(tensor)), "a tensor", functools.partial(operator.getitem, (tensor,), 0))
+        self.seen[source.key] = source, Earlier(tensor, is_device_tensor=True)
         self._add_input(source, tensor)
         if not tensor.is_leaf:
             raise Unsupported("uses a tensor with an autograd history from before the step. Detach it")
@@ -164,7 +175,7 @@ class Memory:
             self._read_hooks(tensor)
 
     def use_wrapper(self, tensor: torch.Tensor) -> None:
-        """It declares its values itself."""
+        """Guard a `WrapperTensor`'s shape and hooks. It declares its values itself, through `ddpx.trace`."""
         if (id(tensor), "kind") not in self.seen and self.ages.is_old(tensor):
             self.read(Source((id(tensor), "kind"), "a tensor", functools.partial(tensor_kind, tensor)))
             self._read_hooks(tensor)
@@ -248,7 +259,7 @@ class Memory:
             self.read_item(holder, key)
 
     def rewrite(self, holder: Any) -> None:
-        """It is about to change in a way that depends on all of it."""
+        """The container is about to change in a way that depends on all its items. A replay refills it."""
         self.contents(holder)
         self._rewritten[id(holder)] = holder
 
@@ -260,7 +271,7 @@ class Memory:
             self._appended.setdefault(id(holder), (holder, list.__len__(holder)))
 
     def _is_as_found(self, holder: Any) -> bool:
-        """False once all that it holds follows from what was read."""
+        """Whether reads of the container still need guards. After a rewrite, its items follow from others."""
         if (appended := self._appended.pop(id(holder), None)) is not None:
             self.read(self._length(holder), appended[1])
             for index in range(min(appended[1], MOST_ITEMS + 1)):

@@ -2,7 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,42 +11,49 @@ import torch
 from ddpx import trace
 from ddpx.capture import cpython, global_state, structures
 from ddpx.capture.arguments import Arguments, is_container
+from ddpx.capture.capturer import Capture, Capturer
 from ddpx.capture.guards import Source, Unsupported, holds
 from ddpx.capture.natives import Category, category_of
 from ddpx.capture.observer.calls import Calls
-from ddpx.capture.observer.dynamic_scalars import NUMBERS, ChangingSources, DynamicScalars
+from ddpx.capture.observer.dynamic_scalars import NUMBERS, DynamicScalars
 from ddpx.capture.observer.following import Follower
-from ddpx.capture.observer.memory import Earlier, Memory, is_device_tensor
+from ddpx.capture.observer.history import INTERNAL, History
+from ddpx.capture.observer.memory import Earlier, Memory
+from ddpx.host import frames
 
 
 def _is_plain_data(cls: type) -> bool:
-    """Only C code can look into it, so it needs a guard only if it reaches some, as a file's name may not."""
+    """Only C code can look into such an argument, so it needs no guard until it is passed to some."""
     return cls is torch.Tensor or (
         cpython.native_base(cls) is cls and category_of(cls) in (Category.ATOM, Category.ARRAY)
     )
 
 
-class Observation(trace.Observer):
-    """It holds nothing once there is an obstacle."""
+def _hide_private_name(source: Source) -> None:
+    """A hint names only what the user can change, so not an attribute that a library keeps to itself."""
+    frame: Any = sys._getframe()
+    while frame.f_globals.get("__name__", "").startswith("ddpx.capture."):
+        frame = frame.f_back
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    # torch's private classes, such as `_BatchNorm`, are the bases of public layers.
+    is_private = source.name.startswith("`_") or (frame.f_code.co_qualname[0] == "_" and package != "torch")
+    if is_private and frames.is_library(frames.file_of(frame)):
+        source.name = f"{INTERNAL} {package}"
 
-    def __init__(
-        self,
-        arguments: Arguments,
-        changing: ChangingSources,
-        before: Callable[[torch.Tensor], Any],
-        line: Callable[[], str],
-        suspects: dict[Hashable, str],
-    ) -> None:
-        """`suspects` are the keys of sources that have changed. Each is given the line that reads it."""
-        self._arguments, self._changing, self._line, self._suspects = arguments, changing, line, suspects
+
+class Observation(trace.Observer):
+    """Once the step has done something unsupported, it lets go of all that it has seen."""
+
+    def __init__(self, capturer: Capturer, capture: Capture, arguments: Arguments, history: History) -> None:
+        self.capture, self.arguments, self._history, self._line = capture, arguments, history, capture.line
         self.unsupported: str | None = None
         self.effects: list[Callable[[], None]] = []
-        # For each guard, whether it held while the step's patches were still in source.
+        # For each guard, whether it held while the step's patches were still applied.
         self.held: list[bool] = []
         # The containers among the arguments, as they came.
         self.given: list[tuple[int, structures.Form, list[Earlier]]] = []
-        memory = Memory(DynamicScalars(line), changing.make_dynamic(), before)
-        memory.on_first_read = self._note_line
+        memory = Memory(capturer, capture, DynamicScalars(capture.line), history.make_dynamic())
+        memory.on_first_read = self._note_first_read
         self._calls: Calls | None = Calls(memory)
         self._follower = Follower(self._calls, self._meet_unsupported)
         with self._handling() as calls:
@@ -56,15 +64,17 @@ class Observation(trace.Observer):
         return self._calls.guard.memory if self._calls else None
 
     def _take_arguments(self, calls: Calls) -> None:
-        arguments, memory = self._arguments, calls.guard.memory
+        arguments, memory = self.arguments, calls.guard.memory
         for position, value in enumerate(arguments.values):
             source = arguments.source(position)
             if is_container(type(value)):
                 memory.argument_containers.setdefault(id(value), source)
                 memory.ages.new.update((id(value), id(structures.attributes_of(value))))
                 form, parts = structures.take_apart(value)
-                self.given.append((position, form, list(map(Earlier, parts))))
-            elif is_device_tensor(value):
+                self.given.append(
+                    (position, form, [Earlier(each, memory.is_device_tensor(each)) for each in parts])
+                )
+            elif memory.is_device_tensor(value):
                 memory.read(source)
             elif type(value) in NUMBERS and position < len(arguments.names):
                 arguments.values[position] = cpython.unique_copy(value)
@@ -74,15 +84,17 @@ class Observation(trace.Observer):
             elif value is not None and type(value) is not bool:
                 calls.guard.leaves.setdefault(id(value), []).append(source)
 
-    def _note_line(self, source: Source) -> None:
-        if source.key in self._suspects:
-            self._suspects[source.key] = self._line()
+    def _note_first_read(self, source: Source) -> None:
+        if source.name.startswith("`"):
+            _hide_private_name(source)
+        if source.key in self._history.failed:
+            self._history.failed[source.key] = self._line()
 
     def _meet_unsupported(self, what: str) -> None:
         if self.unsupported is None:
             self.unsupported = f"{self._line() or 'it'} {what}"
         if (memory := self.memory) is not None:
-            self._changing.remember(memory.guards)
+            self._history.remember(memory.guards)
         self._calls, self.effects = None, []
 
     @contextlib.contextmanager
@@ -100,11 +112,12 @@ class Observation(trace.Observer):
             yield
             return
         memory.ages.new.update((id(step), id(step.checks)))
+        capturer = memory.capturer
         del memory
-        settings = global_state.settings()
+        settings = global_state.settings(capturer)
         with self._follower.following():
             yield
-        if global_state.settings() != settings:
+        if global_state.settings(capturer) != settings:
             self.prevent_replay("leaves one of torch's settings changed. Use a `with` block")
         if self._calls is not None:
             with self._handling() as calls:
@@ -112,8 +125,9 @@ class Observation(trace.Observer):
 
     def _finish(self, memory: Memory) -> None:
         memory.ages.note_the_new()
-        memory.scalars.finish()
-        self._changing.remember(memory.guards)
+        if not memory.capturer.captures_host_draws:
+            memory.scalars.refuse_other_draws()
+        self._history.remember(memory.guards)
         if (source := next(memory.changed_unseen(), None)) is not None:
             raise Unsupported(
                 f"changes {source.name} through code that ddpx cannot follow. Do that outside the step"

@@ -51,7 +51,7 @@ def scope_of(namespace: Mapping[str, Any]) -> Scope:
 
 @functools.cache
 def _scope_of_module(name: str, declared: str | None) -> Scope:
-    if declared is not None and name.startswith("ddpx."):
+    if declared is not None:
         return Scope(declared)
     if (listed := SCOPES.get("namedtuple" if name.startswith("namedtuple_") else name)) is not None:
         return listed

@@ -48,7 +48,7 @@ def _hooks() -> Any:
 
 
 def guards() -> list[Guard]:
-    """Ask once a step's autograd graph is gone."""
+    """The guards on kernels and node hooks. Call it once the step's own autograd graph is gone."""
     sources = (
         Source("kernels", "the operators' kernels", _kernels),
         Source("node hooks", "the hooks on autograd's nodes", _hooks),

@@ -1,1 +1,1 @@
-"""Tracing a step, replaying it, and saying why it compiled."""
+"""Traces a step into one XLA graph, and launches that graph again for `ddpx.capture`."""

@@ -11,7 +11,8 @@ import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
 
-from ddpx.backends.xla.runtime import lazy, reads
+from ddpx.backends.xla.runtime import lazy
+from ddpx.backends.xla.runtime.reads import DeviceAccess
 
 _xla = torch_xla._XLAC
 _donated: list[torch.Tensor] = []
@@ -39,11 +40,11 @@ def compile(outputs: list[torch.Tensor], donated: Sequence[torch.Tensor]) -> byt
     return graph
 
 
-def sync() -> None:
+def sync(access: DeviceAccess) -> None:
     """`torch_xla.sync`, less its walk over every live tensor if nothing was traced since the last one."""
     global _traced_at_last_sync
     if lazy.traced_tensors() == _traced_at_last_sync:
-        reads.wait_for_last_launch(_idle())
+        access.wait_for_last_launch(_idle())
         xm._run_step_closures()
     else:
         _traced_at_last_sync = lazy.traced_tensors()

@@ -1,4 +1,4 @@
-"""The values that Python uploaded during a trace, and which of them are changing numbers.
+"""The values that Python uploaded during a trace, and which of them are dynamic scalars.
 
 torch_xla uploads a number deep in its lowerings, so the link shows only between two traces: a constant
 that changed is the number whose two values it took.
@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpx.capture.guards import same
-from ddpx.capture.observer.dynamic_scalars import GuardFailure
+from ddpx.capture.guards import GuardFailure, same
 from ddpx.capture.observer.guard_builder import content_of
 
 
@@ -27,9 +26,9 @@ def _is(constant: Tensor, number: Any) -> bool:
 
 class Constants:
     def __init__(self, values: list[Tensor], fed: dict[int, Any]) -> None:
-        """`values` are on the host. `fed` has the changing numbers that met a tensor, by register."""
+        """`values` are on the host. `fed` has the dynamic scalars that met a tensor, by register."""
         self.values, self._fed = values, fed
-        # For each constant that is a changing number, the registers that it might be.
+        # For each constant that is a dynamic scalar, the registers that it might be.
         self.links: dict[int, list[int]] = {}
         # Those that stayed as they were, and so might be a number that did not change enough to show.
         self._doubts: dict[tuple[Any, int], int] = {}

@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ class TensorSnapshot(NamedTuple):
 
 
 def handles_of(values: list[Tensor]) -> list[int | None]:
-    """None for a value that is pending, or whose buffer an earlier step took."""
+    """Each value's buffer handle. None for a value that is pending, or whose buffer an earlier step took."""
     ready = [i for i, is_pending in enumerate(lazy.pending(values)) if not is_pending]
     handles: dict[int, int] = {}
     try:
@@ -37,7 +37,7 @@ def handles_of(values: list[Tensor]) -> list[int | None]:
 
 
 def gradients_of(tensors: Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
-    """With their owners. Python may not have met them yet."""
+    """Each gradient with its owner. It may have no Python object yet, so `live_tensors` may miss it."""
     pairs = ((tensor, tensor.grad) for tensor in tensors if tensor.is_leaf)
     return [
         (owner, gradient) for owner, gradient in pairs if gradient is not None and lazy.on_device(gradient)
@@ -45,7 +45,7 @@ def gradients_of(tensors: Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
 
 
 class InputSnapshot:
-    """Take one after a sync."""
+    """Take it after a sync, when no tensor is pending."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self._found: dict[int, TensorSnapshot] = {}
@@ -72,14 +72,11 @@ class InputSnapshot:
             self.by_storage.setdefault(storage, []).append(found)
             self.by_handle.setdefault(handle, []).append(found)
 
-    def add_uploaded(self, tensor: Tensor) -> None:
+    def add_uploaded(self, value: Any) -> None:
         """State that is born in a step is an input from the start, as it will be in the next."""
-        if (
-            self.find(tensor) is None
-            and torch._is_functional_tensor(tensor)
-            and not lazy.pending([tensor])[0]
-        ):
-            self.add([tensor])
+        is_new = isinstance(value, Tensor) and lazy.on_device(value) and self.find(value) is None
+        if is_new and torch._is_functional_tensor(value) and not lazy.pending([value])[0]:
+            self.add([value])
 
     def find(self, tensor: Tensor) -> TensorSnapshot | None:
         found = self._found.get(id(tensor))

@@ -1,5 +1,6 @@
 """Launch a traced step from the cache of executables, as a replay does, so that both run the same one."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 import torch
@@ -7,8 +8,8 @@ from torch import Tensor
 
 from ddpx.backends.xla.capture import cached_graph
 from ddpx.backends.xla.capture.input_snapshot import InputSnapshot, TensorSnapshot, gradients_of, handles_of
-from ddpx.backends.xla.capture.live_outputs import NeedsSync
 from ddpx.backends.xla.runtime import lazy
+from ddpx.capture.guards import Unsupported
 
 _MOST_ROUNDS = 4
 
@@ -43,15 +44,20 @@ class Launch:
     views: list[Tensor] = field(default_factory=list)
     # Old tensors whose `.data` the step replaced.
     rebound: list[Tensor] = field(default_factory=list)
+    # New tensors that came straight from the host. A replay uploads them, and returns them after `views`.
+    uploads: list[Tensor] = field(default_factory=list)
     graph: bytes = b""
     inputs: list[Tensor] = field(default_factory=list)
     handles: list[int] = field(default_factory=list)
     _gradients: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     _with_stale_views: list[Tensor] = field(default_factory=list)
     _donated: list[Tensor] = field(default_factory=list)
+    # Among `results` and `views`: each tensor's position by its id, and those that `output_of` has met.
+    _positions: dict[int, int] = field(default_factory=dict)
+    _claimed: set[int] = field(default_factory=set)
 
     def compile(self, tensors: list[Tensor]) -> None:
-        """Raises `NeedsSync` before it changes anything."""
+        """Raises `Unsupported` before it changes anything."""
         self._gradients = gradients_of(tensors)
         tensors = list({id(each): each for each in (*tensors, *(g for _, g in self._gradients))}.values())
         values = list(map(lazy.value_of, tensors))
@@ -77,6 +83,8 @@ class Launch:
         views.sort(key=lambda each: each.number)
         self.results = [[each.tensor for each in aliases] for aliases in results]
         self.views = [each.tensor for each in views]
+        outputs = [*self.results, *([view] for view in self.views)]
+        self._positions = {id(each): i for i, aliases in enumerate(outputs) for each in aliases}
         with lazy.bare_results():
             self._compile(written, [*(aliases[0] for aliases in results), *views])
 
@@ -86,12 +94,14 @@ class Launch:
         if not is_written and len(members) == 1 and old[0][0].handle == old[0][1].handle is not None:
             return
         if any(each.tensor.shape != found.shape for each, found in old):
-            raise NeedsSync("changes a tensor's shape in place. Make a new tensor")
+            raise Unsupported("changes a tensor's shape in place. Make a new tensor")
         wholes = sorted(filter(_is_whole, members), key=lambda each: not lazy.is_base(each.tensor))
         # torch_xla's own in-place calls count no write.
         if is_written or any(each.found and each.handle != each.found.handle for each in wholes):
             if not wholes:
-                raise NeedsSync("writes to a slice of a tensor that ddpx cannot reach. Clone the slice first")
+                raise Unsupported(
+                    "writes to a slice of a tensor that ddpx cannot reach. Clone the slice first"
+                )
             written.append(wholes[0])
             return
         for each in (each for each in members if each.handle is None):
@@ -109,12 +119,14 @@ class Launch:
         for each in members:
             by_value.setdefault(each.number, []).append(each)
             if each.tensor.requires_grad and self.snapshot.find(each.tensor) is None:
-                raise NeedsSync("leaves a new tensor that requires gradients. Make it before the first step")
+                raise Unsupported(
+                    "leaves a new tensor that requires gradients. Make it before the first step"
+                )
         # Gradients that share a storage, as after `cat`, do not overlap.
         if len(by_value) > 1 and not all(
             are_gradients & {id(e.tensor) for e in one} for one in by_value.values()
         ):
-            raise NeedsSync("leaves several views of one new tensor. Clone them")
+            raise Unsupported("leaves several views of one new tensor. Clone them")
         return list(by_value.values())
 
     def _compile(self, written: list[_Now], others: list[_Now]) -> None:
@@ -147,6 +159,26 @@ class Launch:
             if found.handle in position and all(each.storage == found.storage for each in sharing):
                 self._donated.append(self.inputs[position[found.handle]])
         self.graph = cached_graph.compile(outputs, self._donated)
+
+    def output_of(self, tensor: Tensor, argument_ids: Container[int]) -> int | Tensor:
+        """A new tensor's position among the outputs, or the old tensor of which it is an alias."""
+        if (position := self._positions.get(id(tensor))) is not None:
+            self._claimed.add(position)
+            if position < len(self.results):
+                return position
+        sharing = [each.reference() for each in self.snapshot.by_storage.get(lazy.storage_of(tensor), ())]
+        for old in sharing:
+            if old is not None and lazy.creation_order(old) == lazy.creation_order(tensor):
+                return old
+        if not sharing:
+            self.uploads.append(tensor)
+            return len(self.results) + len(self.views) + len(self.uploads) - 1
+        if position is not None and any(id(old) in argument_ids for old in sharing):
+            return position
+        raise Unsupported("leaves a view of a tensor that was there before. Clone the view")
+
+    def are_outputs_claimed(self) -> bool:
+        return len(self._claimed) == len(self.results) + len(self.views)
 
     def run(self) -> None:
         self.snapshot.buffers.clear()

@@ -1,4 +1,4 @@
-"""The tensors that are still of use to Python when a step's trace ends."""
+"""Finds the tensors that Python can still reach when a step's trace ends. The graph must compute those."""
 
 import gc
 import sys
@@ -12,12 +12,9 @@ from ddpx import trace
 from ddpx.backends.xla.capture.input_snapshot import InputSnapshot
 from ddpx.backends.xla.runtime import lazy
 from ddpx.backends.xla.runtime.live_tensors import live_tensors
-from ddpx.backends.xla.runtime.reads import TraceWithReads
+from ddpx.backends.xla.runtime.reads import XlaTrace
+from ddpx.capture.guards import Unsupported
 from ddpx.patches import Changes, Span, patch
-
-
-class NeedsSync(Exception):
-    """Only torch_xla knows of all that this trace must compute. The text completes "the step ..."."""
 
 
 @patch("`backward` and TorchScript's methods", Span.STEP, "Both keep tensors where Python cannot see them")
@@ -25,12 +22,12 @@ def noting_hidden_holders(changes: Changes) -> None:
     run_backward, run_script = torch.autograd._engine_run_backward, torch._C.ScriptMethod.__call__
 
     def backward(roots: Any, gradients: Any, retains: bool, *args: Any, **options: Any) -> Any:
-        if isinstance(step := trace.current(), TraceWithReads) and not retains:
+        if isinstance(step := trace.current(), XlaTrace) and not retains:
             step.spent += [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
         return run_backward(roots, gradients, retains, *args, **options)
 
     def script(*args: Any, **kwargs: Any) -> Any:
-        if isinstance(step := trace.current(), TraceWithReads):
+        if isinstance(step := trace.current(), XlaTrace):
             step.runs_script = True
         return run_script(*args, **kwargs)
 
@@ -39,7 +36,7 @@ def noting_hidden_holders(changes: Changes) -> None:
 
 
 def _ancestors(nodes: list[Any], seen: set[Any]) -> Iterator[Any]:
-    """Without the leaves' nodes, which outlive a backward pass."""
+    """The autograd nodes that `nodes` come from, but for the leaves' nodes, which outlive a backward pass."""
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen and node.next_functions:
             seen.add(node)
@@ -48,7 +45,7 @@ def _ancestors(nodes: list[Any], seen: set[Any]) -> Iterator[Any]:
 
 
 def _spent(tensors: list[Tensor], roots: list[Any]) -> list[Tensor]:
-    """Those whose history a backward pass has freed, at least in part."""
+    """The tensors whose history a backward pass has freed, at least in part."""
     if not roots or all(tensor.grad_fn in roots for tensor in tensors):
         return tensors if roots else []
     freed = set(_ancestors(list(roots), set()))
@@ -65,8 +62,8 @@ def _visible(snapshot: InputSnapshot) -> list[Tensor]:
     ]
 
 
-def live_outputs(step: TraceWithReads, snapshot: InputSnapshot) -> list[Tensor]:
-    """A new one whose history is spent is detached, which lets go of all that the history held."""
+def live_outputs(step: XlaTrace, snapshot: InputSnapshot) -> list[Tensor]:
+    """Detaches each new tensor whose backward pass has run, which frees all that its history held."""
     torch.clear_autocast_cache()
     roots, step.spent = step.spent, []
     tensors = _visible(snapshot)
@@ -75,7 +72,7 @@ def live_outputs(step: TraceWithReads, snapshot: InputSnapshot) -> list[Tensor]:
         t for t in recorded if (found := snapshot.find(t)) is None or found.writes != lazy.writes_to(t)
     ]
     if any(tensor.retains_grad for tensor in changed):
-        raise NeedsSync("retains the gradient of a tensor that outlives it. Let that tensor go")
+        raise Unsupported("retains the gradient of a tensor that outlives it. Let that tensor go")
     spent = {id(each): each for each in _spent(changed, roots)}
     for key in [key for key in spent if snapshot.find(spent[key]) is None]:
         torch._C._swap_tensor_impl(spent[key], spent[key].detach())  # type: ignore[attr-defined]
@@ -85,5 +82,5 @@ def live_outputs(step: TraceWithReads, snapshot: InputSnapshot) -> list[Tensor]:
         del tensors
         tensors = _visible(snapshot)
     if not unspent.isdisjoint(map(id, tensors)):
-        raise NeedsSync("leaves a tensor whose backward pass is still to come. Detach it, or use no_grad")
+        raise Unsupported("leaves a tensor whose backward pass is still to come. Detach it, or use no_grad")
     return tensors

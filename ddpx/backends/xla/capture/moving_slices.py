@@ -5,9 +5,10 @@ whole tensor, whose mask is an input. Writes that stay in place keep their cheap
 """
 
 import collections
+import contextlib
 import numbers
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -61,15 +62,17 @@ class MovingSlices:
         self._bounds: dict[tuple[str, int, torch.Size], dict[int, range] | None] = {}
         self._visits: collections.Counter[str] = collections.Counter()
         self._read: _Read | None = None
-        # Where this trace has met a write that moves for the first time.
-        self.new_line: str | None = None
+        # Why this trace compiles again, if it has met a write that moves for the first time.
+        self.new_cause: str | None = None
 
-    def start_trace(self) -> None:
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
         self._visits.clear()
-        self.new_line = None
-
-    def end_trace(self) -> None:
-        self._read = None
+        self.new_cause = None
+        try:
+            yield
+        finally:
+            self._read = None
 
     def call(self, line: Callable[[], str], function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         read, self._read = self._read, None
@@ -90,7 +93,11 @@ class MovingSlices:
         if before == ranges or (source := self._source(target, index, ranges, value, read)) is None:
             return False
         if before is not None:
-            self._bounds[place], self.new_line = None, line
+            self._bounds[place] = None
+            self.new_cause = (
+                f"{line} writes to a slice that moves. From now on its bounds are inputs of the graph. "
+                "A mask and torch.where would save this compile"
+            )
         inside = torch.ones((), dtype=torch.bool, device=target.device)
         for dim, span in ranges.items():
             places = torch.arange(target.shape[dim], device="cpu")

@@ -41,7 +41,7 @@ def _run_statistics(x: Tensor, mean: Tensor, variance: Tensor) -> None:
 
 
 def _run_sums(grad: Tensor, x: Tensor, mean: Tensor, *outputs: Tensor) -> None:
-    """Of `grad * (x - mean)`, and of `grad`."""
+    """Sum `grad * (x - mean)`, and sum `grad`, for each channel."""
     rows = _folded(x)
     means = mean.repeat(rows.shape[1] // len(mean))
     ones = torch.ones_like(means)

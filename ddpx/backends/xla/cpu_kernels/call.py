@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ddpx.backends.xla.cpu_kernels import channels_last, team
-from ddpx.backends.xla.runtime import reads
 from ddpx.backends.xla.runtime.host_call import Spec, host_call
 from ddpx.backends.xla.runtime.overrides import widen
 
@@ -16,6 +15,12 @@ Shape = Sequence[int]
 
 _FEWEST_ELEMENTS = 2**10
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_failures: list[str] = []
+
+
+def kernel_failure() -> str | None:
+    """The error of the last kernel that raised one."""
+    return _failures[-1] if _failures else None
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -64,7 +69,7 @@ def call(
             team.run(partial(function, *tensors, *options))
         except Exception as error:
             # XLA reports it too, but late, and torch_xla aborts if Python then reads the graph's outputs.
-            reads.access.kernel_failure = f"{type(error).__name__}: {str(error).rstrip('.')}."
+            _failures.append(f"{type(error).__name__}: {str(error).rstrip('.')}.")
             raise
 
     def operand(tensor: Tensor, is_map: bool) -> Tensor:

@@ -80,7 +80,7 @@ def _run_weight_gradient(grad: Tensor, x: Tensor, grad_weight: Tensor, geometry:
 
 
 def _run_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> None:
-    """All in one call, while `grad` is in the cache."""
+    """Compute every gradient in one call, while `grad` is in the cache."""
     grad_x, grad_weight, grad_bias, geometry, axes, unfolds_maps = rest
     if grad_bias is not None:
         torch.sum(as_rows(grad), 0, out=grad_bias)

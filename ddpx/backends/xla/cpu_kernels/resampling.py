@@ -1,6 +1,6 @@
 """Interpolation, adaptive pooling, fold and unfold, and the mirrored or repeated edges of feature maps.
 
-On the CPU torch_xla has no lowering for most of these or their gradients. It would cut the graph there.
+On the CPU torch_xla has no lowering for most of these or their gradients. It would cause a graph break there.
 """
 
 import functools

@@ -72,7 +72,7 @@ def _canvas(x: Tensor, axes: Sequence[Axis]) -> tuple[Tensor, Tensor]:
 
 
 def _windows(canvas: Tensor, axes: Sequence[Axis]) -> Tensor:
-    """By image, then position, tap and channel."""
+    """The input's windows, ordered by image, then position, tap and channel."""
     image, *steps, channel = canvas.stride()
     return canvas.as_strided(
         (len(canvas), *(axis.outputs for axis in axes), *(axis.taps for axis in axes), canvas.shape[-1]),
@@ -106,7 +106,10 @@ def _is_pointwise(axes: Sequence[Axis]) -> bool:
 
 def run_forward(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, axes: Sequence[Axis]) -> None:
     operands = _unfolded(x, axes), _as_matrix(weight).t()
-    torch.mm(*operands, out=as_rows(out)) if bias is None else torch.addmm(bias, *operands, out=as_rows(out))
+    if bias is None:
+        torch.mm(*operands, out=as_rows(out))
+    else:
+        torch.addmm(bias, *operands, out=as_rows(out))
 
 
 def run_input_gradient(grad: Tensor, weight: Tensor, grad_x: Tensor, axes: Sequence[Axis]) -> None:

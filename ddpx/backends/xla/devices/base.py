@@ -21,6 +21,8 @@ class Device(ABC):
     queues_steps: bool
     # Whether compiled graphs are kept on disk where the user names no place for them.
     caches_by_default = False
+    # Whether its plugin may call Python while a graph runs.
+    calls_back = False
 
     def place(self, rank_info: RankInfo) -> RankInfo:
         """Add what the hardware knows to one host's `rank_info`, such as the other hosts of a pod."""

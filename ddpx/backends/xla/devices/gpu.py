@@ -6,7 +6,7 @@ import torch_xla.runtime as xr
 from torch_xla.experimental import plugins
 
 from ddpx.backends.xla.devices.accelerator import Accelerator
-from ddpx.backends.xla.runtime import cuda_plugin, key_values, lazy, pjrt_table, reads
+from ddpx.backends.xla.runtime import cuda_plugin, key_values, lazy, pjrt_table
 from ddpx.collectives.job import Job
 from ddpx.host import hardware
 from ddpx.membership import identity
@@ -59,13 +59,13 @@ class Gpu(Accelerator):
         cuda_plugin.load_nvidia_libraries()
         # torch_xla aborts on a platform named `cuda`, and runs one of any name that it does not know.
         pjrt_table.rename_platform(path, "gpu")
-        reads.access.launches_need_python |= pjrt_table.pad_launch_options(path)
+        pjrt_table.pad_launch_options(path)
         plugins.use_dynamic_plugins()
         plugins.register_plugin("GPU", _Plugin(path, here, index))
         xr.set_device_type("GPU")
         if here.world_size > 1:
             key_values.serve(path, job.meeting.store, job.reason_to_give_up)
-            reads.access.launches_need_python = True  # A group's first collective asks for NCCL's id.
+            self.calls_back = True  # A group's first collective asks for NCCL's id.
         lazy.start()
 
     def hint(self) -> str:

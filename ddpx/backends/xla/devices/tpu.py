@@ -110,11 +110,17 @@ class Tpu(Accelerator):
         _choose_chip(rank_info)
         # torch_xla's initializers take both these steps too, but may abort where these raise.
         try:
-            tpu.configure_one_chip_topology() if is_alone else tpu.configure_topology(*local)
+            if is_alone:
+                tpu.configure_one_chip_topology()
+            else:
+                tpu.configure_topology(*local)
         except (OSError, TypeError, ValueError, KeyError, AttributeError) as error:
             raise _unknown_slice(error) from error
         lazy.start()
-        pjrt.initialize_singleprocess() if is_alone else pjrt.initialize_multiprocess(*local)
+        if is_alone:
+            pjrt.initialize_singleprocess()
+        else:
+            pjrt.initialize_multiprocess(*local)
 
     def hint(self) -> str:
         return "A chip serves one process at a time: see that no earlier job still holds it."

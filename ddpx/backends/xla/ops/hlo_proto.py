@@ -28,7 +28,7 @@ def _message(*fields: Field) -> bytes:
 
 
 def _shape(dtype: str, *lengths: int) -> bytes:
-    """Of a scalar or a vector."""
+    """The `ShapeProto` of a scalar or a vector."""
     layout = _message(*((1, 0) for _ in lengths), (16, 1))
     return _message(
         (2, _TYPES[dtype]), *((3, each) for each in lengths), *((6, 0) for _ in lengths), (5, layout)

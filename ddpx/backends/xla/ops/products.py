@@ -111,7 +111,7 @@ def _is_half(tensor: Tensor) -> bool:
 
 
 def _are_alike(*tensors: Tensor) -> bool:
-    """All else is for torch_xla to compute or refuse."""
+    """Whether ddpx lowers this product. torch_xla computes or refuses any other."""
     dtype = tensors[0].dtype
     return dtype in _TYPES and all(lazy.on_device(t) and t.dtype == dtype and t.numel() for t in tensors)
 

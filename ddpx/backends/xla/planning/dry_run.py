@@ -15,7 +15,7 @@ _xla = torch_xla._XLAC
 
 
 class DryRun:
-    """Set `intercept` as `reads.access.intercept`. A value that a graph would have computed reads as ones."""
+    """Give `intercept` to the `DeviceAccess`. A value that a graph would have computed reads as ones."""
 
     def __init__(self) -> None:
         self.graphs: list[Graph] = []

@@ -9,7 +9,8 @@ import torch_xla
 
 from ddpx.backends.xla.devices.cpu import Cpu
 from ddpx.backends.xla.planning.dry_run import DryRun
-from ddpx.backends.xla.runtime import lazy, reads
+from ddpx.backends.xla.runtime import lazy
+from ddpx.backends.xla.runtime.reads import DeviceAccess
 from ddpx.collectives.job import Job
 
 
@@ -29,24 +30,24 @@ class Export(DryRun):
 
     loss: torch.Tensor
 
-    def __init__(self, path: Path, named: dict[str, torch.Tensor]) -> None:
+    def __init__(self, access: DeviceAccess, path: Path, named: dict[str, torch.Tensor]) -> None:
         super().__init__()
-        self._path = path
+        self._access, self._path = access, path
         self._names = dict(zip(lazy.buffer_handles(list(named.values())), named, strict=True))
         self.stored: dict[str, Any] = {}
         self.description: dict[str, Any] = {}
 
     def __enter__(self) -> "Export":
-        reads.access.intercept = self.intercept
+        self._access.intercept = self.intercept
         return self
 
     def __exit__(self, *_: Any) -> None:
-        reads.access.intercept = None
+        self._access.intercept = None
 
     def on_graph(
         self, outputs: list[torch.Tensor], inputs: list[torch.Tensor], feeds: list[tuple[int, int]]
     ) -> None:
-        assert not self.graphs, "The step is cut into several graphs."
+        assert not self.graphs, "The step has a graph break."
         self._path.write_bytes(torch_xla._XLAC._get_stablehlo(outputs, "", [], False))
         described = []
         for index, (tensor, handle) in enumerate(zip(inputs, lazy.buffer_handles(inputs), strict=True)):

@@ -21,4 +21,4 @@ class StandInDevice(Cpu):
         lazy.follow_matmul_precision()
 
     def route_compiles(self) -> None:
-        """It compiles no step."""
+        """A plan compiles no step on this client, so it needs no cache."""

@@ -40,7 +40,7 @@ def _in_package(package: str, pattern: str) -> list[Path]:
 
 
 def _plugins() -> dict[int, Path]:
-    """By the major version of CUDA that each is for."""
+    """The installed plugins, by the major version of CUDA that each is for."""
     pattern = "xla_cuda{}/xla_cuda_plugin.so"
     return {each: path for each in VERSIONS for path in _in_package("jax_plugins", pattern.format(each))[:1]}
 

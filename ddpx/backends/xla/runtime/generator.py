@@ -17,7 +17,7 @@ import torch
 
 from ddpx import trace
 from ddpx.backends.xla.runtime import lazy
-from ddpx.backends.xla.runtime.reads import TraceWithReads
+from ddpx.backends.xla.runtime.reads import XlaTrace
 from ddpx.patches import Changes, Span, patch
 
 __replay_scope__ = "inherited"
@@ -44,7 +44,7 @@ def state() -> State:
 def restore(saved: State) -> None:
     global _origin
     _origin, step = saved.origin, trace.current()
-    if not isinstance(step, TraceWithReads):
+    if not isinstance(step, XlaTrace):
         return lazy.set_seed(saved.seed)
     # Activation checkpointing goes back to an earlier draw. In a replay that has another seed too.
     tensor, seeds = start_at(saved.seed), itertools.islice(_seeds_from(step.seed), _MOST_DRAWS)

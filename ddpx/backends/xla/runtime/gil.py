@@ -12,6 +12,7 @@ import ctypes
 import functools
 import mmap
 import struct
+import sys
 from ctypes import c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -19,11 +20,14 @@ from typing import Any
 import torch
 import torch_xla
 
-from ddpx.backends.xla.runtime import symbols
+from ddpx.backends.xla.runtime import pointers, symbols
 from ddpx.errors import DDPXError
 from ddpx.patches import Changes
 
 _CONDITION_WAIT = "_ZNSt18condition_variable4waitERSt11unique_lockISt5mutexE"
+_CURRENT_THREAD = (
+    "PyThreadState_GetUnchecked" if sys.version_info >= (3, 13) else "_PyThreadState_UncheckedGet"
+)
 _libc = ctypes.CDLL(None)
 _code = bytes.fromhex
 
@@ -60,7 +64,7 @@ def _without_gil(function: Any, before_taking: bytes = b"", after_taking: bytes 
             _call(python.PyGILState_GetThisThreadState),
             _code("48 89 c3 48 85 c0"),  # mov rbx, rax; test rax, rax
             _if_equal(call_as_it_is),
-            _call(python._PyThreadState_UncheckedGet),
+            _call(python[_CURRENT_THREAD]),
             _code("48 39 d8"),  # cmp rax, rbx
             _unless_equal(call_as_it_is),
             _call(python.PyEval_SaveThread),
@@ -96,18 +100,15 @@ def _condition_wait() -> bytes:
     return _without_gil(ctypes.CDLL("libstdc++.so.6")[_CONDITION_WAIT], unlock, lock)
 
 
-def _protect(address: int, access: int) -> None:
-    if _libc.mprotect(c_void_p(address // mmap.PAGESIZE * mmap.PAGESIZE), mmap.PAGESIZE, access):
-        raise DDPXError('This system does not let ddpx adapt torch_xla. Use backend="eager".')
-
-
 @functools.cache
 def _executable(code: bytes) -> int:
     """The page is never freed, since threads sleep in it until the process ends."""
     page = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(page))
     page.write(code)
-    _protect(address := ctypes.addressof(ctypes.c_char.from_buffer(page)), mmap.PROT_READ | mmap.PROT_EXEC)
+    pointers.protect(
+        address := ctypes.addressof(ctypes.c_char.from_buffer(page)), mmap.PROT_READ | mmap.PROT_EXEC
+    )
     return address
 
 
@@ -121,6 +122,9 @@ def release_while_asleep(changes: Changes) -> None:
         (core, _CONDITION_WAIT, _condition_wait()),
     ):
         slot = c_size_t.from_address(symbols.import_slot(library, name))
-        _protect(ctypes.addressof(slot), mmap.PROT_READ | mmap.PROT_WRITE)
-        changes.callback(setattr, slot, "value", slot.value)
-        slot.value = _executable(code)
+        try:
+            pointers.protect(ctypes.addressof(slot), mmap.PROT_READ | mmap.PROT_WRITE)
+            changes.callback(setattr, slot, "value", slot.value)
+            slot.value = _executable(code)
+        except OSError as error:
+            raise DDPXError('This system does not let ddpx adapt torch_xla. Use backend="eager".') from error

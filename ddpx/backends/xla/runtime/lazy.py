@@ -64,7 +64,7 @@ def matmul_precision() -> str:
 
 
 def product_at_default_precision(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """Of matrices, or batches of them, whatever `matmul_precision` says."""
+    """Multiply matrices, or batches of them, whatever `matmul_precision` says."""
     batch = list(range(left.dim() - 2))
     return bare(_xla._xla_dot_general(left, right, (([left.dim() - 1], [left.dim() - 2]), (batch, batch))))
 
@@ -84,7 +84,7 @@ def _placeholder(like: torch.Tensor) -> torch.Tensor:
 
 
 def count_as_untraced(made: list[torch.Tensor]) -> list[torch.Tensor]:
-    """For new tensors that came with their buffers."""
+    """Keep new tensors that came with their buffers out of the count of `traced_tensors`."""
     global _untraced_tensors
     _untraced_tensors += len(made)
     return made
@@ -129,7 +129,7 @@ def discard_what_is_launched_otherwise() -> None:
 
 
 def read_uploads(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Those that came straight from the host need no graph, and so no wait."""
+    """Read tensors that came straight from the host. That needs no graph, and so no wait."""
     return _read(tensors) if tensors else []
 
 

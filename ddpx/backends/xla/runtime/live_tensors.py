@@ -69,7 +69,7 @@ def _forget_the_dead() -> None:
 
 @patch("A callback of the garbage collector", Span.RUN, "A launch must know every live XLA tensor")
 def tracking(changes: Changes) -> None:
-    """It begins at the first call of `live_tensors`."""
+    """The callback is installed at the first call of `live_tensors`."""
     freeze = gc.freeze
 
     def note_and_freeze() -> None:

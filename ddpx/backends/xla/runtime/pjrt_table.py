@@ -16,6 +16,7 @@ _WORD = ctypes.sizeof(ctypes.c_size_t)
 # The latest minor version of PJRT whose options for a launch are no longer than torch_xla's.
 _VERSION_OF_TORCH_XLA = 75
 _VERSION_OFFSET, _PADDED_OPTIONS_BYTES = 36, 512
+_padded: set[str] = set()
 
 
 class Entry(enum.IntEnum):
@@ -91,7 +92,12 @@ def pad_launch_options(library: str) -> bool:
             arguments[1] = short
 
     original = replace(library, Entry.EXECUTE, execute)
+    _padded.add(library)
     return True
+
+
+def pads_launches() -> bool:
+    return bool(_padded)
 
 
 def rename_platform(library: str, name: str) -> None:

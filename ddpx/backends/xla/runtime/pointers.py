@@ -18,16 +18,18 @@ def _protection(address: int) -> int:
     raise OSError(f"no memory is mapped at {address:#x}")
 
 
-def _protect(page: int, protection: int) -> None:
+def protect(address: int, protection: int) -> None:
+    """Set the protection of the page in which the address lies."""
+    page = address - address % mmap.PAGESIZE
     if _libc.mprotect(ctypes.c_void_p(page), ctypes.c_size_t(mmap.PAGESIZE), protection):
         raise OSError(ctypes.get_errno(), "this system does not let ddpx write to XLA's table of functions")
 
 
 def overwrite(address: int, function: Any) -> None:
     """The page gets its protection back. Raises OSError, and changes nothing, if it cannot be written."""
-    page, before = address - address % mmap.PAGESIZE, _protection(address)
-    _protect(page, before | mmap.PROT_WRITE)
+    before = _protection(address)
+    protect(address, before | mmap.PROT_WRITE)
     # The library may call it until the process ends, which is after Python has cleared its modules.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(function))
     ctypes.c_void_p.from_address(address).value = ctypes.cast(function, ctypes.c_void_p).value
-    _protect(page, before)
+    protect(address, before)

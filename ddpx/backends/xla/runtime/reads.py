@@ -5,12 +5,12 @@ runs that part again with the rest. A collective in it would then run twice on o
 reports a failed collective as its own error, and can crash on what the failed graph left behind.
 """
 
-import functools
 import numbers
 import signal
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ from ddpx.nested import map_tensors
 from ddpx.patches import Changes
 
 _RAISING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGHUP, signal.SIGUSR1)
+_launch_only, _download = torch_xla._XLAC._xla_sync_multi, torch_xla._XLAC._xla_get_cpu_tensors
 
 
 @dataclass
@@ -34,13 +35,26 @@ class Read:
     """A device value that the step read, with the line of the user's that led there."""
 
     line: str
-    cuts_graph: bool
+    breaks_graph: bool
     fallback_op: str | None
     host_work: str | None
 
+    def describe(self) -> str:
+        if self.host_work:
+            return f"{self.line} calls {self.host_work}, which runs on the host and so causes a graph break."
+        if self.fallback_op:
+            return (
+                f"{self.line} uses {self.fallback_op}, which XLA cannot run. It falls back to the CPU and "
+                "causes a graph break. Prefer ops with static shapes, such as torch.where to a boolean mask."
+            )
+        return (
+            f"{self.line} reads a value from the device, which causes a graph break. Keep it a tensor "
+            "(log the tensor itself; use torch.where for an `if`), or read it outside the step."
+        )
+
 
 @dataclass
-class TraceWithReads(trace.Trace):
+class XlaTrace(trace.Trace):
     reads: list[Read] = field(default_factory=list)
     # The frame that calls the step, while it does.
     outermost: Any = None
@@ -53,112 +67,154 @@ class TraceWithReads(trace.Trace):
     _fallbacks: dict[str, int] = field(default_factory=lazy.fallback_counts)
 
     @property
-    def was_cut(self) -> bool:
-        return any(read.cuts_graph for read in self.reads)
+    def graph_break(self) -> str | None:
+        """The line of the first graph break, if there was one."""
+        return next((read.line for read in self.reads if read.breaks_graph), None)
 
     def line(self) -> str:
         return users_line(self.outermost)
 
-    def note_read(self, cuts_graph: bool) -> None:
+    def note_read(self, breaks_graph: bool) -> None:
         before, self._fallbacks = self._fallbacks, lazy.fallback_counts()
         fell_back = [op for op, count in self._fallbacks.items() if count != before.get(op)]
         op = next((op for op in fell_back if op != "aten::_local_scalar_dense"), None)
-        self.reads.append(Read(self.line() or "the step", cuts_graph, op, self.host_work))
+        self.reads.append(Read(self.line() or "the step", breaks_graph, op, self.host_work))
         self.observer.prevent_replay(
             "reads a value from the device. Keep it a tensor, or read it outside the step"
         )
-        if cuts_graph and self.before_graph_break is not None:
+        if breaks_graph and self.before_graph_break is not None:
             self.before_graph_break()
 
 
 @dataclass
 class DeviceAccess:
-    """What the transport tells this module, and what this module tells the back end."""
+    """Every read and launch passes through it. The back end hands it to its transport and its capturers."""
 
     has_unlaunched_collectives: Callable[[], bool] = lambda: False
     raise_if_collective_failed: Callable[[], None] = lambda: None
-    kernel_failure: str | None = None
+    kernel_failure: Callable[[], str | None] = lambda: None
+    # Where a plugin calls back. Even a read of a plain copy launches a graph, which may compile.
+    launches_need_python: bool = False
+    # Called before each read with its tensors, and before each launch with none. A plan takes the graph here.
+    intercept: Callable[[Sequence[torch.Tensor]], None] | None = None
     blocked_since: float | None = None
     reads: int = 0
     # What launched steps gave to `trace.check_later`.
     checks: list[tuple[Callable[..., None], tuple[Any, ...]]] = field(default_factory=list)
     # `torch_xla.compile` launches in a `finally`, so even the half of a step that raised.
     skip_next_launch: bool = False
-    # Where a plugin calls back. Even a read of a plain copy launches a graph, which may compile.
-    launches_need_python: bool = False
-    # Called before each read with its tensors, and before each launch with none. A plan takes the graph here.
-    intercept: Callable[[Sequence[torch.Tensor]], None] | None = None
 
     def raise_if_failed(self) -> None:
         self.raise_if_collective_failed()
-        if self.kernel_failure is not None:
+        if (failure := self.kernel_failure()) is not None:
             raise DDPXError(
-                f"An operator failed on the device: {self.kernel_failure} "
+                f"An operator failed on the device: {failure} "
                 "What its graph would have written is lost, so this process cannot use the device again."
             )
 
+    def check_values(self) -> None:
+        """Raise if a launched graph met a bad value, such as an index out of range. This may wait for it."""
+        if (record := bad_values.take_launched()) is not None:
+            lazy.wait_for_device()
+            bad_values.raise_if_faulty(*self._guarded(_download, [record]))
+        if self.checks:
+            checks, self.checks = self.checks, []
+            lazy.wait_for_device()
+            for check, args in checks:
+                check(*map_tensors(args, self._on_host))
 
-access = DeviceAccess()
-_launch_only, _download = torch_xla._XLAC._xla_sync_multi, torch_xla._XLAC._xla_get_cpu_tensors
+    def wait_for_last_launch(self, idle: torch.Tensor) -> None:
+        """Wait as a sync does: until the last graph is queued, not until it ends. `idle` is not pending."""
+        self._guarded(_launch_only, [idle], [], False, False)
 
+    def overrides(self) -> list[Override]:
+        """The kernels that send ATen's reading operators through this object."""
+        return [
+            Override(operator_named(name), "XLA", partial(self._operator, name), takes_stock_kernel=True)
+            for name in _READING_OPS
+        ]
 
-def _guarded(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    access.raise_if_failed()
-    outer, access.blocked_since = access.blocked_since, time.monotonic()
-    try:
-        return call(*args, **kwargs)
-    except (RuntimeError, ValueError):  # XLA's own errors come as either.
-        access.raise_if_failed()
-        bad_values.clear()  # A graph that fails leaves its outputs with no value.
-        raise
-    finally:
-        access.blocked_since = outer
+    def guard_bindings(self, changes: Changes) -> None:
+        for names, guard in (
+            (("_xla_get_cpu_tensors", "_xla_sync_multi"), self._read_binding),
+            (("_xla_step_marker", "_xla_sync_live_tensors"), self._launch),
+            (("_xla_wait_device_ops", "_run_cached_graph"), self._guarded),
+            (("_xla_warm_up_cache",), self._may_compile),
+            (("_clear_pending_irs",), _discard),
+        ):
+            for name in names:
+                changes.set(torch_xla._XLAC, name, partial(guard, getattr(torch_xla._XLAC, name)))
 
+    def _guarded(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.raise_if_failed()
+        outer, self.blocked_since = self.blocked_since, time.monotonic()
+        try:
+            return call(*args, **kwargs)
+        except (RuntimeError, ValueError):  # XLA's own errors come as either.
+            self.raise_if_failed()
+            bad_values.clear()  # A graph that fails leaves its outputs with no value.
+            raise
+        finally:
+            self.blocked_since = outer
 
-def _may_compile(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The cache is Python that C calls, where a signal's handler must not raise."""
-    if compile_cache.current is None:
-        return _guarded(call, *args, **kwargs)
-    with processes.interrupts_deferred(_RAISING_SIGNALS):
-        return _guarded(call, *args, **kwargs)
+    def _may_compile(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The cache is Python that C calls, where a signal's handler must not raise."""
+        if compile_cache.current is None:
+            return self._guarded(call, *args, **kwargs)
+        with processes.interrupts_deferred(_RAISING_SIGNALS):
+            return self._guarded(call, *args, **kwargs)
 
+    def _launch(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.skip_next_launch:
+            self.skip_next_launch = False
+            return None
+        if isinstance(step := trace.current(), XlaTrace):
+            step.note_read(breaks_graph=True)
+        if self.intercept:
+            self.intercept(())
+        return self._may_compile(call, *args, **kwargs)
 
-def _read(tensors: Sequence[torch.Tensor], call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    access.reads += 1
-    is_pending = any(lazy.pending(tensors))
-    if isinstance(step := trace.current(), TraceWithReads):
-        step.note_read(cuts_graph=is_pending)
-    if access.intercept:
-        access.intercept(tensors)
-    if is_pending and access.has_unlaunched_collectives():
-        with trace.tracing(None):  # This cut is noted already.
-            lazy.launch_pending()
-    elif is_pending or access.launches_need_python:
-        _may_compile(_launch_only, [*tensors, *bad_values.unlaunched()], [], False, False)
-    lazy.wait_for_device()
-    check_values()
-    return _guarded(call, *args, **kwargs)
-
-
-def check_values() -> None:
-    """Raise if a launched graph met a bad value, such as an index out of range. This may wait for it."""
-    if (record := bad_values.take_launched()) is not None:
+    def _read(self, tensors: Sequence[torch.Tensor], call: Callable[[], Any]) -> Any:
+        self.reads += 1
+        is_pending = any(lazy.pending(tensors))
+        if isinstance(step := trace.current(), XlaTrace):
+            step.note_read(breaks_graph=is_pending)
+        if self.intercept:
+            self.intercept(tensors)
+        if is_pending and self.has_unlaunched_collectives():
+            with trace.tracing(None):  # This graph break is noted already.
+                lazy.launch_pending()
+        elif is_pending or self.launches_need_python:
+            self._may_compile(_launch_only, [*tensors, *bad_values.unlaunched()], [], False, False)
         lazy.wait_for_device()
-        bad_values.raise_if_faulty(*_guarded(_download, [record]))
-    if access.checks:
-        checks, access.checks = access.checks, []
-        lazy.wait_for_device()
-        for check, args in checks:
-            check(*map_tensors(args, _on_host))
+        self.check_values()
+        return self._guarded(call)
+
+    def _read_binding(self, call: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._read(tensors, partial(call, tensors, *args, **kwargs))
+
+    def _on_host(self, launched: torch.Tensor) -> torch.Tensor:
+        return self._guarded(_download, [launched])[0] if lazy.on_device(launched) else launched
+
+    def _operator(self, name: str, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if name == "_to_cpu":
+            args = (_numbers_as_tensors(args[0]),)
+        if tensors := _READING_OPS[name](*args, **kwargs):
+            return self._read(tensors, partial(stock, *args, **kwargs))
+        if name == "_to_copy" and _is_plain_upload(args[0], kwargs.get("device")):
+            # torch_xla marks a scalar that it uploads as read-only. A step that updates it, as batch
+            # norm does its count, could then donate it only from the second time on: a second graph.
+            # Its way also traces an op for every upload, which would cost each replay a full sync.
+            return lazy.upload([args[0].to(kwargs.get("dtype") or args[0].dtype)])[0]
+        if name == "copy":
+            args = (args[0], _in_own_buffer(args[1]), *args[2:])
+        result = stock(*args, **kwargs)
+        return _in_own_buffer(result) if name == "_to_copy" and lazy.on_device(args[0]) else result
 
 
-def _on_host(launched: torch.Tensor) -> torch.Tensor:
-    return _guarded(_download, [launched])[0] if lazy.on_device(launched) else launched
-
-
-def wait_for_last_launch(idle: torch.Tensor) -> None:
-    """Wait as a sync does: until the last graph is queued, not until it ends. `idle` must not be pending."""
-    _guarded(_launch_only, [idle], [], False, False)
+def _discard(call: Callable[[str], None], device: str) -> None:
+    bad_values.forget_unlaunched()
+    call(device)
 
 
 def _tensors_read_by_to_copy(tensor: torch.Tensor, **options: Any) -> list[torch.Tensor]:
@@ -178,11 +234,8 @@ _READING_OPS: dict[str, Callable[..., list[torch.Tensor]]] = {
 
 def _in_own_buffer(source: torch.Tensor) -> torch.Tensor:
     """A copy shares its source's buffer, and is lost when the next step donates that buffer."""
-    return (
-        torch.view_copy(source, source.shape)
-        if lazy.on_device(source) and not lazy.pending([source])[0]
-        else source
-    )
+    has_a_buffer = lazy.on_device(source) and not lazy.pending([source])[0]
+    return torch.view_copy(source, source.shape) if has_a_buffer else source
 
 
 def _is_plain_upload(source: torch.Tensor, target: torch.device | None) -> bool:
@@ -201,64 +254,3 @@ def _numbers_as_tensors(operands: list[Any]) -> list[Any]:
         else item
         for item in operands
     ]
-
-
-def _watched(name: str, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if name == "_to_cpu":
-        args = (_numbers_as_tensors(args[0]),)
-    if tensors := _READING_OPS[name](*args, **kwargs):
-        return _read(tensors, stock, *args, **kwargs)
-    if name == "_to_copy" and _is_plain_upload(args[0], kwargs.get("device")):
-        # torch_xla marks a scalar that it uploads as read-only. A step that updates it, as batch
-        # norm does its count, could then donate it only from the second time on: a second graph.
-        # Its way also traces an op for every upload, which would cost each replay a full sync.
-        return lazy.upload([args[0].to(kwargs.get("dtype") or args[0].dtype)])[0]
-    if name == "copy":
-        args = (args[0], _in_own_buffer(args[1]), *args[2:])
-    result = stock(*args, **kwargs)
-    return _in_own_buffer(result) if name == "_to_copy" and lazy.on_device(args[0]) else result
-
-
-OVERRIDES = tuple(
-    Override(operator_named(name), "XLA", functools.partial(_watched, name), takes_stock_kernel=True)
-    for name in _READING_OPS
-)
-
-
-def _watch_read(original: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda tensors, *args, **kwargs: _read(tensors, original, tensors, *args, **kwargs)
-
-
-def _watch_launch(original: Callable[..., Any]) -> Callable[..., Any]:
-    def launch(*args: Any, **kwargs: Any) -> Any:
-        if access.skip_next_launch:
-            access.skip_next_launch = False
-            return None
-        if isinstance(step := trace.current(), TraceWithReads):
-            step.note_read(cuts_graph=True)
-        if access.intercept:
-            access.intercept(())
-        return _may_compile(original, *args, **kwargs)
-
-    return launch
-
-
-def _watch_discard(original: Callable[[str], None]) -> Callable[[str], None]:
-    def discard(device: str) -> None:
-        bad_values.forget_unlaunched()
-        original(device)
-
-    return discard
-
-
-def guard_bindings(changes: Changes) -> None:
-    """`OVERRIDES` guard torch_xla's operators likewise."""
-    bindings = torch_xla._XLAC
-    for name in ("_xla_get_cpu_tensors", "_xla_sync_multi"):
-        changes.wrap(bindings, name, _watch_read)
-    for name in ("_xla_step_marker", "_xla_sync_live_tensors"):
-        changes.wrap(bindings, name, _watch_launch)
-    for name in ("_xla_wait_device_ops", "_run_cached_graph"):
-        changes.wrap(bindings, name, lambda original: functools.partial(_guarded, original))
-    changes.wrap(bindings, "_xla_warm_up_cache", lambda original: functools.partial(_may_compile, original))
-    changes.wrap(bindings, "_clear_pending_irs", _watch_discard)

@@ -21,12 +21,10 @@ def is_installed() -> bool:
 @functools.cache
 def library() -> str:
     """The plugin's path."""
-    from ddpx.backends.xla.runtime import reads
-
     spec = importlib.util.find_spec(_PACKAGE)
     assert spec is not None and spec.origin is not None
     path = str(Path(spec.origin).with_name("xla_cpu_pjrt.so"))
-    reads.access.launches_need_python = pjrt_table.pad_launch_options(path)
+    pjrt_table.pad_launch_options(path)
     return path
 
 

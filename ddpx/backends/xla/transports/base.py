@@ -7,14 +7,16 @@ import contextlib
 
 import torch
 
-from ddpx.backends.xla.runtime import lazy, reads
+from ddpx.backends.xla.runtime import lazy
+from ddpx.backends.xla.runtime.reads import DeviceAccess
 from ddpx.errors import DDPXError
 from ddpx.host import processes
 from ddpx.transport import Collective, Transport
 
 
 class GraphTransport(Transport):
-    def __init__(self, first_token: torch.Tensor) -> None:
+    def __init__(self, access: DeviceAccess, first_token: torch.Tensor) -> None:
+        self._access = access
         self.state = {"token": lazy.upload([first_token])[0]}
 
     def takes(self, call: Collective, tensor: torch.Tensor, may_queue: bool) -> bool:
@@ -39,10 +41,10 @@ class GraphTransport(Transport):
         if not lazy.in_compiled_step() and self.has_unlaunched():
             lazy.launch_pending()
         self.wait_for_launched()
-        reads.check_values()  # Before the other ranks go on to report or save what this one spoiled.
+        self._access.check_values()  # Before the other ranks go on to report or save what this one spoiled.
 
     def blocked_since(self) -> float | None:
-        return reads.access.blocked_since
+        return self._access.blocked_since
 
     def close(self, has_failed: bool) -> None:
         # The other ranks may be waiting in a collective that this one traced and never needed.
@@ -50,13 +52,13 @@ class GraphTransport(Transport):
             if not has_failed and self.has_unlaunched():
                 lazy.launch_pending()
         # torch_xla's own exit handler exits with code 1 on a stored error.
-        reads.access.raise_if_collective_failed = lambda: None
+        self._access.raise_if_collective_failed = lambda: None
         for _ in range(2):
             with contextlib.suppress(RuntimeError):
                 lazy.wait_for_device()
         self.exit_on_unreported_failure()
-        if not has_failed and reads.access.kernel_failure is None:
+        if not has_failed and self._access.kernel_failure() is None:
             try:
-                reads.check_values()
+                self._access.check_values()
             except DDPXError as error:
                 processes.exit_now(str(error))

@@ -7,6 +7,7 @@ import torch
 from ddpx import trace
 from ddpx.backends.xla.runtime import bad_values, lazy
 from ddpx.backends.xla.runtime.host_call import after, host_call
+from ddpx.backends.xla.runtime.reads import DeviceAccess
 from ddpx.backends.xla.transports.base import GraphTransport
 from ddpx.collectives.channel import Channel
 from ddpx.errors import DDPXError
@@ -18,9 +19,12 @@ class GlooTransport(GraphTransport):
     """Runs on an XLA thread, on the graph's own buffers. The token counts calls, to expose a rerun."""
 
     def __init__(
-        self, channel_of: Callable[[tuple[int, ...]], Channel], on_failure: Callable[[str], None]
+        self,
+        access: DeviceAccess,
+        channel_of: Callable[[tuple[int, ...]], Channel],
+        on_failure: Callable[[str], None],
     ) -> None:
-        super().__init__(torch.zeros(1, dtype=torch.int64, device="cpu"))
+        super().__init__(access, torch.zeros(1, dtype=torch.int64, device="cpu"))
         self._channel_of, self._on_failure = channel_of, on_failure
         self._failure: str | None = None
         self._failure_was_raised = False

@@ -9,6 +9,7 @@ import torch
 from ddpx import trace
 from ddpx.backends.xla.ops import native_ops
 from ddpx.backends.xla.runtime import bad_values, lazy
+from ddpx.backends.xla.runtime.reads import DeviceAccess
 from ddpx.backends.xla.transports.base import GraphTransport
 from ddpx.errors import DDPXError
 from ddpx.transport import COMBINE, Collective, Members
@@ -27,7 +28,9 @@ class NativeTransport(GraphTransport):
 
     waits_unseen = overlaps = True
 
-    def __init__(self, replica_ids: Sequence[int], rank: int, shares_faults: bool = False) -> None:
+    def __init__(
+        self, access: DeviceAccess, replica_ids: Sequence[int], rank: int, shares_faults: bool = False
+    ) -> None:
         """With `shares_faults`, each sum also tells all members if one has met a bad value."""
         if sorted(replica_ids) != list(range(len(replica_ids))):
             raise DDPXError(
@@ -36,7 +39,7 @@ class NativeTransport(GraphTransport):
             )
         self._replica_ids, self._rank, self._shares_faults = list(replica_ids), rank, shares_faults
         # Always true, which the compiler cannot know.
-        super().__init__(torch.ones(1, dtype=torch.bool, device="cpu"))
+        super().__init__(access, torch.ones(1, dtype=torch.bool, device="cpu"))
 
     def takes(self, call: Collective, tensor: torch.Tensor, may_queue: bool) -> bool:
         """XLA's replica groups must cover the job and be of one size, and it exchanges equal parts only."""

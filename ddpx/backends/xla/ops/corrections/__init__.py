@@ -3,6 +3,7 @@
 The replacements use XLA's own operators, and what those cannot do goes to the host.
 """
 
+import functools
 import os
 
 from ddpx.backends.xla.ops.corrections import (
@@ -24,12 +25,13 @@ from ddpx.backends.xla.ops.corrections import (
     slices,
     value_checks,
 )
-from ddpx.backends.xla.runtime import bad_values, gil, reads
+from ddpx.backends.xla.runtime import bad_values, gil
 from ddpx.backends.xla.runtime.overrides import register
+from ddpx.backends.xla.runtime.reads import DeviceAccess
 from ddpx.errors import DDPXError
 from ddpx.patches import Changes, Span, patch
 
-# Each leaves cases to those before it.
+# Each leaves cases to those before it. The reads go on top of these, and complex numbers on top of those.
 _LAYERS = (
     host,
     value_checks,
@@ -46,8 +48,6 @@ _LAYERS = (
     sampling,
     slices,
     half_precision,
-    reads,
-    complex_numbers,
 )
 _DENSE_SCATTER = "XLA_DENSE_SCATTER_FACTOR"
 
@@ -57,7 +57,7 @@ _DENSE_SCATTER = "XLA_DENSE_SCATTER_FACTOR"
     Span.PROCESS,
     "torch_xla's own give [other numbers than eager](corrections.md). The tensors outlive a run",
 )
-def operators(changes: Changes) -> None:
+def operators(changes: Changes, access: DeviceAccess) -> None:
     """The CPU kernels go on top, so apply them afterwards."""
     # A TPU's own scatter adds up what repeated indexes write, and starts products and extremes from 0.
     if os.environ.get(_DENSE_SCATTER, "0") != "0":
@@ -66,8 +66,16 @@ def operators(changes: Changes) -> None:
     # -0.0 into 0.0, and one infinity into NaN for every later collective. ddpx has a token of its own.
     changes.environ(**{_DENSE_SCATTER: "0"}, DISABLE_NUMERIC_CC_TOKEN="1")
     bad_values.clear()
-    library = register(item for layer in _LAYERS for item in layer.OVERRIDES)
+    overrides = [item for layer in _LAYERS for item in layer.OVERRIDES]
+    library = register([*overrides, *access.overrides(), *complex_numbers.OVERRIDES])
     changes.callback(library._destroy)
     autocast.register(library)
-    reads.guard_bindings(changes)
+    access.guard_bindings(changes)
     gil.release_while_asleep(changes)
+
+
+@functools.cache
+def install() -> DeviceAccess:
+    """Apply them for the rest of the process, and return what its reads and launches now pass through."""
+    operators.keep(access := DeviceAccess())
+    return access

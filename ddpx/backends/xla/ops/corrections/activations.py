@@ -34,7 +34,7 @@ def _hardswish(grad: Tensor, x: Tensor) -> Tensor:
 
 
 def _glu(grad: Tensor, x: Tensor, dim: int) -> Tensor:
-    """torch_xla has no lowering, and would cut the graph."""
+    """torch_xla has no lowering, and would cause a graph break."""
     half, wide = x.shape[dim] // 2, x.to(widen(x.dtype))
     value, gate = torch.slice_copy(wide, dim, 0, half), torch.slice_copy(wide, dim, half).sigmoid()
     return torch.cat([grad * gate, grad * value * gate * (1 - gate)], dim).to(x.dtype)

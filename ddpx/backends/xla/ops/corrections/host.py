@@ -1,6 +1,7 @@
 """The cure for all that torch_xla's kernels cannot do: eager PyTorch computes it on the host.
 
-That cuts the graph and is reported as a fallback, but it is right, and bad arguments get eager's own error.
+That causes a graph break and is reported as a fallback. But it is right, and bad arguments get eager's
+own error.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -49,7 +50,7 @@ _NEVER_RIGHT = _names("_linalg_svd _linalg_slogdet mvlgamma")
 
 
 def _fetch(name: str, tensors: list[Tensor]) -> list[Tensor]:
-    """An empty tensor needs no read, and so no cut."""
+    """An empty tensor needs no read, and so causes no graph break."""
     full = [tensor for tensor in tensors if tensor.numel()]
     if full:
         lazy.count_fallback(name)

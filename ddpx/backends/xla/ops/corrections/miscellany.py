@@ -28,7 +28,7 @@ def _native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Te
 
 
 def _huber_loss(x: Tensor, target: Tensor, reduction: int = 1, delta: float = 1.0) -> Tensor:
-    """torch_xla has no lowering, and would cut the graph."""
+    """torch_xla has no lowering, and would cause a graph break."""
     return aten.smooth_l1_loss(x, target, reduction, delta) * delta if delta > 0 else NotImplemented
 
 

@@ -1,4 +1,4 @@
-"""Subscripts that torch_xla refuses, or for which it cuts the graph."""
+"""Subscripts that torch_xla refuses, or for which it causes a graph break."""
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar

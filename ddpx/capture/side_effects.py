@@ -1,4 +1,4 @@
-"""A program that gives what a trace returned, and repeats what it changed in Python."""
+"""Builds the program that rebuilds a step's result, and repeats what the step changed in Python."""
 
 import collections
 import copy
@@ -11,20 +11,17 @@ from typing import Any
 
 from torch import Tensor
 
-from ddpx.backends.xla.capture.launch import Launch
-from ddpx.backends.xla.runtime import lazy
 from ddpx.capture import cpython, structures
-from ddpx.capture.arguments import Arguments
 from ddpx.capture.guards import ByValue, Source, Unsupported
 from ddpx.capture.natives import Category, category_of
 from ddpx.capture.observer.guard_builder import content_of
-from ddpx.capture.observer.memory import GRADIENT, Memory, is_device_tensor
+from ddpx.capture.observer.memory import GRADIENT, Memory
 from ddpx.capture.observer.observation import Observation
 from ddpx.capture.program import Program
 from ddpx.wrapper_tensor import WrapperTensor
 
 # The registers that a replay fills, each with a list.
-SOURCES, OUTPUTS, UPLOADS, NUMBERS, ARGUMENTS = range(5)
+_LISTS = INPUTS, OUTPUTS, SCALARS, ARGUMENTS = range(4)
 
 
 @dataclass(eq=False)
@@ -38,47 +35,38 @@ class _OnTheHost(ByValue):
         return self.array.clone() if isinstance(self.array, Tensor) else copy.copy(self.array)
 
 
-def _put(place: Source, value: Any) -> None:
-    assert place.put is not None
-    place.put(value)
+def _put(source: Source, value: Any) -> None:
+    assert source.put is not None
+    source.put(value)
 
 
 def _partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     return functools.partial(function, *args, **keywords)
 
 
-class Effects:
-    """Make it before the launch, while the trace's tensors are as it left them."""
-
-    def __init__(
-        self, observation: Observation, memory: Memory, launch: Launch, arguments: Arguments
-    ) -> None:
-        self._observation, self._memory, self._launch = observation, memory, launch
-        self._arguments, self._snapshot = arguments, launch.snapshot
+class SideEffects:
+    def __init__(self, observation: Observation, memory: Memory) -> None:
+        self._observation, self._memory = observation, memory
+        self._capture, self._arguments = observation.capture, observation.arguments
         self.program = Program()
-        self.program.registers += [None] * 5
-        # New tensors that came straight from the host.
-        self.uploads: list[Tensor] = []
-        # The gradients that the step replaces, and the numbers of the sources that the program takes.
-        self.replaced: list[Source] = []
-        self.taken: set[int] = set()
-        self._outputs = {id(t): i for i, aliases in enumerate(launch.results) for t in aliases}
-        self._views = {id(view): i for i, view in enumerate(launch.views, len(launch.results))}
-        self._explained: set[int] = set()
+        self.program.registers += [None] * len(_LISTS)
+        self.replaced_gradients: list[Source] = []
+        # The positions of the input tensors that the program takes.
+        self.needed_inputs: set[int] = set()
+        self._taken_outputs: set[int] = set()
         self._built: dict[int, tuple[Any, int | None]] = {}
-        self._leaves = {id(v): i for i, v in reversed(list(enumerate(arguments.values)))}
-        self._source_numbers: dict[int, int] = {}
+        self._leaves = {id(v): i for i, v in reversed(list(enumerate(self._arguments.values)))}
 
     def build(self, result: Any) -> int:
         """Return the register of the result."""
         memory, call, constant = self._memory, self.program.call, self.program.constant
-        for tensor in self._launch.rebound:
+        for tensor in self._capture.rebound():
             memory.specialize(tensor)
             call(setattr, self._old(tensor), constant("data"), self._new_tensor(tensor))
-        # All values are made first, since a place may be read for one and written by another.
-        stores = [(place, self._value(value)) for place, value in list(memory.stores())]
-        changes: list[tuple[Any, ...]] = [(_put, constant(place), value) for place, value in stores]
-        self.replaced = [place for place, _ in stores if place.name == GRADIENT]
+        # All values are made first, since a source may be read for one and written by another.
+        stores = [(source, self._value(value)) for source, value in list(memory.stores())]
+        changes: list[tuple[Any, ...]] = [(_put, constant(source), value) for source, value in stores]
+        self.replaced_gradients = [source for source, _ in stores if source.name == GRADIENT]
         for holder in memory.rewritten():
             keys = tuple(structures.members(holder))
             items = [dict.__getitem__(holder, key) for key in keys] if isinstance(holder, dict) else keys
@@ -94,30 +82,18 @@ class Effects:
         register = self._value(result)
         for change in changes:
             call(*change)
-        if len(self._explained) < len(self._launch.results) + len(self._launch.views):
-            raise Unsupported(
-                "leaves a tensor for code outside it, as for an optimizer. Move that code inside"
-            )
         return register
-
-    def source_number(self, tensor: Tensor) -> int:
-        source, numbers = self._memory.use_tensor(tensor), self._source_numbers
-        assert source is not None
-        for number, each in enumerate(self._memory.inputs[len(numbers) :], len(numbers)):
-            numbers[id(each)] = number
-        return numbers[id(source)]
 
     def _item(self, register: int, index: int) -> int:
         return self.program.call(operator.getitem, register, self.program.constant(index))
 
     def _old(self, tensor: Tensor) -> int:
-        self.taken.add(number := self.source_number(tensor))
-        return self._item(SOURCES, number)
+        self.needed_inputs.add(position := self._memory.position_of(tensor))
+        return self._item(INPUTS, position)
 
     def _value(self, value: Any) -> int:
-        if (
-            category_of(type(value)) is Category.ATOM or type(value) is tuple
-        ):  # Which are one object is chance.
+        # Whether two equal atoms or tuples are one object is chance, and would make two programs differ.
+        if category_of(type(value)) is Category.ATOM or type(value) is tuple:
             return self._build(value)
         if id(value) not in self._built:
             self._built[id(value)] = value, None
@@ -129,9 +105,9 @@ class Effects:
     def _build(self, value: Any) -> int:
         memory, cls, category = self._memory, type(value), category_of(type(value))
         if (register := memory.scalars.registers.get(id(value))) is not None and cls is not Tensor:
-            return self._item(NUMBERS, register)
-        if is_device_tensor(value):
-            return self._old(value) if self._snapshot.find(value) else self._new_tensor(value)
+            return self._item(SCALARS, register)
+        if memory.is_device_tensor(value):
+            return self._new_tensor(value) if self._capture.before(value) is None else self._old(value)
         if (position := self._leaves.get(id(value))) is not None and category is not Category.ATOM:
             return self._item(ARGUMENTS, position)
         # A small number or a string may be an argument only by chance.
@@ -171,29 +147,16 @@ class Effects:
         )
 
     def _new_tensor(self, tensor: Tensor) -> int:
-        is_new = self._snapshot.find(tensor) is None
+        is_new = self._capture.before(tensor) is None
         if is_new and (type(tensor) is not Tensor or vars(tensor) or tensor.requires_grad):
             raise Unsupported(f"leaves a new {type(tensor).__name__} that is no plain tensor. Detach it")
-        storage, number = lazy.storage_of(tensor), lazy.creation_order(tensor)
-        if (index := self._outputs.get(id(tensor))) is not None:
-            is_an_alias = index in self._explained
-            self._explained.add(index)
-            output = self._item(OUTPUTS, index)
-            return self.program.call(Tensor.detach, output) if is_an_alias else output
-        for found in self._snapshot.by_storage.get(storage, ()):
-            if (old := found.reference()) is not None and lazy.creation_order(old) == number:
-                self._explained.add(self._views[id(tensor)]) if id(tensor) in self._views else None
-                return self.program.call(Tensor.detach, self._old(old))
-        if storage not in self._snapshot.by_storage:
-            self.uploads.append(tensor)
-            return self._item(UPLOADS, len(self.uploads) - 1)
-        if id(tensor) in self._views and self._in_arguments(storage):
-            self._explained.add(self._views[id(tensor)])
-            return self._item(OUTPUTS, self._views[id(tensor)])
-        raise Unsupported("leaves a view of a tensor that was there before. Clone the view")
-
-    def _in_arguments(self, storage: int) -> list[Any]:
-        return [each for each in self._snapshot.by_storage[storage] if id(each.reference()) in self._leaves]
+        output = self._capture.output_of(tensor, self._leaves)
+        if isinstance(output, Tensor):
+            return self.program.call(Tensor.detach, self._old(output))
+        if output in self._taken_outputs:  # Another object with the same value.
+            return self.program.call(Tensor.detach, self._item(OUTPUTS, output))
+        self._taken_outputs.add(output)
+        return self._item(OUTPUTS, output)
 
 
 def _tuple(*items: Any) -> tuple[Any, ...]:

@@ -5,17 +5,18 @@ Only their text is kept. A container that was kept alive would keep its tensors 
 
 import collections
 import contextlib
+import enum
 import functools
 import logging
 import types
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-from ddpx.backends.xla.capture.arguments import PLAIN
-
+PLAIN = (bool, int, float, complex, str, bytes, type(None), enum.Enum, np.generic, torch.dtype, torch.device)
 _MOST_STEPS_FROM_A_MODULE, _MOST_ITEMS = 3, 256
 _OPAQUE = (type, types.ModuleType, logging.Logger, torch.Tensor, torch.optim.Optimizer)
 
@@ -40,7 +41,7 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def public_values(roots: dict[str, Any], opaque: tuple[type, ...]) -> dict[str, str]:
-    """By the expressions that reach them."""
+    """The text of each value, by the expression that reaches it."""
     found, seen = {}, set()
     waiting = collections.deque((name, root, 0) for name, root in roots.items())
     while waiting:
@@ -53,9 +54,3 @@ def public_values(roots: dict[str, Any], opaque: tuple[type, ...]) -> dict[str, 
             if not isinstance(value, (*_OPAQUE, *opaque)):
                 waiting += ((*part, steps + 1) for part in _parts(name, value))
     return found
-
-
-def changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
-    return [
-        f"{name} changed from {old[name]} to {now}" for name, now in new.items() if old.get(name, now) != now
-    ]
