@@ -1,5 +1,6 @@
 """`python -m ddpx.train [OVERRIDES]`: train a recipe, or sweep over several with `-m`."""
 
+import argparse
 import signal
 import sys
 
@@ -11,6 +12,7 @@ from ddpx.cli import arguments, command, compose, hiding, placement, sources
 from ddpx.cli.supervise import Stopped
 from ddpx.cli.sweep import SweepStart
 from ddpx.errors import DDPXError
+from ddpx.patches import Changes
 
 
 def main() -> int:
@@ -25,7 +27,9 @@ def main() -> int:
     status = 0
     try:
         # Hydra would print a traceback for some errors; this has it raise them all instead.
-        with compose.plain_errors(), env_override({"HYDRA_FULL_ERROR": "1"}):
+        with compose.plain_errors(), env_override({"HYDRA_FULL_ERROR": "1"}), Changes() as changes:
+            # From Python 3.14 on, argparse refuses the object that Hydra 1.3 gives it as a help text.
+            changes.set(argparse.ArgumentParser, "_check_help", lambda parser, action: None)
             run()
     except (DDPXError, command.Failed) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -8,17 +8,17 @@ prepare() {
             "For the eager back end, run \`pip install .\`, then \`python -m ddpx.train strategy.backend=eager\`." >&2
         exit 1
     fi
-    local python candidates=("$root/.venv/bin/python" python3 python3.12 python3.11)
+    local python candidates=("$root/.venv/bin/python" python3 python3.13 python3.12 python3.11)
     # pyenv's shims run only the selected version, so look at the others that it has.
-    candidates+=("${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.1[12]*/bin/python)
+    candidates+=("${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.1[1-3]*/bin/python)
     [ -z "${PYTHON:-}" ] || candidates=("$PYTHON")
     for python in "${candidates[@]}"; do
-        if "$python" -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))' 2>/dev/null; then
+        if "$python" -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' 2>/dev/null; then
             "$python" "$root/scripts/install.py" "$@" || exit
             export PATH="$root/.venv/bin:$PATH"
             return
         fi
     done
-    echo "ddpx needs Python 3.11 or 3.12, and ${PYTHON:-python3} is neither: install one, or set PYTHON to its path." >&2
+    echo "ddpx needs Python 3.11 to 3.13 for torch_xla, and ${PYTHON:-python3} is none of them: install one, or set PYTHON to its path." >&2
     exit 1
 }

@@ -115,4 +115,4 @@ def test_the_manuals_five_commands_lead_to_a_model_that_loads_without_ddpx(venv,
 @pytest.mark.parametrize("script", ["train", "test"])
 def test_an_unsupported_python_gets_one_sentence(tmp_path, script):
     printed = run(ROOT / "scripts" / script, cwd=tmp_path, env={"PYTHON": shutil.which("false")}, status=1)
-    assert printed.startswith("ddpx needs Python 3.11 or 3.12") and printed.count("\n") == 1
+    assert printed.startswith("ddpx needs Python 3.11 to 3.13") and printed.count("\n") == 1

@@ -24,12 +24,20 @@ jobs:
           - { name: operators as traced for a GPU, command: scripts/operators --device gpu }
           - { name: model zoo, command: scripts/zoo }
           - { name: replay cases, command: scripts/replay-cases }
+          - { name: tests on Python 3.13, python: "3.13", command: scripts/test }
+          - { name: replay cases on Python 3.13, python: "3.13", command: scripts/replay-cases }
+          - name: Python 3.14, with no torch_xla
+            python: "3.14"
+            command: >-
+              pip install . pytest &&
+              python -m ddpx.train strategy.backend=eager trainer.max_epochs=1 &&
+              python -m tests.replay --toy
           - { name: rehearsal of the GPU suite, command: python scripts/install.py dev && scripts/gpu-suite --rehearse }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.12"
+          python-version: ${{ matrix.python || '3.12' }}
       - name: Make room for PyTorch's CUDA libraries
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: ${{ matrix.command }}

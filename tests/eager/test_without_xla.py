@@ -27,7 +27,8 @@ for ask in (ddpx.init, ddpx.DDPXStrategy, lambda: lightning.Trainer(strategy="dd
     ("system", "machine", "python", "has_xla"),
     [
         ("linux", "x86_64", "3.12", True),
-        ("linux", "x86_64", "3.13", False),
+        ("linux", "x86_64", "3.13", True),
+        ("linux", "x86_64", "3.14", False),
         ("linux", "aarch64", "3.12", False),
         ("darwin", "arm64", "3.12", False),
         ("darwin", "x86_64", "3.12", False),
