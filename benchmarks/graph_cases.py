@@ -11,7 +11,7 @@ import torch
 
 import ddpx
 from benchmarks.workloads import SMALL, Batches, loss_of, schedule
-from ddpx.cli import build, compose
+from ddpx.cli.config import build, compose
 
 _STEPS = 3
 _LANGUAGE_MODEL = "model"

@@ -55,7 +55,7 @@ hydra:
     run:
       _target_: ddpx.cli.command.RunStart
     sweep:
-      _target_: ddpx.cli.sweep.SweepStart
+      _target_: ddpx.cli.sweeps.sweep.SweepStart
   help:
     template: |
       Train a recipe: python -m ddpx.train [recipe=NAME | recipe=FILE.yaml] [GROUP=OPTION] [KEY=VALUE]

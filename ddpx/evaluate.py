@@ -20,10 +20,11 @@ import yaml
 from omegaconf import OmegaConf
 
 from ddpx import storage
-from ddpx.cli import compose, placement, saved_run, supervise
-from ddpx.cli.checks import check, upgraded
-from ddpx.cli.run_folder import RunFolder
-from ddpx.cli.schema import Config
+from ddpx.cli import saved_run, supervise
+from ddpx.cli.config import compose, placement
+from ddpx.cli.config.checks import check, upgraded
+from ddpx.cli.config.schema import Config
+from ddpx.cli.folder.run_folder import RunFolder
 from ddpx.errors import DDPXError
 from ddpx.host import hardware
 from ddpx.membership import identity

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ddpx.cli import saved_run
-from ddpx.cli.checks import suggestion
+from ddpx.cli.config.checks import suggestion
 from ddpx.errors import DDPXError
 
 _OPTIONS = ("lora", "model", "base")

@@ -8,9 +8,10 @@ import hydra
 from hydra.core.utils import env_override
 from omegaconf import OmegaConf
 
-from ddpx.cli import arguments, command, compose, hiding, placement, sources
+from ddpx.cli import command
+from ddpx.cli.config import arguments, compose, hiding, placement, recipe_files
 from ddpx.cli.supervise import Stopped
-from ddpx.cli.sweep import SweepStart
+from ddpx.cli.sweeps.sweep import SweepStart
 from ddpx.errors import DDPXError
 from ddpx.patches import Changes
 
@@ -18,7 +19,7 @@ from ddpx.patches import Changes
 def main() -> int:
     hiding.on_screen()
     sys.argv[1:] = map(arguments.as_override, sys.argv[1:])
-    sources.register()
+    recipe_files.register()
     OmegaConf.register_new_resolver("run_name", placement.run_name, use_cache=True, replace=True)
     OmegaConf.register_new_resolver("local_folder", placement.local_folder, use_cache=True, replace=True)
     run = hydra.main(config_path=f"pkg://{compose.MODULE}", config_name="config", version_base="1.3")(

@@ -12,7 +12,7 @@ import pytest
 import torch
 import yaml
 
-from ddpx.cli.run_folder import RunFolder
+from ddpx.cli.folder.run_folder import RunFolder
 from tests.cli.commands import rows, run, summary
 from tests.harness import FORMAT_1, assert_holds_every_key
 from tests.recipes.chat_model import write_chat_model

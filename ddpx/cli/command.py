@@ -16,10 +16,13 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from ddpx import storage
-from ddpx.cli import claims, compose, device_leases, placement, preview, run_folder, sources, supervise
-from ddpx.cli.checks import suggestion
-from ddpx.cli.run_folder import RunFolder, write_whole
-from ddpx.cli.schema import Config
+from ddpx.cli import preview, supervise
+from ddpx.cli.config import compose, placement, recipe_files
+from ddpx.cli.config.checks import suggestion
+from ddpx.cli.config.schema import Config
+from ddpx.cli.folder import claims, run_folder
+from ddpx.cli.folder.run_folder import RunFolder, write_whole
+from ddpx.cli.sweeps import device_leases
 from ddpx.errors import DDPXError
 from ddpx.membership import identity
 
@@ -72,7 +75,7 @@ def _run(composed: DictConfig, folder: RunFolder) -> float:
         rehearsal = placement.rehearse(composed, hydra.overrides.task)
     config = placement.place(compose.resolve(composed, hydra.overrides.task))
     storage.configure(config.locations(), config.storage_options)
-    recipe = sources.recipe_file(hydra.runtime.choices.get("recipe") or "")
+    recipe = recipe_files.recipe_file(hydra.runtime.choices.get("recipe") or "")
     if recipe:
         config.recipe_folder = str(Path(hydra.runtime.cwd, recipe).parent)
     if config.show_rows:

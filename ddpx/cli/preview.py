@@ -4,13 +4,13 @@ import itertools
 import os
 import sys
 
-from ddpx.cli.schema import Config
+from ddpx.cli.config.schema import Config
 from ddpx.errors import DDPXError
 
 
 def show_rows(config: Config, count: int) -> None:
     # Imported here, since the command otherwise leaves torch to its ranks.
-    from ddpx.cli import build
+    from ddpx.cli.config import build
     from ddpx.recipes.data import RecipeData
 
     sys.path[:0] = filter(None, [config.recipe_folder, os.getcwd()])

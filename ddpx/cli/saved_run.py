@@ -13,8 +13,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 from ddpx import storage
-from ddpx.cli import arguments, compose, hiding, sweep
+from ddpx.cli.config import arguments, compose, hiding
 from ddpx.cli.supervise import Stopped
+from ddpx.cli.sweeps import sweep
 from ddpx.errors import DDPXError
 from ddpx.storage import secrets
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
-from ddpx.cli.run_folder import RunFolder
+from ddpx.cli.folder.run_folder import RunFolder
 from ddpx.errors import DDPXError
 from ddpx.membership import identity
 
@@ -29,7 +29,7 @@ def _job(folder: RunFolder, code: Path | None) -> tuple[list[str], dict[str, str
     environment = dict(os.environ)
     if code is not None:
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
-    return [sys.executable, "-m", "ddpx.cli.rank", str(folder.path)], environment
+    return [sys.executable, "-m", "ddpx.cli.job.rank", str(folder.path)], environment
 
 
 def failure(folder: RunFolder, status: int) -> DDPXError:

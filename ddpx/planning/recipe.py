@@ -4,8 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from ddpx.cli import compose
-from ddpx.cli.schema import Config
+from ddpx.cli.config import compose
+from ddpx.cli.config.schema import Config
 from ddpx.errors import DDPXError
 from ddpx.planning.advice import Job
 from ddpx.planning.planner import make_plan
@@ -54,7 +54,8 @@ def _check(config: Config, target: Target) -> None:
 
 
 def _build(config: Config, replicas: int, batch_size: int | None) -> tuple[Any, Any]:
-    from ddpx.cli import build, starting
+    from ddpx.cli.config import build
+    from ddpx.cli.job import starting
 
     if config.data and batch_size:
         config.data["batch_size"] = batch_size

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from ddpx.cli import compose, job, placement
-from ddpx.cli.run_folder import RunFolder
+from ddpx.cli.config import compose, placement
+from ddpx.cli.folder.run_folder import RunFolder
+from ddpx.cli.job import training
 from tests.cli.commands import TRAIN, run, summary
 from tests.harness import run_ranks
 
@@ -90,7 +91,7 @@ def train(name, *overrides):
     """One job in this process. Returns the step, rate and decay of each batch."""
     (folder := RunFolder(Path(name).absolute())).path.mkdir(exist_ok=True)
     Path("rates").write_text("")
-    job.train(placement.place(compose.load(["recipe=mine.yaml", "device=cpu", *overrides])), folder)
+    training.train(placement.place(compose.load(["recipe=mine.yaml", "device=cpu", *overrides])), folder)
     return [tuple(map(float, line.split())) for line in Path("rates").read_text().splitlines()]
 
 
@@ -122,13 +123,13 @@ def resumes(_, strategy):
         ("+optimizer.amsgrad=true", "optimizer.amsgrad is True"),
         ("optimizer=adamw", "AdamW"),
     ):
-        with pytest.raises(job.DDPXError, match=message):
+        with pytest.raises(training.DDPXError, match=message):
             go_on("plain", override)
 
     thawing = "+callbacks.thaw._target_=mine.Thawing"
     train("thawed", strategy, thawing)
     assert go_on("thawed", thawing) == [(2, 0.08, 0), (3, 0.08, 0)]
-    with pytest.raises(job.DDPXError, match=r"optimizer\.lr=0\.5 .* groups that were added"):
+    with pytest.raises(training.DDPXError, match=r"optimizer\.lr=0\.5 .* groups that were added"):
         go_on("thawed", thawing, "optimizer.lr=0.5")
 
     del saved["ddpx"]["settings"]  # As in a file from a Trainer of the user's own.

@@ -12,7 +12,7 @@ import time
 import pytest
 
 from ddpx import DDPXError, storage
-from ddpx.cli import claims
+from ddpx.cli.folder import claims
 from tests.cli.commands import TRAIN, run, summary
 from tests.stores import options  # noqa: F401
 
@@ -30,7 +30,7 @@ class Wait(Callback):
 HOLDING = """
 import sys, time
 from pathlib import Path
-from ddpx.cli import claims
+from ddpx.cli.folder import claims
 with claims.held(Path(sys.argv[1])):
     print(flush=True)
     time.sleep(300)

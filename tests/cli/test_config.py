@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 from ddpx import DDPXError, evaluate
-from ddpx.cli import build
-from ddpx.cli.compose import load
-from ddpx.cli.run_folder import RunFolder
+from ddpx.cli.config import build
+from ddpx.cli.config.compose import load
+from ddpx.cli.folder.run_folder import RunFolder
 from ddpx.cli.saved_run import SavedRun
 from tests.harness import FORMAT_1
 

@@ -3,9 +3,9 @@
 import json
 import math
 
-from ddpx.cli.metrics_file import MetricsFile
-from ddpx.cli.run_folder import RunFolder
-from ddpx.cli.sweep import Sweep
+from ddpx.cli.callbacks.metrics_file import MetricsFile
+from ddpx.cli.folder.run_folder import RunFolder
+from ddpx.cli.sweeps.sweep import Sweep
 from tests.cli.commands import rows
 
 

@@ -7,12 +7,12 @@ import pytest
 
 from ddpx import DDPXError
 from ddpx.backends.xla.devices import tpu
-from ddpx.cli import compose, placement, sources
+from ddpx.cli.config import compose, placement, recipe_files
 from ddpx.host import hardware
 
 
 def settle(*overrides):
-    sources.register()
+    recipe_files.register()
     with hydra.initialize_config_module(compose.MODULE, version_base="1.3"):
         composed = hydra.compose("config", list(overrides))
     rehearsal = placement.rehearse(composed, overrides)

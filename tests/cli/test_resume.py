@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
-from ddpx.cli.metrics_file import MetricsFile
+from ddpx.cli.callbacks.metrics_file import MetricsFile
 from tests.cli.commands import TRAIN, rows, run, summary
 from tests.harness import environments
 

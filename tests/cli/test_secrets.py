@@ -13,7 +13,7 @@ import torch
 
 from ddpx import DDPXError, evaluate, export, storage
 from ddpx.checkpoint import reading, writing
-from ddpx.cli import arguments, build, compose, sources
+from ddpx.cli.config import arguments, build, compose, recipe_files
 from ddpx.cli.saved_run import SavedRun
 from ddpx.errors import redacted
 from ddpx.storage import secrets
@@ -113,7 +113,7 @@ def test_hydra_and_the_config_see_no_secret_however_it_is_written(monkeypatch, a
 
 
 def test_of_hydras_own_keys_only_a_plugins_get_a_secret():
-    sources.register()
+    recipe_files.register()
     given = ["storage_options.key=MARKER", "+hydra.job.env_set.DB=mysql://me:MARKER@host/db"]
     with hydra.initialize_config_module(compose.MODULE, version_base="1.3"):
         composed = hydra.compose("config", list(map(arguments.as_override, given)), return_hydra_config=True)

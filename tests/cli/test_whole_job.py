@@ -13,8 +13,9 @@ from safetensors.torch import load_file, save_file
 
 from ddpx import DDPXError, evaluate, export
 from ddpx.checkpoint import folder_reading
-from ddpx.cli import build, compose, evaluation, job, placement, starting
-from ddpx.cli.run_folder import RunFolder
+from ddpx.cli.config import build, compose, placement
+from ddpx.cli.folder.run_folder import RunFolder
+from ddpx.cli.job import evaluation, starting, training
 from ddpx.cli.saved_run import SavedRun
 from tests.cli.commands import rows, summary
 from tests.harness import FORMAT_1, assert_close, run_ranks
@@ -27,7 +28,7 @@ def train(name, *overrides, **changes):
     config = placement.place(compose.load(overrides)).model_copy(update=changes)
     (folder := RunFolder(Path(name).absolute())).path.mkdir(exist_ok=True)
     folder.write_config(config)
-    job.train(config, folder)
+    training.train(config, folder)
     return folder.path
 
 

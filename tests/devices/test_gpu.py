@@ -14,7 +14,8 @@ from ddpx.backends import registry
 from ddpx.backends.xla.devices import gpu
 from ddpx.backends.xla.ops import native_ops
 from ddpx.backends.xla.runtime import cuda_plugin, lazy, pjrt_table, pointers, stand_in
-from ddpx.cli import compose, device_leases, placement
+from ddpx.cli.config import compose, placement
+from ddpx.cli.sweeps import device_leases
 from ddpx.host import hardware
 from ddpx.membership.identity import RankInfo, free_port
 from tests.devices import fakes

@@ -267,7 +267,7 @@ def test_debug_data_prints_rows_and_leaves_nothing(chat_lm, tmp_path, monkeypatc
     job = ["recipe=llm_finetune", f"model.pretrained={chat_lm}", "data.root=rows.csv", "device=cpu"]
     monkeypatch.setattr("sys.argv", ["train", *job, "data.columns={prompt:q,completion:a}", "debug=data"])
     monkeypatch.setattr("sys.path", list(sys.path))
-    monkeypatch.setattr("ddpx.cli.hiding.on_screen", lambda: None)
+    monkeypatch.setattr("ddpx.cli.config.hiding.on_screen", lambda: None)
     assert train.main() == 0
     assert capsys.readouterr().out.count(f"5 tokens, 2 learned\n{ONE}\n") == 5
     assert "Columns that are not read: id." in caplog.messages

@@ -9,8 +9,8 @@ from ddpx.recipes.arrays import Digits
 from ddpx.recipes.data import DrawSampler
 from lightning import Trainer
 
-from ddpx.cli import build
-from ddpx.cli.compose import load
+from ddpx.cli.config import build
+from ddpx.cli.config.compose import load
 
 RECIPES = sorted(file.stem for file in (Path(__file__).parents[2] / "conf/recipe").glob("*.yaml"))
 

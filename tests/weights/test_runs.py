@@ -13,8 +13,8 @@ from lightning import Callback, LightningModule
 from safetensors.torch import load_file
 
 from ddpx import DDPXError, evaluate, export
-from ddpx.cli import evaluation
-from ddpx.cli.run_folder import RunFolder
+from ddpx.cli.folder.run_folder import RunFolder
+from ddpx.cli.job import evaluation
 from ddpx.cli.saved_run import SavedRun
 from tests.cli.commands import summary
 from tests.cli.test_whole_job import train

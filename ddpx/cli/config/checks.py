@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from ddpx.backends import registry
-from ddpx.cli import schema
+from ddpx.cli.config import schema
 from ddpx.errors import DDPXError
 
 _S = TypeVar("_S", bound=schema.Section)

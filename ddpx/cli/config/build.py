@@ -8,8 +8,8 @@ from typing import Any
 from hydra.utils import get_object
 from lightning import LightningDataModule, LightningModule
 
-from ddpx.cli.checks import suggestion
-from ddpx.cli.schema import Config
+from ddpx.cli.config.checks import suggestion
+from ddpx.cli.config.schema import Config
 from ddpx.errors import DDPXError
 from ddpx.storage import secrets
 

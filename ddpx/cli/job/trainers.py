@@ -9,9 +9,9 @@ from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 import ddpx
-from ddpx.cli import build
-from ddpx.cli.run_folder import RunFolder
-from ddpx.cli.schema import Config
+from ddpx.cli.config import build
+from ddpx.cli.config.schema import Config
+from ddpx.cli.folder.run_folder import RunFolder
 from ddpx.errors import DDPXError
 from ddpx.host.processes import without_stdout
 from ddpx.lightning import throughput

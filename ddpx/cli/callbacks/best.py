@@ -8,9 +8,9 @@ from lightning import Callback, LightningModule, Trainer
 from ddpx import storage
 from ddpx.checkpoint.finding import outline_of
 from ddpx.checkpoint.reading import KEY, TornError
-from ddpx.cli.resuming import set_aside
-from ddpx.cli.schema import Metric
-from ddpx.cli.scored import ScoredWeights
+from ddpx.cli.callbacks.scored import ScoredWeights
+from ddpx.cli.config.schema import Metric
+from ddpx.cli.folder.resuming import set_aside
 
 
 class BestCheckpoint(Callback):

@@ -14,9 +14,9 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, read_write
 
 from ddpx import storage
-from ddpx.cli import claims
-from ddpx.cli.csv_text import as_text
-from ddpx.cli.run_folder import RunFolder
+from ddpx.cli.folder import claims
+from ddpx.cli.folder.csv_text import as_text
+from ddpx.cli.folder.run_folder import RunFolder
 from ddpx.errors import DDPXError
 from ddpx.membership import identity
 

@@ -15,17 +15,19 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 
 import ddpx
 from ddpx import weights
-from ddpx.cli import build, evaluation, quiet, resuming, starting, trainers
-from ddpx.cli.best import BestCheckpoint
-from ddpx.cli.callbacks import LastCheckpoint, LastValidation, RunProgress, SendHome
-from ddpx.cli.changed_settings import ChangedSettings
-from ddpx.cli.checks import suggestion
-from ddpx.cli.metrics_file import MetricsFile
-from ddpx.cli.model_record import ModelRecord
-from ddpx.cli.run_folder import RunFolder
-from ddpx.cli.schema import Config
-from ddpx.cli.scored import ScoredWeights
-from ddpx.cli.tracking import Tracking
+from ddpx.cli.callbacks.best import BestCheckpoint
+from ddpx.cli.callbacks.changed_settings import ChangedSettings
+from ddpx.cli.callbacks.metrics_file import MetricsFile
+from ddpx.cli.callbacks.model_record import ModelRecord
+from ddpx.cli.callbacks.scored import ScoredWeights
+from ddpx.cli.callbacks.standard import LastCheckpoint, LastValidation, RunProgress, SendHome
+from ddpx.cli.callbacks.tracking import Tracking
+from ddpx.cli.config import build
+from ddpx.cli.config.checks import suggestion
+from ddpx.cli.config.schema import Config
+from ddpx.cli.folder import resuming
+from ddpx.cli.folder.run_folder import RunFolder
+from ddpx.cli.job import evaluation, quiet, starting, trainers
 from ddpx.errors import DDPXError
 from ddpx.host import hardware
 from ddpx.lightning.internals import Loops

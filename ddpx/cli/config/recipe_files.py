@@ -15,7 +15,7 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ddpx.cli import hiding
+from ddpx.cli.config import hiding
 from ddpx.data.text_files import read_pieces
 from ddpx.errors import DDPXError
 from ddpx.storage.secrets import OPTIONS

@@ -10,10 +10,10 @@ from lightning.pytorch.loggers import Logger, MLFlowLogger, WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from ddpx import storage
-from ddpx.cli import build
-from ddpx.cli.changed_settings import recorded
-from ddpx.cli.run_folder import RunFolder, write_json
-from ddpx.cli.schema import Config
+from ddpx.cli.callbacks.changed_settings import recorded
+from ddpx.cli.config import build
+from ddpx.cli.config.schema import Config
+from ddpx.cli.folder.run_folder import RunFolder, write_json
 from ddpx.storage import secrets
 
 _FILE, _FORMAT_VERSION = "tracking.json", 1

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from ddpx import storage
 from ddpx.checkpoint import writing
 from ddpx.checkpoint.reading import KEY
-from ddpx.cli.resuming import set_aside
+from ddpx.cli.folder.resuming import set_aside
 from ddpx.patches import Changes
 from ddpx.weights.values import copied_state, digests
 

@@ -11,8 +11,8 @@ from typing import Any
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-from ddpx.cli.csv_text import as_text
-from ddpx.cli.run_folder import write_whole
+from ddpx.cli.folder.csv_text import as_text
+from ddpx.cli.folder.run_folder import write_whole
 from ddpx.lightning.log_rows import whole_rows
 
 Row = dict[str, Any]

@@ -4,7 +4,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from ddpx.cli import hiding, schema
+from ddpx.cli.config import hiding, schema
 
 
 def quoted(argument: str) -> str:

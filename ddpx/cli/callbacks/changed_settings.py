@@ -9,7 +9,7 @@ from lightning import Callback, LightningModule, Trainer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from ddpx.checkpoint.reading import KEY
-from ddpx.cli.schema import Config
+from ddpx.cli.config.schema import Config
 from ddpx.errors import DDPXError
 from ddpx.storage import secrets
 

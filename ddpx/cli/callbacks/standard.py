@@ -10,10 +10,10 @@ from tqdm import tqdm
 
 from ddpx import storage
 from ddpx.checkpoint.reading import KEY
-from ddpx.cli.metrics_file import MetricsFile
-from ddpx.cli.resuming import set_aside_unless_resumed
-from ddpx.cli.run_folder import RunFolder
-from ddpx.cli.scored import ScoredWeights
+from ddpx.cli.callbacks.metrics_file import MetricsFile
+from ddpx.cli.callbacks.scored import ScoredWeights
+from ddpx.cli.folder.resuming import set_aside_unless_resumed
+from ddpx.cli.folder.run_folder import RunFolder
 from ddpx.errors import DDPXError
 from ddpx.lightning.internals import Loops, steps_logged
 from ddpx.lightning.strategy import DDPXStrategy

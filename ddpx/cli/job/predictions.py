@@ -10,8 +10,8 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
 
 from ddpx import storage
-from ddpx.cli.csv_text import as_text
-from ddpx.cli.run_folder import plain_json
+from ddpx.cli.folder.csv_text import as_text
+from ddpx.cli.folder.run_folder import plain_json
 from ddpx.collectives import job
 from ddpx.errors import DDPXError
 

@@ -17,8 +17,8 @@ from typing import Any
 import yaml
 
 from ddpx import storage
-from ddpx.cli.checks import check, upgraded
-from ddpx.cli.schema import Config
+from ddpx.cli.config.checks import check, upgraded
+from ddpx.cli.config.schema import Config
 from ddpx.errors import DDPXError
 from ddpx.storage import secrets
 

@@ -10,11 +10,13 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 import ddpx
 from ddpx import storage, weights
-from ddpx.cli import build, resuming, trainers
-from ddpx.cli.metrics_file import MetricsFile
-from ddpx.cli.predictions import Predictions
-from ddpx.cli.run_folder import RunFolder, write_json
-from ddpx.cli.schema import Config
+from ddpx.cli.callbacks.metrics_file import MetricsFile
+from ddpx.cli.config import build
+from ddpx.cli.config.schema import Config
+from ddpx.cli.folder import resuming
+from ddpx.cli.folder.run_folder import RunFolder, write_json
+from ddpx.cli.job import trainers
+from ddpx.cli.job.predictions import Predictions
 from ddpx.errors import DDPXError
 from ddpx.lightning.internals import Loops
 from ddpx.recipes.data import RecipeData

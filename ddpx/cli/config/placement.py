@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from ddpx import storage
 from ddpx.backends import registry
-from ddpx.cli.schema import Config
+from ddpx.cli.config.schema import Config
 from ddpx.errors import DDPXError
 from ddpx.host import hardware
 from ddpx.membership import identity

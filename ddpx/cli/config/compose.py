@@ -11,9 +11,9 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from ddpx.cli import arguments, sources
-from ddpx.cli.checks import check, require, suggestion
-from ddpx.cli.schema import REMOVED, Config
+from ddpx.cli.config import arguments, recipe_files
+from ddpx.cli.config.checks import check, require, suggestion
+from ddpx.cli.config.schema import REMOVED, Config
 from ddpx.errors import DDPXError
 from ddpx.storage import secrets
 
@@ -23,7 +23,7 @@ _PRETRAINED_IMAGES = "ddpx.recipes.pretrained.image_classifier"
 
 def load(overrides: Sequence[str]) -> Config:
     """Compose and check a config as `ddpx.train` does, but with no run folder and no look at the hardware."""
-    sources.register()
+    recipe_files.register()
     with plain_errors(), hydra.initialize_config_module(MODULE, version_base="1.3"):
         composed = hydra.compose("config", list(map(arguments.as_override, overrides)))
         composed.logger = {}  # Loggers refer to the run folder.

@@ -12,7 +12,7 @@ from lightning.pytorch.strategies import Strategy
 from ddpx import storage
 from ddpx.checkpoint import finding
 from ddpx.checkpoint.reading import plain_data
-from ddpx.cli.run_folder import RunFolder
+from ddpx.cli.folder.run_folder import RunFolder
 from ddpx.errors import DDPXError
 
 

@@ -1,0 +1,1 @@
+"""The callbacks and loggers that the command line gives a Trainer."""
