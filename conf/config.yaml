@@ -20,6 +20,7 @@ init_from: null
 freeze: null
 keep_best: true
 whole_checkpoints: false
+export_at_end: false
 peak_flops: null
 checkpoint_every_n_steps: null
 lr_batch_size: null

@@ -1,15 +1,11 @@
 """Fine-tuning of a Hugging Face causal language model."""
 
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from ddpx.errors import DDPXError
 
@@ -51,20 +47,9 @@ def pretrained(*, name: str, spec: int) -> nn.Module:
 
 
 class CausalLM(Task):
-    """Predicts each next token, and leaves the result in `model/` for `from_pretrained`."""
+    """Predicts each next token."""
 
     model: Any
-
-    def __init__(
-        self,
-        *,
-        model: nn.Module,
-        tokenizer: str,
-        optimizer: Callable[..., Optimizer],
-        scheduler: partial[LRScheduler] | None = None,
-    ) -> None:
-        super().__init__(model, optimizer, scheduler)
-        self.tokenizer = tokenizer
 
     def forward(self, tokens: Tensor) -> Tensor:
         """The mean loss of a token."""
@@ -86,9 +71,3 @@ class CausalLM(Task):
     def on_validation_epoch_end(self) -> None:
         # The exponential of the mean over all replicas, which a mean of perplexities is not.
         self.log("val/perplexity", self.trainer.callback_metrics["val/loss"].exp(), prog_bar=True)
-
-    def on_fit_end(self) -> None:
-        if self.trainer.is_global_zero:
-            folder = Path(self.trainer.default_root_dir, "model")
-            self.model.save_pretrained(folder)
-            load_pretrained("AutoTokenizer", self.tokenizer).save_pretrained(folder)

@@ -79,9 +79,12 @@ class LargeCausalLM(CausalLM):
         model: Callable[[], nn.Module],
         optimizer: Callable[..., Optimizer],
         scheduler: partial[LRScheduler] | None = None,
+        free_gradients: bool = False,
     ) -> None:
         absent: Any = None
-        super().__init__(model=absent, tokenizer="", optimizer=optimizer, scheduler=scheduler)
+        super().__init__(
+            model=absent, optimizer=optimizer, scheduler=scheduler, free_gradients=free_gradients
+        )
         self._make_model = model
 
     def configure_model(self) -> None:
@@ -94,6 +97,3 @@ class LargeCausalLM(CausalLM):
         hidden = self.model.base_model(input_ids=tokens[:, :-1], use_cache=False).last_hidden_state
         head = self.model.get_output_embeddings()
         return ddpx.linear_cross_entropy(hidden, head.weight, tokens[:, 1:], head.bias)
-
-    def on_fit_end(self) -> None:
-        """The weights are in the checkpoint alone."""

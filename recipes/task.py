@@ -17,16 +17,23 @@ from .data import RecipeData
 
 class Task(LightningModule):
     def __init__(
-        self, model: nn.Module, optimizer: Callable[..., Optimizer], scheduler: partial[LRScheduler] | None
+        self,
+        model: nn.Module,
+        optimizer: Callable[..., Optimizer],
+        scheduler: partial[LRScheduler] | None = None,
+        free_gradients: bool = False,
     ) -> None:
+        """With `free_gradients`, none are kept after an update, which saves a copy of the model in memory."""
         super().__init__()
-        self.model = model
+        self.model, self._frees_gradients = model, free_gradients
         self._make_optimizer, self._make_scheduler = optimizer, scheduler
         # For a progress bar over a stream, whose length Lightning does not know.
         self.planned_steps: int | None = None
 
     def configure_optimizers(self) -> Any:
         optimizer = self._make_optimizer(self.parameters())
+        if self._frees_gradients:
+            optimizer.register_step_post_hook(lambda optimizer, *_: optimizer.zero_grad())
         if self._make_scheduler is None:
             return optimizer
         length = {}

@@ -9,7 +9,7 @@ defaults:
 
 task:
   _target_: ddpx.recipes.causal_lm.CausalLM
-  tokenizer: ${data.tokenizer}
+export_at_end: true
 metric:
   name: val/perplexity
   mode: min

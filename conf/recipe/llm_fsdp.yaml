@@ -9,6 +9,7 @@ defaults:
 
 task:
   _target_: ddpx.recipes.large_lm.LargeCausalLM
+  free_gradients: true
 metric:
   name: val/perplexity
   mode: min

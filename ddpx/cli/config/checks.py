@@ -75,7 +75,13 @@ def upgraded(stored: Any) -> Any:
     """A config that a run saved, less the keys that have since been removed."""
     if not isinstance(stored, dict):
         return stored
-    return {key: value for key, value in stored.items() if key not in schema.REMOVED}
+    kept = {key: value for key, value in stored.items() if key not in schema.REMOVED}
+    if (
+        isinstance(task := kept.get("task"), dict)
+        and task.get("_target_") == "ddpx.recipes.causal_lm.CausalLM"
+    ):
+        kept["task"] = {key: value for key, value in task.items() if key != "tokenizer"}
+    return kept
 
 
 def require(module: str, extra: str, needed_by: str) -> None:

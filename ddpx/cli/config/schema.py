@@ -89,6 +89,7 @@ class Config(Section):
     keep_best: bool = True
     show_rows: Count | None = None
     whole_checkpoints: bool = False
+    export_at_end: bool = False
     peak_flops: Positive | None = None
     # Where the user's recipe file lay, and so its code.
     recipe_folder: Location | None = None
@@ -227,10 +228,6 @@ class _Classify(Section):
     label_smoothing: Fraction = 0.0
 
 
-class _CausalLM(Section):
-    tokenizer: Text
-
-
 STRATEGIES: dict[str, type[Section]] = {"ddp": _Ddp, "ddpx": _Ddpx}
 
 # Any other `_target_` is checked against its signature, once the job has imported it.
@@ -256,5 +253,4 @@ TARGETS: dict[str, type[Section]] = {
     "ddpx.recipes.image_folder.ImageFolder": _ImageFolder,
     "ddpx.recipes.text.PackedText": _PackedText,
     "ddpx.recipes.classify.Classify": _Classify,
-    "ddpx.recipes.causal_lm.CausalLM": _CausalLM,
 }

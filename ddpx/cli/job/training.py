@@ -14,7 +14,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 import ddpx
-from ddpx import weights
+from ddpx import storage, weights
 from ddpx.cli.callbacks.best import BestCheckpoint
 from ddpx.cli.callbacks.changed_settings import ChangedSettings
 from ddpx.cli.callbacks.metrics_file import MetricsFile
@@ -66,6 +66,16 @@ class _Watchers:
         self.all = [*(each for each, is_wanted in wanted.items() if is_wanted), *users.values()]
 
 
+def _export(task: lightning.LightningModule, data: object, folder: RunFolder) -> None:
+    """To `model/`, in the place of what an earlier start of the run left there."""
+    saved = (folder.checkpoints / name for name in ("final.ckpt", "last.ckpt"))
+    source = next((each for each in saved if each.exists()), task)
+    storage.remove_tree(new := folder.path / ".model")
+    weights.export(source, new, module=task, data=data)
+    storage.remove_tree(folder.path / "model")
+    new.rename(folder.path / "model")
+
+
 def train(config: Config, folder: RunFolder) -> None:
     """Fit, evaluate the final weights, and write the summary."""
     start = time.monotonic()
@@ -107,6 +117,8 @@ def train(config: Config, folder: RunFolder) -> None:
         metrics |= trainers.scalars(trainer)
 
     if trainer.is_global_zero:
+        if config.export_at_end:
+            _export(task, data, folder)
         watchers.tracking.finish()
         folder.write_summary(
             ddpx_version=ddpx.__version__,
