@@ -11,13 +11,13 @@ from ddpx.errors import DDPXError
 from ddpx.host.imports import when_imported as _when_imported
 
 if _typing.TYPE_CHECKING:
-    from ddpx.api import compile, init, launch, shard_optimizer
+    from ddpx.api import compile, init, launch
     from ddpx.collate import PaddingCollate
     from ddpx.collectives.mesh import device_mesh
     from ddpx.collectives.uneven import all_gather_uneven
     from ddpx.lightning.strategy import DDPXStrategy
     from ddpx.losses import linear_cross_entropy
-    from ddpx.parallel.ddp import DistributedDataParallel
+    from ddpx.parallel.ddp import DistributedDataParallel, shard_optimizer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -43,7 +43,7 @@ _HOMES = {
     "init": "api",
     "launch": "api",
     "linear_cross_entropy": "losses",
-    "shard_optimizer": "api",
+    "shard_optimizer": "parallel.ddp",
 }
 
 

@@ -23,9 +23,7 @@ from ddpx.libraries import generation, torch_cuda
 from ddpx.membership import identity
 from ddpx.membership.identity import RankInfo
 from ddpx.parallel import batch_norm
-from ddpx.parallel.ddp import DistributedDataParallel
-from ddpx.parallel.fsdp.full_sharding import FullSharding
-from ddpx.parallel.zero import ZeroSharding
+from ddpx.parallel.options import seconds
 from ddpx.patches import Changes
 
 __replay_scope__ = "trusted"
@@ -96,7 +94,7 @@ def init(
     `timeout` bounds the wait for the other ranks, now and in every collective. `backend` is "xla" or "eager":
     by default the one that is running, and otherwise "xla".
     """
-    limit, joined = job.seconds(timeout), job.current_or_none()
+    limit, joined = seconds(timeout), job.current_or_none()
     name = backend if backend is not None else getattr(_running(), "name", "xla")
     kinds = [each.kind for each in joined.transports if each.name == name] if joined else []
     kind = kinds[-1] if kinds and device == "auto" else registry.choose_device(name, device)
@@ -124,7 +122,7 @@ def launch(
 
     Under torchrun or SLURM the processes exist already: this one calls `fn`, and returns just its own result.
     """
-    kind, limit = registry.choose_device(backend, device), job.seconds(timeout)
+    kind, limit = registry.choose_device(backend, device), seconds(timeout)
     if devices is not None and (isinstance(devices, bool) or not isinstance(devices, int) or devices < 1):
         raise DDPXError(f"devices={devices!r} is not a positive whole number.")
     run = functools.partial(_run_rank, fn, args, kind, limit, backend)
@@ -203,19 +201,3 @@ class _CompiledStep:
             )
             self._runners[key] = backend.runner(step)
         return self._runners[key]
-
-
-def shard_optimizer(
-    optimizer: torch.optim.Optimizer, model: DistributedDataParallel, group_size: int | None = None
-) -> None:
-    """Turn ZeRO on: each rank keeps its share of `optimizer`'s state, and updates its share of `model`.
-
-    With `group_size`, state is split within groups of that many neighbouring ranks and repeated across them.
-    """
-    if not isinstance(model, DistributedDataParallel):
-        raise DDPXError("shard_optimizer needs a model wrapped in ddpx.DistributedDataParallel.")
-    if isinstance(model._reducer.sharding, FullSharding):
-        raise DDPXError("With fsdp, the optimizer's state is sharded already.")
-    sharding = ZeroSharding.of(model._reducer.sharding, group_size)
-    sharding.attach(optimizer)
-    model._reducer.sharding = sharding

@@ -32,19 +32,26 @@ def named_leaves(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return leaves
 
 
-def map_tensors(value: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """A copy of nested containers, with what else they carry, such as a state dict's `_metadata`."""
-    if isinstance(value, torch.Tensor):
+def map_instances(value: Any, cls: type, function: Callable[[Any], Any]) -> Any:
+    """Copy nested containers, with `function` applied to each instance of `cls`.
+
+    Unlike pytree, it enters subclasses and keeps their attributes, such as a state dict's `_metadata`.
+    """
+    if isinstance(value, cls):
         return function(value)
     if isinstance(value, dict):
         result = copy.copy(value)
         for key, item in value.items():
-            result[key] = map_tensors(item, function)
+            result[key] = map_instances(item, cls, function)
         return result
     if isinstance(value, list | tuple):
-        items = [map_tensors(item, function) for item in value]
+        items = [map_instances(item, cls, function) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     return value
+
+
+def map_tensors(value: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    return map_instances(value, torch.Tensor, function)
 
 
 class TiedCopies:

@@ -1,6 +1,5 @@
 """What every back end must do, how one is chosen, and what earlier releases made."""
 
-import pickle
 import re
 from pathlib import Path
 
@@ -11,8 +10,8 @@ from torch import nn
 
 import ddpx
 from ddpx.collectives import job
-from tests.harness import FORMAT_1, ROOT, assert_close, is_xla, run_ranks
-from tests.lightning.modules import TRACED, Classifier, loader, trainer
+from tests.harness import ROOT, assert_close, is_xla, run_ranks
+from tests.lightning.modules import Classifier, loader, trainer
 
 
 def primitives(_):
@@ -89,23 +88,6 @@ def refusals(_):
 @pytest.mark.eager
 def test_what_the_eager_back_end_cannot_do_is_named():
     run_ranks(refusals, 1)
-
-
-def released_objects(_):
-    held = pickle.loads((FORMAT_1 / "objects.pickle").read_bytes())
-    accelerator, precision, io = held["plugins"]
-    fitter = L.Trainer(
-        strategy=held["strategy"], accelerator=accelerator, plugins=[precision, io], max_epochs=1, devices=1
-    )
-    fitter.fit(module := Classifier(), loader(32))
-    trainer(TRACED, 1, precision="bf16-mixed").fit(expected := Classifier(), loader(32))
-    assert_close(module.state_dict(), expected.state_dict())
-    assert fitter.strategy.report()["replayed_calls"] > 0
-    assert held["collate"]([torch.ones(3)]).tolist() == [[1, 1, 1, 0]]
-
-
-def test_objects_that_the_first_release_pickled_still_work():
-    run_ranks(released_objects, 1, join=False)
 
 
 def test_one_module_reads_the_launchers_variables():

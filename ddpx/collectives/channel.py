@@ -171,7 +171,7 @@ class Channel:
         self._exchange(wait, as_bytes(tensor), as_bytes(result), sent, received)
 
     def _numbers(self, wait: Wait, own: list[int]) -> torch.Tensor:
-        """A row from each rank."""
+        """All-gather a few integers, as one row for each rank."""
         given = torch.tensor(own, device="cpu")
         rows = given.new_empty(self.size, len(own))
         self._move(wait, self._gloo._allgather_base, c10d.AllgatherOptions(), rows.view(-1), given)

@@ -15,6 +15,7 @@ from ddpx.collectives import repeats
 from ddpx.collectives.channel import REDUCE_OPS, Channel, describe
 from ddpx.collectives.host import HostTransport
 from ddpx.errors import DDPXError
+from ddpx.padding import pad
 from ddpx.transport import Collective, Members, Transport
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ class Group:
     backend: Backend
     transport: Transport
     channel_of: Callable[[tuple[int, ...]], Channel]
-    # Those of every back end that this process has started. They share the channels.
+    # The transports of every back end that this process has started. They share the channels.
     all_transports: Collection[Transport] = ()
     may_queue: bool = False
 
@@ -62,11 +63,11 @@ class Group:
         return self.members.ranks.index(self.rank)
 
     def queued(self) -> "Group":
-        """The same ranks, for calls that may wait their turn on the device outside a step too."""
+        """The same group, whose calls may be queued on the device even outside a step."""
         return replace(self, may_queue=True)
 
     def subgroup(self, partition: list[list[int]]) -> "Group":
-        """The part that holds this rank, of a partition given by positions in this group."""
+        """This rank's group in `partition`, which lists groups by their members' positions in this one."""
         parts = tuple(tuple(self.ranks[index] for index in part) for part in partition)
         own = next((part for part in parts if self.rank in part), None)
         if own is None:
@@ -153,7 +154,7 @@ class Group:
             return [value]
         payload = _pickled(value)
         lengths = self.all_gather(torch.tensor(len(payload), device="cpu"), label).tolist()
-        rows = self.all_gather(torch.nn.functional.pad(payload, (0, max(lengths) - len(payload))), label)
+        rows = self.all_gather(pad(payload, 0, max(lengths)), label)
         return [
             pickle.loads(row[:length].numpy().tobytes()) for row, length in zip(rows, lengths, strict=True)
         ]

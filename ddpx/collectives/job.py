@@ -2,13 +2,11 @@
 
 import atexit
 import functools
-import math
 import os
 import sys
 import time
 import traceback
 from collections.abc import Sequence
-from datetime import timedelta
 from types import TracebackType
 
 import torch.distributed as dist
@@ -31,16 +29,9 @@ _STUCK_SECONDS = 10.0
 _current: "Job | None" = None
 
 
-def seconds(timeout: float | timedelta) -> float:
-    value = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise DDPXError(f"timeout={timeout!r} is not a positive number of seconds or a timedelta.")
-    return float(value)
-
-
 @functools.cache
 def _tiling(ranks: tuple[int, ...], world_size: int) -> tuple[tuple[int, ...], ...] | None:
-    """Shifted copies of a group that cover the job, as a mesh's rows do. Each finds the same ones."""
+    """Complete a group to a partition of the job, as a mesh's rows are. Each part finds the same one."""
     offsets, free, parts = [rank - min(ranks) for rank in ranks], set(range(world_size)), []
     while free and free.issuperset(part := tuple(min(free) + offset for offset in offsets)):
         parts.append(part)
@@ -86,7 +77,7 @@ class Job:
         return self._channels[ranks]
 
     def group(self, ranks: Sequence[int], backend: Backend | None = None) -> Group:
-        """A back end that is still starting has the host's transport."""
+        """The group of these ranks. While its back end is still starting, it has the host's transport."""
         ranks, backend = tuple(ranks), backend or self.backend
         members = Members(ranks, _tiling(ranks, self.rank_info.world_size))
         transport = self.transports.get(backend) or HostTransport(backend, self.channel)
@@ -104,7 +95,7 @@ class Job:
         return self.monitor.rank in self.monitor.departures
 
     def reason_to_give_up(self, since: float) -> str | None:
-        """For a wait on other ranks that began at `since`, and is no collective."""
+        """Why a wait for other ranks that began at `since` should end. It is for waits outside `Wait`."""
         now = time.monotonic()
         if (failure := self.monitor.first_failure()) is not None:
             return failure.reason
@@ -118,7 +109,7 @@ class Job:
         return f"The collectives in rank {rank}'s step did not finish in {self.timeout:g} s: {cause}."
 
     def _is_compiling(self) -> bool:
-        """A back end says so, and the process is busy: a user may have reset some of its counters."""
+        """A back end must say so and the process be busy, since a user may reset a back end's counters."""
         since, used, was_busy = self._cpu_clock
         if (now := time.monotonic()) - since > 0.5:
             was_busy = time.process_time() - used > 0.02 * (now - since)
@@ -126,7 +117,7 @@ class Job:
         return was_busy and any(backend.is_compiling() for backend in list(self.transports))
 
     def _exit_if_stuck(self) -> None:
-        """A device's own collectives, and its compiler, wait with no way out but to end the process."""
+        """A device's own collectives and its compiler cannot be interrupted, except by ending the process."""
         for transport in list(self.transports.values()):
             if (since := transport.blocked_since()) is not None:
                 self._limit_wait(since, transport.waits_unseen)

@@ -13,6 +13,7 @@ from ddpx.collectives import job, repeats
 from ddpx.collectives.channel import describe
 from ddpx.collectives.group import Group
 from ddpx.errors import DDPXError
+from ddpx.padding import pad
 from ddpx.patches import Changes, Span, patch
 
 NAME = "ddpx"
@@ -96,7 +97,7 @@ class ProcessGroup(dist.ProcessGroup):
         (parts,), (tensor,) = outputs, inputs
         shapes = [tuple(part.shape) for part in parts]
         if len(parts) == self.group.size and set(shapes) == {tuple(tensor.shape)}:
-            repeats.make_room(parts, tensor, rows := self.group.all_gather(tensor))
+            repeats.resize_outputs(parts, tensor, rows := self.group.all_gather(tensor))
             return _done(parts, rows.unbind())
         label = f"all_gather of {tensor.dtype} into {shapes}"
         # A rank whose own part is wrong makes a call that cannot match, so that every rank hears of it.
@@ -104,12 +105,11 @@ class ProcessGroup(dist.ProcessGroup):
             self.group.barrier(f"all_gather of {describe(tensor)} into {shapes}")
             raise DDPXError(f"all_gather: {describe(tensor)} does not fit the outputs {shapes}.")
         longest = max(part.numel() for part in parts)
-        padded = torch.cat([tensor.detach().flatten(), tensor.new_zeros(longest - tensor.numel())])
-        rows = self.group.all_gather(padded, label)
+        rows = self.group.all_gather(pad(tensor.detach().flatten(), 0, longest), label)
         return _done(parts, [row[: part.numel()] for row, part in zip(rows, parts, strict=True)])
 
     def _allgather_base(self, output: torch.Tensor, input: torch.Tensor, opts: Any = None) -> Any:
-        repeats.make_room([output], input, rows := self.group.all_gather(input))
+        repeats.resize_outputs([output], input, rows := self.group.all_gather(input))
         return _done([output], [rows])
 
     def allgather_into_tensor_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Any:
@@ -232,10 +232,13 @@ def _destroy(size: int) -> None:
 
 
 def make_default(run: Changes) -> None:
-    """Also where the user has destroyed it since the last run."""
+    """Make ddpx's process group the default one, again if the user has destroyed it since the last run."""
     current = job.current()
     rank, size = current.rank_info.rank, current.rank_info.world_size
-    run.enter_context(_for_the_run.applied()) if size == 1 else _for_the_job.keep(size)
+    if size == 1:
+        run.enter_context(_for_the_run.applied())
+    else:
+        _for_the_job.keep(size)
     if _is_default() and dist.get_world_size() == size:
         return
     if dist.is_initialized():

@@ -1,7 +1,7 @@
-"""Let a gather that follows an evaluation succeed, though the ranks' shares of the samples were unequal.
+"""Let an all-gather succeed after an evaluation in which the ranks had unequal numbers of samples.
 
-DDP's sampler evens the shares out by dealing the first samples again. Here nothing is evaluated twice, and
-the same entries are repeated in the gathered tensor.
+DDP's sampler gives all ranks as many samples by repeating the first ones. ddpx evaluates nothing twice, and
+repeats the same entries in the gathered tensor instead.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from ddpx.padding import pad
 
 # How many samples, or batches, of one loader each rank had.
 Counts = tuple[int, ...]
@@ -23,7 +25,7 @@ class UnevenCounts:
     on_repeat: Callable[[], None]
 
     def explain(self, lengths: list[int]) -> list[Counts] | None:
-        """For each loader, the entries that each rank has, if such `lengths` follow from the shares."""
+        """For each loader, the entries that each rank has, if such `lengths` follow from the counts."""
         for loaders in self.possibilities:
             totals = list(map(sum, zip(*loaders, strict=True)))
             width = lengths[0] // max(totals[0], 1)
@@ -32,12 +34,12 @@ class UnevenCounts:
         return None
 
 
-# Those of the latest evaluation, while no batch is running.
+# The counts of the latest evaluation, while no batch is running.
 current: UnevenCounts | None = None
 
 
 def all_gather(group: Any, tensor: Tensor) -> Tensor | None:
-    """None unless the ranks' tensors differ in just the way that their shares did."""
+    """Returns None unless the lengths of the ranks' tensors follow from their numbers of samples."""
     if current is None or group.ranks != current.ranks:
         return None
     shapes = group.gather_objects(tuple(tensor.shape), "comparing the shapes for an all_gather")
@@ -48,8 +50,7 @@ def all_gather(group: Any, tensor: Tensor) -> Tensor | None:
     if (loaders := current.explain(lengths)) is None:
         return None
     own = group.backend.read([tensor])[0].movedim(dims[0], 0)
-    padded = torch.cat([own, own.new_zeros(max(lengths) - len(own), *own.shape[1:])])
-    rows = group.all_gather(padded, f"all_gather of {tensor.dtype} in the shapes {shapes}")
+    rows = group.all_gather(pad(own, 0, max(lengths)), f"all_gather of {tensor.dtype} in the shapes {shapes}")
     by_rank = [
         row[:length].split([counts[rank] for counts in loaders])
         for rank, (row, length) in enumerate(zip(rows, lengths, strict=True))
@@ -61,7 +62,7 @@ def all_gather(group: Any, tensor: Tensor) -> Tensor | None:
 
 
 def _evened(parts: Sequence[Tensor]) -> Tensor:
-    """Stack them. The nth that is short gets the first entry of the nth, as `DistributedSampler` deals."""
+    """Stack the parts. As in `DistributedSampler`, the nth short one repeats the start of the nth part."""
     longest, donors = max(map(len, parts)), iter(parts)
     return torch.stack(
         [
@@ -71,8 +72,8 @@ def _evened(parts: Sequence[Tensor]) -> Tensor:
     )
 
 
-def make_room(outputs: list[Tensor], given: Tensor, gathered: Tensor) -> None:
-    """A rank that was short has sized the outputs of `torch.distributed`'s gathers by its own tensor."""
+def resize_outputs(outputs: list[Tensor], given: Tensor, gathered: Tensor) -> None:
+    """Enlarge the outputs of a gather, which a rank with fewer samples has sized by its own tensor."""
     if gathered.shape[1:] == given.shape:
         return
     for output in outputs:

@@ -41,7 +41,7 @@ class SharedMemory:
 
     @classmethod
     def open(cls, index: int, all_gather: Callable[[list[int]], list[list[int]]]) -> "SharedMemory | None":
-        """None on every rank, unless each can map the memory of all."""
+        """Returns None on every rank, unless each can map the memory of all the others."""
         mark, descriptor, maps = secrets.randbits(62), -1, []
         with contextlib.ExitStack() as closing:
             with contextlib.suppress(AttributeError, OSError):  # Only Linux has it.

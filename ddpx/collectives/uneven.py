@@ -10,18 +10,11 @@ from ddpx.collectives import autograd, process_group
 from ddpx.collectives.channel import describe, list_by_rank
 from ddpx.collectives.group import Group
 from ddpx.errors import DDPXError
-
-
-def _padded(tensor: torch.Tensor, dim: int, length: int) -> torch.Tensor:
-    if tensor.shape[dim] == length:
-        return tensor
-    shape = list(tensor.shape)
-    shape[dim] = length - shape[dim]
-    return torch.cat([tensor, tensor.new_zeros(shape)], dim)
+from ddpx.padding import pad
 
 
 def _agree_on_lengths(tensor: torch.Tensor, dim: int, group: Group) -> list[int]:
-    """Raises on every rank or on none."""
+    """Every rank's length along `dim`. If the tensors do not match, all ranks raise."""
     is_valid = -tensor.dim() <= dim < tensor.dim()
     dim = dim % tensor.dim() if is_valid else dim
     rest = [size for axis, size in enumerate(tensor.shape) if axis != dim]
@@ -46,7 +39,7 @@ class _GatherOnHost(torch.autograd.Function):
     def forward(ctx: Any, tensor: torch.Tensor, dim: int, lengths: list[int], group: Group) -> torch.Tensor:
         ctx.layout = dim, lengths, group
         (values,) = group.backend.read([tensor])
-        padded = _padded(values, dim, max(lengths))
+        padded = pad(values, dim, max(lengths))
         rows = group.all_gather(padded, f"all_gather_uneven of {describe(padded)}")
         whole = torch.cat(
             [row.narrow(dim, 0, length) for row, length in zip(rows, lengths, strict=True)], dim
@@ -58,7 +51,7 @@ class _GatherOnHost(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
         dim, lengths, group = ctx.layout
         (values,) = group.backend.read([gradient])
-        parts = torch.stack([_padded(part, dim, max(lengths)) for part in values.split(lengths, dim)])
+        parts = torch.stack([pad(part, dim, max(lengths)) for part in values.split(lengths, dim)])
         own = group.reduce_scatter(parts).narrow(dim, 0, lengths[group.index])
         return own if gradient.is_cpu else group.backend.upload([own])[0], None, None, None
 
@@ -72,7 +65,7 @@ def _gather_padded(
             f"which does not fit max_size={max_size} along dim={dim}."
         )
     dim, length = dim % tensor.dim(), torch.tensor(tensor.shape[dim], device="cpu")
-    padded = _padded(tensor, dim, max_size)
+    padded = pad(tensor, dim, max_size)
     rows = autograd.all_gather(padded, group, f"all_gather_uneven(dim={dim}), padded to {describe(padded)}")
     lengths = group.all_gather(length if tensor.is_cpu else trace.feed(lambda: length, group.backend.upload))
     return torch.cat(rows.unbind(), dim), lengths
@@ -95,7 +88,7 @@ def all_gather_uneven(
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
     """Concatenate every rank's tensor along `dim`, in rank order. Gradients flow back, summed over ranks.
 
-    With `max_size`, the result has a static shape and does not cause a graph break: it is
+    With `max_size`, the result has a static shape and causes no graph break: it is
     `(rows, lengths)`, where each rank's part of `rows` is padded with zeros to `max_size`.
     """
     members = process_group.group_of(group)

@@ -37,7 +37,7 @@ def is_machinery(filename: str) -> bool:
 
 
 def file_of(frame: types.FrameType) -> str:
-    """For generated code, such as a dataclass's methods, that of its module."""
+    """The frame's file. For generated code, such as a dataclass's methods, it is its module's."""
     filename = frame.f_code.co_filename
     return frame.f_globals.get("__file__") or filename if filename == "<string>" else filename
 

@@ -93,7 +93,7 @@ def own_gpu(local_rank: int, local_world_size: int, may_be_confined: bool) -> in
 
 
 def peak_flops(kind: str) -> float | None:
-    """Of one device in dense bfloat16, by its maker's figure. None for one that is not listed."""
+    """One device's peak in dense bfloat16, by its maker's figure, or None if it is not listed."""
     if kind == "tpu":
         names = _tpu_models()
     else:

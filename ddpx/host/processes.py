@@ -80,7 +80,7 @@ def without_stdout() -> Iterator[None]:
 
 @contextlib.contextmanager
 def interrupts_deferred(numbers: Iterable[int] = (signal.SIGINT,)) -> Iterator[None]:
-    """Their handlers run after the block. Between a launch and its write-back, the model has no weights."""
+    """Put these signals off until the block ends. Between a launch and its write-back, weights are gone."""
     is_main = threading.current_thread() is threading.main_thread()
     handlers: dict[int, Any] = {each: signal.getsignal(each) for each in numbers if is_main}
     handlers = {number: handler for number, handler in handlers.items() if callable(handler)}

@@ -121,7 +121,7 @@ class _Watchdog:
 
 
 def _pipe() -> list[int]:
-    """Above the numbers that the sentinel's descriptors get."""
+    """A pipe whose descriptors lie above the numbers that the sentinel's get."""
     low = os.pipe()
     high = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, sentinel.PASSED_ON + 1) for each in low]
     for each in low:
@@ -139,7 +139,7 @@ _state = _Watchdog()
 
 
 def _start_over() -> None:
-    """A forked child's signals are not the rank's."""
+    """Reset the watchdog in a forked child, whose signals are not the rank's."""
     global _state
     if _state.descriptors:
         if (taken := signal.set_wakeup_fd(-1)) not in _state.descriptors:

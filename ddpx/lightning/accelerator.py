@@ -15,7 +15,7 @@ from ddpx.membership import identity
 
 
 def _indexes(devices: Any) -> list[int] | None:
-    """Of a list such as `[0, 1]` or `"0,1"`, if it names each device once."""
+    """The indexes in a list such as `[0, 1]` or `"0,1"`, if it names each device once."""
     if isinstance(devices, str):
         devices = [part for part in devices.split(",") if part.strip()] if "," in devices else None
     parts = [str(part).strip() for part in devices] if isinstance(devices, Sequence) else []
@@ -78,7 +78,7 @@ class CpuAccelerator(DDPXAccelerator):
     kind = "cpu"
 
     def get_device_stats(self, device: Any) -> dict[str, Any]:
-        """Lightning's own need psutil."""
+        """Adds Lightning's CPU statistics if psutil, which they need, is installed."""
         has_psutil = importlib.util.find_spec("psutil") is not None
         return super().get_device_stats(device) | (get_cpu_stats() if has_psutil else {})
 

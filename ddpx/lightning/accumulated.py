@@ -13,7 +13,7 @@ from ddpx.nested import map_tensors
 from ddpx.parallel.fsdp.tensor import ShardedTensor
 from ddpx.wrapper_tensor import WrapperTensor
 
-# Of all ranks' gradients together. Past this, a checkpoint holds their mean.
+# The limit for all ranks' gradients together. Past this, a checkpoint holds their mean.
 MOST_GRADIENT_BYTES = 2**30
 Gradients = dict[str, Tensor]
 
@@ -77,7 +77,7 @@ def update_counts(module: nn.Module) -> dict[str, int]:
 
 
 def metric_states(module: nn.Module, backend: Backend, but: Collection[str]) -> dict[str, Any]:
-    """Of the module's torchmetrics metrics that have been updated since their last reset."""
+    """The states of the module's torchmetrics metrics that have been updated since their last reset."""
     return {
         name: {
             "updates": metric.update_count,

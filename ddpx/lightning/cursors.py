@@ -32,7 +32,7 @@ def say_if_slow(batches: int, has_a_stream: bool) -> None:
 
 
 def epoch_of(owner: Any) -> int | None:
-    """What its `set_epoch` was last given."""
+    """The epoch that the owner's `set_epoch` was last given."""
     epoch = getattr(owner, "epoch", getattr(owner, "_epoch", None))
     return epoch if type(epoch) is int else None
 
@@ -82,9 +82,9 @@ class Cursor:
         self._state_outlasts_a_pass = not isinstance(loader, DataLoader) or any(
             isinstance(each, _Stateful) and not datasets.is_stream(each) for each in (dataset, *samplers)
         )
-        # So that its state is always needed, where that of another only saves time.
+        # If so, its state is always needed. For other loaders it only saves time.
         self._may_not_start_over = self.is_stream or not isinstance(loader, DataLoader)
-        # Of the present pass.
+        # The context in which the present pass started.
         self.start: dict[str, Any] = {}
         self.taken, self.is_exhausted = 0, False
         # Whether any pass of this epoch has ended.
@@ -203,7 +203,7 @@ def start_workers(loader: Any) -> None:
 
 
 def generators_of(cursors: list[Cursor]) -> list[torch.Generator]:
-    """Those that the loaders and their samplers have of their own, in the order that checkpoints have."""
+    """The loaders' and samplers' own generators, in the order in which checkpoints store them."""
     owners = [
         *(cursor.loader for cursor in cursors),
         *(cursor.samplers[index] for index in (0, 1) for cursor in cursors),

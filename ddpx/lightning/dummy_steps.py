@@ -1,20 +1,22 @@
-"""Under full sharding, a rank that has no batch to evaluate still gives its parts to the others' gathers.
+"""Under full sharding, a rank with no batch to evaluate runs a dummy step to join the others' gathers.
 
 Before each batch, the ranks say which loader they have one from. If some have none, the first rank that has
-one tells them of each gather that it makes. So loaders may be of any length, and batches may use any layers.
+one announces each gather that it makes. So loaders may be of any length, and batches may use any layers.
 """
 
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ddpx import trace
-from ddpx.backend import Call
+from ddpx.backend import Call, Step
 from ddpx.collectives.group import Group, watching
+from ddpx.compile_stats import CompileStats
 from ddpx.errors import DDPXError
-from ddpx.parallel.sharding import ShardingStrategy
+from ddpx.lightning.internals import Loops
+from ddpx.parallel.model import ParallelModel
 
 __replay_scope__ = "trusted"
 
@@ -22,19 +24,23 @@ __replay_scope__ = "trusted"
 class DummySteps:
     """A rank's position is the number of its loader, or half more once it has run out of that one."""
 
-    def __init__(self, sharding: ShardingStrategy, group: Group, run: Callable[[Call], Any]) -> None:
-        self._sharding, self._group, self._run = sharding, group, run
+    def __init__(self, loops: Loops, model: ParallelModel, stats: CompileStats) -> None:
+        self._model, self._group = model, model.group
+        step = Step(name="step of a rank with no batch", stats=stats, roots={})
+        self._run = model.group.backend.runner(step)
+        loops.enter_for_each_batch(self._batch)
+        loops.before_evaluation_loader_end(self._end_loader)
         self._loader = 0
         # Whether some rank lacks the present batch.
         self.has_idle_ranks = False
-        # While this rank is the one that tells them: it and they, and what they have yet to hear.
+        # While this rank announces its gathers: its group with the idle ranks, and what it has yet to send.
         self._listeners: Group | None = None
-        self._untold: list[Any] = []
+        self._unsent: list[Any] = []
         # Each sequence of gathers is a graph of its own.
         self._graphs: dict[str, int] = {}
 
     @contextlib.contextmanager
-    def batch(self, loader: int) -> Iterator[None]:
+    def _batch(self, loader: int) -> Iterator[None]:
         self._loader = loader
         positions = self._meet(loader)
         self.has_idle_ranks = max(positions) > loader
@@ -43,7 +49,8 @@ class DummySteps:
                 stack.enter_context(watching(self._refuse))
             if self.has_idle_ranks and positions.index(loader) == self._group.index:
                 self._listeners = self._announcement_group(positions)
-                stack.enter_context(self._sharding.announcing_gathers(self._announce))
+                assert self._model.fsdp is not None
+                stack.enter_context(self._model.fsdp.announcing_gathers(self._announce))
             try:
                 yield
             except StopIteration:  # From a step that takes `dataloader_iter`.
@@ -53,14 +60,14 @@ class DummySteps:
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
-        """Within the step. A graph's gathers run when it is launched, so the others hear of them then."""
+        """Around a step. A graph's gathers run when it is launched, so they are announced only then."""
         if self._listeners is not None:
             trace.prevent_replay("has a batch that other ranks lack. Give all ranks as many")
-            trace.before_graph_break(self._tell)
+            trace.before_graph_break(self._send_announcements)
         yield
-        self._tell()
+        self._send_announcements()
 
-    def end_loader(self) -> None:
+    def _end_loader(self) -> None:
         self._meet(self._loader + 0.5)
 
     def end_evaluation(self) -> None:
@@ -78,7 +85,7 @@ class DummySteps:
                 self._serve(self._announcement_group(positions), positions.index(first))
 
     def _announcement_group(self, positions: list[float]) -> Group:
-        """In falling order, which gives it a channel of its own: its calls overtake those in graphs."""
+        """Reversed ranks give it a channel of its own, since its calls overtake those in graphs."""
         first = min(positions)
         members = [i for i, each in enumerate(positions) if each > first or i == positions.index(first)]
         return self._group.subgroup([members[::-1]])
@@ -89,17 +96,17 @@ class DummySteps:
             "Give all ranks as many batches, or call it at the epoch's end."
         )
 
-    # The rank that tells
+    # The rank that announces
 
     def _announce(self, description: Any) -> None:
-        self._untold.append(description)
+        self._unsent.append(description)
         if trace.current() is None:
-            self._tell()
+            self._send_announcements()
 
-    def _tell(self) -> None:
-        if self._untold:
-            untold, self._untold = self._untold, []
-            self._send((untold, trace.current() is not None))
+    def _send_announcements(self) -> None:
+        if self._unsent:
+            unsent, self._unsent = self._unsent, []
+            self._send((unsent, trace.current() is not None))
 
     def _end_batch(self) -> None:
         if self._listeners is not None:
@@ -111,10 +118,10 @@ class DummySteps:
         with watching(None):
             self._listeners.broadcast_object(message, self._listeners.index)
 
-    # The ranks that listen
+    # The idle ranks
 
-    def _serve(self, listeners: Group, teller: int) -> None:
-        source = listeners.ranks.index(self._group.ranks[teller])
+    def _serve(self, listeners: Group, announcer: int) -> None:
+        source = listeners.ranks.index(self._group.ranks[announcer])
         with watching(None):
             while (message := listeners.broadcast_object(None, source)) is not None:
                 gathers, is_one_graph = message
@@ -127,5 +134,6 @@ class DummySteps:
                     self._group.backend.submit()
 
     def _join(self, gathers: list[Any], given: Mapping[str, Any]) -> None:
+        assert self._model.fsdp is not None
         for description in gathers:
-            self._sharding.join_gather(description)
+            self._model.fsdp.join_gather(description)

@@ -7,7 +7,6 @@ import torch
 from lightning.fabric.plugins.precision import HalfPrecision, MixedPrecision, Precision
 from lightning.fabric.strategies import ParallelStrategy
 from lightning.fabric.strategies.strategy import _BackwardSyncControl
-from lightning.fabric.utilities.seed import reset_seed
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -20,10 +19,10 @@ from ddpx.lightning import precision
 from ddpx.lightning.accelerator import DDPXAccelerator
 from ddpx.lightning.checkpoints import AtomicCheckpointIO
 from ddpx.lightning.launcher import Launcher
-from ddpx.lightning.options import Options
+from ddpx.lightning.options import StrategyOptions
 from ddpx.lightning.ranks import Ranks
 from ddpx.optim.updates import parameters_of
-from ddpx.parallel.ddp import DistributedDataParallel
+from ddpx.parallel.ddp import DistributedDataParallel, shard_optimizer
 
 __replay_scope__ = "observed"
 
@@ -63,7 +62,7 @@ def _require_finite(norm_type: float, norm: Tensor) -> None:
 class FabricStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
     strategy_name = "ddpx"
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: StrategyOptions) -> None:
         super().__init__(checkpoint_io=None)
         if given := [name for name in _OF_A_TRAINER if getattr(options, name) not in (None, False)]:
             raise DDPXError(f"Under Fabric, {given[0]} has no effect. It is an option of a Trainer.")
@@ -93,23 +92,18 @@ class FabricStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
         self.set_world_ranks()
 
     def _configure_launcher(self) -> None:
-        self.name_devices(self.options.backend)
-        self.check_group_sizes(self.options)
+        self.prepare_to_launch()
         self._launcher = Launcher(self)
 
     def setup_environment(self) -> None:
-        assert isinstance(self.accelerator, DDPXAccelerator)
-        reset_seed()
-        self._group = None
-        self.set_world_ranks()
-        place, backend = self.rank_info(), registry.create(self.options.backend, self.accelerator.kind)
-        joined = api.start_for_good(backend, place, **vars(self.options))
-        self._group = joined.group([joined.rank_info.rank]) if place.world_size == 1 else joined.world
+        rank_info, backend = self.prepare_to_join()
+        joined = api.start_for_good(backend, rank_info, **vars(self.options))
+        self._group = joined.group([joined.rank_info.rank]) if rank_info.world_size == 1 else joined.world
         if self._group.size != joined.world.size:
             raise DDPXError(
                 f"This process is one of {joined.world.size} ranks, so Fabric needs as many devices."
             )
-        self.check_group_sizes(self.options)
+        self.check_group_sizes()
 
     def module_init_context(self, empty_init: bool | None = None) -> contextlib.AbstractContextManager[Any]:
         """Layers are made on the CPU, where they draw the same weights as under DDP and compile nothing."""
@@ -135,7 +129,7 @@ class FabricStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
             owners = [model for model in self._models if any(each is first for each in model.parameters())]
             if not owners:
                 raise DDPXError("With ZeRO, set the model up before its optimizer, or with it.")
-            api.shard_optimizer(optimizer, owners[-1], self.options.zero_group_size)
+            shard_optimizer(optimizer, owners[-1], self.options.zero_group_size)
         return optimizer
 
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:

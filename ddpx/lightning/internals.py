@@ -1,5 +1,6 @@
 """Reaches into Lightning's private parts. tests/lightning/test_internals.py fails when they move."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,7 +35,7 @@ def rerun_command(local_rank: int) -> tuple[Sequence[str], str | None]:
 
 
 def collect_results(trainer: pl.Trainer, results: Any) -> Any:
-    """In a worker: what the process that launched it needs to take over the outcome."""
+    """In a worker, collect what the process that launched it needs to take over the outcome."""
     return _MultiProcessingLauncher(trainer.strategy)._collect_rank_zero_results(trainer, results)  # type: ignore[arg-type]
 
 
@@ -62,7 +63,7 @@ class _FetchingToDevice(_DataFetcherWrapper):
 
 
 def fetching_to(device: torch.device, batch: Any) -> Any:
-    """If `batch` is a `dataloader_iter`, one whose batches need no moving, as under `ddp` on a CPU."""
+    """Make a `dataloader_iter` move its batches to the device. Any other `batch` is returned as it is."""
     if not isinstance(batch, _DataFetcherWrapper) or device.type != "xla":
         return batch
     (fetching := _FetchingToDevice(batch.data_fetcher)).device = device
@@ -141,7 +142,7 @@ class Loops:
         return list(self.trainer._active_loop.max_batches)  # type: ignore[union-attr,arg-type]
 
     def batch_sizes(self) -> set[int | None]:
-        """Those of the running loop's loaders."""
+        """The batch sizes of the running loop's loaders."""
         combined = self.trainer._active_loop._combined_loader  # type: ignore[union-attr]
         return {getattr(loader, "batch_size", None) for loader in getattr(combined, "flattened", ())}
 
@@ -157,7 +158,7 @@ class Loops:
         self.wrap(self.trainer._data_connector, "_resolve_sampler", wrapper)
 
     def around_evaluation_batch(self, wrapper: Callable[..., None]) -> None:
-        """Each goes to `wrapper(run, batch, index, number, loader)`. `run(batch, index)` has its hooks."""
+        """Call `wrapper(run, batch, index, number, loader)`. `run(batch, index)` runs the step and hooks."""
 
         def step(loop: Any, stock: Any, batch: Any, index: int, number: int, iterator: Any) -> None:
             loader = loop._combined_loader.flattened[number] if loop._is_sequential and not iterator else None
@@ -165,6 +166,27 @@ class Loops:
 
         for loop in self._evaluating:
             self.wrap(loop, "_evaluation_step", functools.partial(step, loop))
+
+    def enter_for_each_batch(self, context: Callable[[int], contextlib.AbstractContextManager[Any]]) -> None:
+        """Run each evaluation or prediction batch inside `context(the number of its loader)`."""
+
+        def step(stock: Any, batch: Any, index: int, number: int, iterator: Any) -> None:
+            with context(number if iterator is None else 0):  # An iterator may take from any loader.
+                stock(batch, index, number, iterator)
+
+        for loop in self._evaluating:
+            self.wrap(loop, "_evaluation_step", step)
+        self.wrap(self.trainer.predict_loop, "_predict_step", step)
+
+    def before_evaluation_loader_end(self, action: Callable[[], None]) -> None:
+        for loop in self._evaluating:
+            self._before(loop, "_store_dataloader_outputs", action)
+
+    def around_evaluation(self, wrapper: Callable[..., Any], after_batches: Callable[[], None]) -> None:
+        """An evaluation or prediction goes to `wrapper(run)`. `after_batches` precedes its last hooks."""
+        for loop in (*self._evaluating, self.trainer.predict_loop):
+            self._before(loop, "on_run_end", after_batches)
+            self.wrap(loop, "run", wrapper)
 
     # Logging
 
@@ -181,7 +203,7 @@ class Loops:
         return self._logging.should_update_logs and not self.is_accumulating
 
     def heed_monitors_without_cpu_stats(self) -> None:
-        """On a CPU those log nothing, but they go by the device's type, which is "xla"."""
+        """Silence `DeviceStatsMonitor(cpu_stats=False)` on a CPU, which it takes for an XLA device."""
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, DeviceStatsMonitor) and callback._cpu_stats is False:
                 self.replace(callback, "_get_and_log_device_stats", lambda *_: None)
@@ -273,7 +295,7 @@ class Loops:
         self.wrap(self._fit, "run", wrapper)
 
     def check_time_between_updates(self) -> None:
-        """So that `max_time` leaves no batch trained on in vain."""
+        """Check `max_time` only after an update, so that no accumulated gradients are thrown away."""
 
         def check(stock: Callable[[pl.Trainer], None], trainer: pl.Trainer) -> None:
             if not self.is_accumulating:
@@ -284,7 +306,7 @@ class Loops:
                 self.wrap(callback, "_check_time_remaining", check)
 
     def write_step_metrics(self) -> None:
-        """After a training batch's hooks, which is before Lightning has written them."""
+        """Write a training batch's metrics right after its hooks, sooner than Lightning would."""
         if self.trainer.training and self._logging._first_loop_iter is not None:
             self._logging.update_train_step_metrics()
 
@@ -308,7 +330,7 @@ class Loops:
         return {"_last_global_step_saved": step, "_defer_save_until_validation": is_deferring}
 
     def loader_states(self) -> dict[str, Any]:
-        """Those that Lightning has loaded from a checkpoint."""
+        """The loaders' states that Lightning has loaded from a checkpoint."""
         return {"states": self._fit._combined_loader_states_to_load}
 
     def skip_sanity_check(self) -> None:

@@ -81,7 +81,7 @@ class Loaders:
 
     @contextlib.contextmanager
     def _through_cursors(self) -> Iterator[None]:
-        """Iterators that are made meanwhile read the cursors. All other code finds the loaders."""
+        """Iterators that are made in this block read through the cursors. Outside it, code sees loaders."""
         combined = self._fit._combined_loader
         loaders = combined.flattened
         if list(map(id, loaders)) != [id(cursor.loader) for cursor in self._cursors]:
@@ -108,7 +108,10 @@ class Loaders:
         self._reading.enter_context(self._through_cursors())
         self._first_start = self.context()
         for cursor in self._cursors:
-            cursor.hold_back() if self.are_held_back else cursor.begin_epoch()
+            if self.are_held_back:
+                cursor.hold_back()
+            else:
+                cursor.begin_epoch()
 
     def _set_up_validation(self, stock: Callable[[], None]) -> None:
         request, before = self._request(), self._validation._max_batches

@@ -16,7 +16,7 @@ from ddpx.patches import Changes
 @runtime_checkable
 class RowLog(Protocol):
     def rows_name(self) -> str:
-        """The same in a resumed run, if it goes on in the same file."""
+        """A name for the file, which is the same in a resumed run that goes on in it."""
 
     def count_rows(self) -> int: ...
 
@@ -25,12 +25,12 @@ class RowLog(Protocol):
 
 
 def whole_rows(text: str) -> list[dict[str, Any]]:
-    """A kill may have cut the last line short."""
+    """The complete rows of a CSV text. A kill may have cut the last line short."""
     return list(csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1])))
 
 
 class _LightningsFile:
-    """That of a `CSVLogger`, which deletes it on starting, before it is known whether the run resumes."""
+    """A `CSVLogger`'s file. The logger would delete it before it is known whether the run resumes."""
 
     def __init__(self, loops: Loops, logger: CSVLogger) -> None:
         self._is_new = logger._experiment is None
@@ -78,7 +78,7 @@ class _LightningsFile:
 
 
 class Rows:
-    """Those of all the Trainer's loggers that can drop rows. Only the first rank writes any."""
+    """The rows of all the Trainer's loggers that can drop rows. Only the first rank writes any."""
 
     def __init__(self, loops: Loops, is_first_rank: bool) -> None:
         loggers = loops.trainer.loggers if is_first_rank else []

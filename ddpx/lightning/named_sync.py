@@ -15,7 +15,7 @@ _ADVICE = "With sync_dist=True, every rank must log the same keys"
 
 
 def _tag(name: str) -> torch.Tensor:
-    """Bytes, whose sums are exact, and their negatives, so that a minimum or maximum shows any difference."""
+    """A hash of the name, as bytes and their negatives, so that a sum, min or max shows a difference."""
     digits = torch.tensor(list(zlib.crc32(name.encode(errors="replace")).to_bytes(4)), device="cpu")
     return torch.cat([digits, -digits]).float()
 

@@ -1,77 +1,47 @@
-"""The strategy's settings, checked before any process starts."""
+"""The strategy's settings, checked before any process starts. `DDPXStrategy` takes exactly these fields."""
 
 import dataclasses
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from datetime import timedelta
 from typing import Literal
 
 from ddpx.backends import registry
 from ddpx.errors import DDPXError
-from ddpx.parallel.buckets import check_cap
-from ddpx.parallel.fsdp.blocks import LayerTypes, check_layer_types
-from ddpx.parallel.fsdp.full_sharding import check_options
+from ddpx.parallel.options import ParallelOptions, seconds
 
 Folder = str | os.PathLike[str] | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    bucket_cap_mb: float
-    find_unused_parameters: bool
-    zero: bool
-    zero_group_size: int | None
-    replay: bool | Literal["auto"]
-    strict: bool
-    timeout: float
-    skip_nonfinite: bool
-    cpu_kernels: bool
-    async_save: bool
-    hlo_dir: Folder
-    profile_dir: Folder
-    cache_dir: Folder
+@dataclass(frozen=True)
+class StrategyOptions(ParallelOptions):
+    replay: bool | Literal["auto"] = "auto"
+    strict: bool = False
+    timeout: float | timedelta = 1800
+    _: KW_ONLY
+    skip_nonfinite: bool = False
+    cpu_kernels: bool = True
+    async_save: bool = False
+    hlo_dir: Folder = None
+    profile_dir: Folder = None
+    cache_dir: Folder = None
     backend: str = "xla"
     pad_to_buckets: bool | Sequence[int] = False
-    fsdp: bool = False
-    fsdp_group_size: int | None = None
-    fsdp_blocks: LayerTypes | None = None
-    activation_checkpointing: bool | LayerTypes = False
     single_file: bool = False
 
     def __post_init__(self) -> None:
-        check_cap(self.bucket_cap_mb)
+        object.__setattr__(self, "timeout", seconds(self.timeout))
         for field in dataclasses.fields(self):
             if field.type is bool and not isinstance(value := getattr(self, field.name), bool):
                 raise DDPXError(f"{field.name}={value!r} is neither True nor False.")
         registry.check(self.backend, vars(self))
         lengths = self.pad_to_buckets
-        are_lengths = isinstance(lengths, Sequence) and all(
-            type(each) is int and each > 0 for each in lengths
-        )
+        are_lengths = isinstance(lengths, Sequence) and all(type(n) is int and n > 0 for n in lengths)
         if not isinstance(lengths, bool) and not (lengths and are_lengths):
             raise DDPXError(f"pad_to_buckets={lengths!r} is not True, False or a list of positive lengths.")
-        if self.zero_group_size is not None and not self.zero:
-            raise DDPXError("zero_group_size is set, but zero is not.")
-        if not isinstance(self.activation_checkpointing, bool):
-            check_layer_types("activation_checkpointing", self.activation_checkpointing)
-        check_options(**vars(self))
-
-    def check_world_size(self, world_size: int) -> None:
-        for name in ("zero_group_size", "fsdp_group_size"):
-            size = getattr(self, name)
-            if size is not None and (type(size) is not int or size < 1 or world_size % size):
-                raise DDPXError(f"{name}={size!r} does not divide the {world_size} ranks.")
+        super().__post_init__()
 
     def that_ranks_must_share(self) -> dict[str, object]:
-        names = (
-            "bucket_cap_mb",
-            "find_unused_parameters",
-            "zero",
-            "zero_group_size",
-            "skip_nonfinite",
-            "backend",
-            "fsdp",
-            "fsdp_group_size",
-            "single_file",
-        )
-        return {name: getattr(self, name) for name in names}
+        own = {name: getattr(self, name) for name in ("skip_nonfinite", "backend", "single_file")}
+        return super().that_ranks_must_share() | own

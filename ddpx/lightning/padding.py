@@ -4,10 +4,11 @@ import copy
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ddpx.errors import DDPXError
+from ddpx.nested import map_instances
+from ddpx.padding import pad
 
 # Three lengths reach 512, which leaves a fourth graph for a short last batch.
 _SHORTEST = 128
@@ -28,14 +29,14 @@ class LengthBuckets:
         limits = [getattr(config, "max_position_embeddings", None) for config in configs]
         self._limits = sorted({limit for limit in limits if isinstance(limit, int)})
         pads = (getattr(config, "pad_token_id", None) for config in configs)
-        self._pad_token = next((pad for pad in pads if isinstance(pad, int) and pad >= 0), None)
+        self._pad_token = next((each for each in pads if isinstance(each, int) and each >= 0), None)
         self._has_a_decoder = any(getattr(config, "is_encoder_decoder", False) for config in configs)
-        # Those of the latest batch.
+        # The lengths to which the latest batch was padded.
         self.lengths: set[int] = set()
 
     def pad(self, batch: Any) -> Any:
         self.lengths = set()
-        padded = self._visit(batch)
+        padded = map_instances(batch, MutableMapping, self._pad_mapping)
         if not self.lengths:
             raise DDPXError(
                 "pad_to_buckets needs batches that hold a mapping with input_ids and attention_mask, since "
@@ -43,18 +44,15 @@ class LengthBuckets:
             )
         return padded
 
-    def _visit(self, value: Any) -> Any:
-        if isinstance(value, MutableMapping):
-            if all(isinstance(value.get(key), Tensor) for key in ("input_ids", "attention_mask")):
-                fields = self._padded_fields(value)
-            else:
-                fields = {key: self._visit(item) for key, item in value.items()}
-            (result := copy.copy(value)).update(fields)
-            return result
-        if isinstance(value, list | tuple):
-            items = [self._visit(item) for item in value]
-            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-        return value
+    def _pad_mapping(self, value: MutableMapping[str, Any]) -> Any:
+        if all(isinstance(value.get(key), Tensor) for key in ("input_ids", "attention_mask")):
+            fields = self._padded_fields(value)
+        else:
+            fields = {
+                key: map_instances(item, MutableMapping, self._pad_mapping) for key, item in value.items()
+            }
+        (result := copy.copy(value)).update(fields)
+        return result
 
     def _bucket(self, length: int) -> int:
         if self._lengths and length > self._lengths[-1]:
@@ -73,11 +71,7 @@ class LengthBuckets:
         fields = {key: value for key, value in batch.items() if self._is_of_tokens(key, value, mask)}
         # One length for a source and its target, or each pair of lengths would be a graph.
         self.lengths.add(length := self._bucket(max(value.shape[dim] for value in fields.values())))
-        padded = {}
-        for key, value in fields.items():
-            shape = (*value.shape[:dim], length - value.shape[dim], *value.shape[dim + 1 :])
-            padded[key] = torch.cat([value, value.new_full(shape, self._filler(key, value, mask))], dim)
-        return padded
+        return {key: pad(value, dim, length, self._filler(key, value, mask)) for key, value in fields.items()}
 
     def _is_of_tokens(self, key: Any, value: Any, mask: Tensor) -> bool:
         if not isinstance(value, Tensor) or value.dim() < mask.dim():

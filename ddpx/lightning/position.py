@@ -96,7 +96,7 @@ class Tracker:
         # The owners of the running hook, from the one that is being called.
         self._calling: list[Any] = []
         self._before_batch: tuple[Position, int] | None = None
-        # Says whose hooks run.
+        # Decides whether an owner's hook runs.
         self.is_called: Callable[[str, Any], bool] = lambda hook, owner: True
         for module in (fit_loop, training_epoch_loop, evaluation_loop):
             loops.replace(module, "call", self._calls_through(vars(module)["call"]))
@@ -145,11 +145,11 @@ class Tracker:
         self._epoch.val_loop.batch_progress.total.reset_on_restart()
 
     def counters(self) -> list[int]:
-        """Lightning's, by which a resumed run sees whether someone has edited the checkpoint."""
+        """Lightning's counters, by which a resumed run sees whether someone has edited the checkpoint."""
         return [self.trainer.current_epoch, self._epoch.batch_progress.total.ready, self.trainer.global_step]
 
     def guess(self) -> Position:
-        """From the counters of a checkpoint that has no position."""
+        """Infer the position from Lightning's counters, for a checkpoint that has none."""
         epochs, batches = self._fit.epoch_progress.current, self._epoch.batch_progress
         validated, current = self._epoch.val_loop.batch_progress.total, batches.current
         epoch, is_last, begun = epochs.completed, batches.is_last_batch, current.ready - current.processed
@@ -314,7 +314,7 @@ class Reentry:
         if self._position.stage is not Stage.BEFORE_EPOCH:
             with Changes() as changes:
                 if not has_metrics:
-                    self._excuse_missing_metrics(changes)
+                    self._tolerate_missing_metrics(changes)
                 self._finish_epoch()
         with contextlib.suppress(StopIteration):
             while not fit.done:
@@ -323,8 +323,8 @@ class Reentry:
                 fit.on_advance_end()
         fit.on_run_end()
 
-    def _excuse_missing_metrics(self, changes: Changes) -> None:
-        """What was logged before the checkpoint is gone, so whatever monitors that sits this epoch out."""
+    def _tolerate_missing_metrics(self, changes: Changes) -> None:
+        """What was logged before the checkpoint is gone, so whatever monitors it skips this epoch."""
 
         def is_called(hook: str, owner: Any) -> bool:
             monitor = (

@@ -1,4 +1,4 @@
-"""Lightning's own precision plugins, with clipping that knows of layouts and skipped steps."""
+"""Lightning's own precision plugins, with clipping that knows of sharding and skipped steps."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ __replay_scope__ = "observed"
 
 
 class FullPrecision(Precision):
-    # Given the gradients' norm before each clipping. A hook could see it only with whole gradients.
+    # Called with the gradients' norm before each clipping. A hook could see it only with whole gradients.
     on_gradient_norm: Callable[[Any], None] | None = None
 
     def clip_gradients(
@@ -60,7 +60,7 @@ class MixedPrecision(FullPrecision, stock.MixedPrecision):
 
 
 def loss_scaler(given: Any) -> Any:
-    """One with the settings of the user's `GradScaler`, if there is one."""
+    """A `LossScaler` with the settings of the user's `GradScaler`, if there is one."""
     from ddpx.parallel.scaler import LossScaler
 
     if given is not None and not given.is_enabled():
@@ -94,10 +94,10 @@ def precision_for(requested: str | Precision, kind: str, device_type: str) -> Pr
     check_precision(name := requested if isinstance(requested, str) else requested.precision, kind)
     if isinstance(requested, FullPrecision):
         plugin = requested
+    elif name == "16-mixed":
+        plugin = MixedPrecision(getattr(requested, "scaler", None))
     else:
-        plugin = (
-            MixedPrecision(getattr(requested, "scaler", None)) if name == "16-mixed" else _PLUGINS[name]()
-        )
+        plugin = _PLUGINS[name]()
     if isinstance(plugin, stock.MixedPrecision):
         plugin.device = device_type
     return plugin

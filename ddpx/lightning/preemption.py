@@ -24,7 +24,7 @@ SECONDS_TO_FINISH_VALIDATING = 5.0
 
 
 def _identity(path: Any) -> str:
-    """A link is not what it points to: replacing one loses nothing of the other."""
+    """The path with its folder resolved. A link stays itself, since replacing it spares its target."""
     if "://" in str(path):
         return str(path)
     folder, name = os.path.split(os.path.expanduser(path))

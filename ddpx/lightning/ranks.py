@@ -3,16 +3,19 @@
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
+from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities import rank_zero_only
 
+from ddpx.backend import Backend
 from ddpx.backends import registry
 from ddpx.collectives import autograd, job, process_group
 from ddpx.collectives.group import Group
-from ddpx.lightning.options import Options
+from ddpx.lightning.options import StrategyOptions
 from ddpx.membership import identity
 from ddpx.membership.identity import RankInfo
+from ddpx.parallel.fsdp.shard_spec import check_group_size
 
 T = TypeVar("T")
 
@@ -24,6 +27,7 @@ _Parallel = ParallelStrategy if TYPE_CHECKING else object
 class Ranks(_Parallel):  # type: ignore[valid-type,misc]
     is_distributed = True
     _num_nodes = 1
+    options: StrategyOptions
     last_report: dict[str, Any]
     # None until this process has joined, which in a notebook it never does.
     _group: Group | None = None
@@ -34,9 +38,9 @@ class Ranks(_Parallel):  # type: ignore[valid-type,misc]
 
     @property
     def root_device(self) -> torch.device:
-        return (
-            self._group.backend.device if self._group else (self.parallel_devices or [torch.device("cpu")])[0]
-        )
+        if self._group:
+            return self._group.backend.device
+        return self.parallel_devices[0] if self.parallel_devices else torch.device("cpu")
 
     @property
     def num_processes(self) -> int:
@@ -104,15 +108,23 @@ class Ranks(_Parallel):  # type: ignore[valid-type,misc]
             port=environment.main_port,
         )
 
-    def check_group_sizes(self, options: Options) -> None:
+    def check_group_sizes(self) -> None:
         """Called before joining and after. A TPU pod's size is known only then."""
         if self._group or self.accelerator.kind != "tpu":
-            options.check_world_size(self.world_size)
+            for name in ("zero_group_size", "fsdp_group_size"):
+                check_group_size(name, getattr(self.options, name), self.world_size)
 
-    def name_devices(self, backend: str) -> None:
-        """Lightning asks the accelerator's class for them, which knows no back end."""
-        if (kind := registry.device_type(backend, self.accelerator.kind)) != "cpu":
+    def prepare_to_launch(self) -> None:
+        # Lightning got the devices from the accelerator's class, which knows no back end.
+        if (kind := registry.device_type(self.options.backend, self.accelerator.kind)) != "cpu":
             self.parallel_devices = [torch.device(kind, index) for index in range(self.num_processes)]
+        self.check_group_sizes()
+
+    def prepare_to_join(self) -> tuple[RankInfo, Backend]:
+        reset_seed()
+        self._group = None
+        self.set_world_ranks()
+        return self.rank_info(), registry.create(self.options.backend, self.accelerator.kind)
 
     def barrier(self, name: str | None = None) -> None:
         if self._group:
@@ -145,7 +157,3 @@ class Ranks(_Parallel):  # type: ignore[valid-type,misc]
 
     def _members(self, group: Any) -> Group | None:
         return self._group and process_group.members(group, self._group)
-
-
-class RankedStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
-    pass

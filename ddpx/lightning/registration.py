@@ -21,7 +21,7 @@ _NAMES: dict[str, dict[str, Any]] = {
 
 
 def _backend_of(strategy: Any) -> str | None:
-    """None for a strategy that is not ours."""
+    """The strategy's back end, or None if it is not ddpx's."""
     if isinstance(strategy, str):
         return _NAMES[strategy.lower()].get("backend", "xla") if strategy.lower() in _NAMES else None
     return strategy.options.backend if getattr(strategy, "strategy_name", None) == "ddpx" else None
@@ -38,7 +38,7 @@ def _create(**options: Any) -> Any:
 
 
 def _for_this_package(strategy: Any) -> None:
-    """Make one that was built on the other of Lightning's two packages this one's, in place."""
+    """Convert, in place, a strategy that was built on the other of Lightning's two packages."""
     if not isinstance(strategy, Strategy):
         if type(strategy).__name__ != "DDPXStrategy" or not type(strategy).__module__.startswith("ddpx."):
             raise DDPXError(f"{type(strategy).__name__} needs a Trainer that is imported from `lightning`.")

@@ -71,7 +71,7 @@ class RunClock:
 
 
 def followed_by(earlier: dict[str, Any], evaluation: dict[str, Any]) -> dict[str, Any]:
-    """Training's buckets and speed stay as they were. All else adds up."""
+    """Add an evaluation's report to an earlier one, whose buckets and speed stay as they were."""
     if not earlier:
         return evaluation
     counted = ("graphs", "graph_cuts", "compiles", "compile_cache_hits", "traced_calls", "replayed_calls")

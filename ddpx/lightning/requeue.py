@@ -6,7 +6,7 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 
-# Those from which a `fit` of this process has run to its end.
+# The checkpoints from which a `fit` of this process has run to its end.
 _finished_with: set[str] = set()
 
 

@@ -6,6 +6,7 @@ read them at every batch.
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from ddpx.lightning.internals import Loops, ResultCollection
 __replay_scope__ = "trusted"
 
 _LONGEST_QUEUE = 1024
+_PROGRESS_BAR_SECONDS = 0.5
 _OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "metric_attribute")
 _TOTALS, _CACHES = ("value", "cumulated_batch_size"), ("_forward_cache", "_computed")
 
@@ -63,7 +65,7 @@ class DeferredResults(ResultCollection):
         self._captured: list[Entry] | None = None
         self._synced: torch.Tensor | None = None
         self._sync_on_host: Any = None
-        # Those from a checkpoint. Each gives way to the run's own first call, which has all its options.
+        # Results from a checkpoint. Each gives way to the run's own first call, which has all its options.
         self._restored: dict[str, Any] = {}
 
     def __bool__(self) -> bool:
@@ -108,7 +110,7 @@ class DeferredResults(ResultCollection):
             self.extend([entry])
 
     def _declare(self, fx: str, name: str, options: dict[str, Any]) -> None:
-        """So that a bad call raises at its own line, not where the queue is read."""
+        """Make Lightning's checks now, so that a bad call raises at its own line."""
         key, settings = (fx, name, self.dataloader_idx), options | {"batch_size": 1}
         if self._declared.get(key) != settings:
             self._declarations.dataloader_idx = self.dataloader_idx
@@ -134,7 +136,7 @@ class DeferredResults(ResultCollection):
         return found
 
     def _compute_by_name(self) -> None:
-        """Lightning syncs an epoch's values in the order of logging, which may be another on each rank."""
+        """Sync an epoch's values sorted by name. Lightning's order, that of logging, may differ by rank."""
         due = [
             item for _, item in sorted(self.valid_items()) if item.meta.on_epoch and item._computed is None
         ]
@@ -151,7 +153,7 @@ class DeferredResults(ResultCollection):
             self._get_cache(item, on_step=False)
 
     def _add_values_of_this_step(self, found: Any, entries: list[Entry]) -> None:
-        """They stay on the device, since a read would cause a graph break."""
+        """The values stay on the device, since a read would be a graph break."""
         for call, value, synced in entries:
             if not call.options["on_step"] or value is None:
                 continue
@@ -252,3 +254,17 @@ class DeferredResults(ResultCollection):
                     )
         finally:
             self.dataloader_idx, self._synced = current_loader, None
+
+
+class ProgressBarMetrics:
+    """Wraps a bar's `get_metrics`. A read waits for the step in flight, so it makes only two a second."""
+
+    _read_at = 0.0
+
+    def __call__(self, get_metrics: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        is_final = trainer.global_step == trainer.max_steps
+        is_routine = trainer.training and not trainer.is_last_batch and not is_final
+        if not is_routine or time.monotonic() - self._read_at > _PROGRESS_BAR_SECONDS:
+            self._metrics = get_metrics(trainer, *args, **kwargs)
+            self._read_at = time.monotonic()
+        return dict(self._metrics)

@@ -50,7 +50,7 @@ class Resume:
         self._had_gradients = False
         loops.after_loading(lambda: self._rows.open(is_resuming=bool(self._trainer.ckpt_path)))
         loops.around_restoring_after_tuning(self._tuning)
-        loops.after_restoring_counters(self._place)
+        loops.after_restoring_counters(self._find_position)
         loops.around_fit_loop(self._run)
         loops.before_epoch(self._before_epoch)
         loops.before_batch(self._before_batch)
@@ -90,7 +90,7 @@ class Resume:
             yield
 
     def _before_epoch_end(self) -> None:
-        """Where a stop's extra validation is followed by an epoch's true end, leave out only the former."""
+        """If an epoch really ends after a stop's extra validation, leave only that validation out."""
         if (before := self._before_winding_down) and not self._tracker.is_epoch_cut_short:
             self._loaders.restore_context(before["random"])
             self._before_winding_down = {key: before[key] for key in _FROM_VALIDATION}
@@ -137,7 +137,7 @@ class Resume:
         return own | {"logged": self._loops.training_results.state()}
 
     def section(self, seed: int) -> dict[str, Any]:
-        """Every rank calls this."""
+        """ddpx's part of a checkpoint. Every rank calls this."""
         if (saved := self._saved) is None:
             position = self._tracker.position()
             own = self._before_winding_down
@@ -180,7 +180,7 @@ class Resume:
         ranks = section.get("ranks", [])
         return ranks[self._group.index]["seed"] if len(ranks) == self._group.size else None
 
-    def _place(self) -> None:
+    def _find_position(self) -> None:
         if self._is_tuning or (section := self._section) is None:
             return
         self._section, ranks = None, section.get("ranks", [])
@@ -229,7 +229,8 @@ class Resume:
             if name in callbacks:  # A resumed run may have been given more patience.
                 callbacks[name].load_state_dict(state | {"patience": callbacks[name].patience})
         for name, state in own.get("savers", {}).items():
-            vars(callbacks[name]).update(state) if name in callbacks else None
+            if name in callbacks:
+                vars(callbacks[name]).update(state)
         if gradients := saved.gradients | own.get("gradients", {}):
             accumulated.restore_gradients(module, gradients, self._backend)
         if saved.gradients or "gradients" in own:

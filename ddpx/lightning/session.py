@@ -1,110 +1,101 @@
 """One call of `fit`, `validate`, `test` or `predict`: what is set up for it, and taken down after it."""
 
 import contextlib
+import functools
 from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
+from torch.optim import LBFGS, SparseAdam
 
 from ddpx.collectives.group import Group
 from ddpx.collectives.job import Job
-from ddpx.compile_stats import CompileStats
+from ddpx.compile_stats import CompileStats, checkpoints
 from ddpx.errors import DDPXError
 from ddpx.libraries import generation
 from ddpx.lightning import gradients
 from ddpx.lightning.internals import Loops
-from ddpx.lightning.options import Options
+from ddpx.lightning.options import StrategyOptions
 from ddpx.lightning.padding import LengthBuckets
 from ddpx.lightning.preemption import Preemption
 from ddpx.lightning.report import RunClock
+from ddpx.lightning.results import DeferredResults, ProgressBarMetrics
 from ddpx.lightning.resume import Resume
 from ddpx.lightning.steps import Steps
+from ddpx.lightning.uneven_evaluation import UnevenEvaluation
 from ddpx.optim import updates
-from ddpx.parallel import replicas
-from ddpx.parallel.activation_checkpointing import recompute
 from ddpx.parallel.fsdp import initialization
-from ddpx.parallel.fsdp.full_sharding import FullSharding, shard_on_host
-from ddpx.parallel.fsdp.shard_spec import ShardSpec
+from ddpx.parallel.model import ParallelModel
 from ddpx.parallel.reducer import Reducer
-from ddpx.parallel.sharding import ShardingStrategy
-from ddpx.parallel.zero import ZeroSharding
 from ddpx.patches import Changes
 
 
 class Session:
-    def __init__(self, trainer: pl.Trainer, job: Job, group: Group, options: Options, run: Changes) -> None:
+    def __init__(
+        self, trainer: pl.Trainer, job: Job, group: Group, options: StrategyOptions, run: Changes
+    ) -> None:
         self.trainer, self.job, self.group, self.options = trainer, job, group, options
         self.backend, self.loops = group.backend, Loops(trainer, run)
         self.is_fitting = trainer.state.fn == "fit"
         self.stats = CompileStats(strict=options.strict, is_rank_zero=group.index == 0)
         self.clock = RunClock(self.stats, self.backend, self._folder(options.profile_dir))
-        self.steps = Steps(self.loops, group, self.stats, options.replay, self._folder(options.hlo_dir))
-        self.spec = ShardSpec(group, options.fsdp_group_size) if options.fsdp else None
-        self.sharding: ShardingStrategy | None = None
+        self.model = ParallelModel(trainer.lightning_module, group, options, run)
+        self.evaluation = UnevenEvaluation(self.loops, self.model, self.stats)
+        hlo_dir = self._folder(options.hlo_dir)
+        self.steps = Steps(self.loops, group, self.evaluation, self.stats, options.replay, hlo_dir)
         self.reducer: Reducer | None = None
         self.skipped_before: list[int] = []
+        checkpoints.clear()
+        self.loops.evaluate_without_inference_mode()
         self.loops.around_fetch(self.clock.start_fetch, self.clock.end_fetch)
-        self.loops.publish_training_metrics_lazily()
+        self._set_up_logging()
         self._resume = Resume(self.loops, group) if self.is_fitting else None
         # Only rank 0 need have the files from which Lightning picks "last" or "best".
         self.loops.around_checkpoint_choice(group.broadcast_object)
         self.preemption = Preemption(self.loops, job, group)
         self.steps.before_shared_batch = self.preemption.before_shared_validation_batch
 
+    def _set_up_logging(self) -> None:
+        loops = self.loops
+        if self.backend.kind == "cpu":
+            loops.heed_monitors_without_cpu_stats()
+        loops.use_results(
+            functools.partial(DeferredResults, group=self.group, syncing=self.evaluation.logging)
+        )
+        if (bar := self.trainer.progress_bar_callback) is not None:
+            loops.wrap(bar, "get_metrics", ProgressBarMetrics())
+        loops.publish_training_metrics_lazily()
+
     def _folder(self, folder: Any) -> Path | None:
         return None if folder is None else Path(folder, f"rank{self.group.index}")
 
     def building(self) -> contextlib.AbstractContextManager[Any]:
-        """Around `configure_model`."""
+        """The context in which `configure_model` runs."""
         if self.backend.host == "meta":
             return torch.device("meta")
-        return initialization.sharding_new_parameters(self.spec) if self.spec else contextlib.nullcontext()
-
-    def prepare_to_load(self) -> None:
-        module = self.trainer.lightning_module
-        if self.spec:
-            shard_on_host(module, self.spec, will_load=True)
-        else:
-            initialization.materialize(module, self.group, None, will_load=True)
-
-    def lay_out_model(self) -> None:
-        """Give every rank the first rank's weights, or its parts of them."""
-        module = self.trainer.lightning_module
-        if self.spec:
-            sharding = FullSharding(module, self.spec, self.options.fsdp_blocks, self.loops.changes)
-            self.sharding = self.steps.sharding = sharding
-        else:
-            initialization.make_whole(module, self.group)
-            if self.backend.host != "meta":
-                replicas.copy_from_first_rank(module, self.group)
+        spec = self.model.spec
+        return initialization.sharding_new_parameters(spec) if spec else contextlib.nullcontext()
 
     def prepare_model(self) -> None:
-        if self.is_fitting and (kinds := self.options.activation_checkpointing):
-            named = self.options.fsdp_blocks if kinds is True else kinds
-            recompute(self.loops.changes, self.trainer.lightning_module, named)
+        if self.is_fitting:
+            self.model.checkpoint_activations()
         if lengths := self.options.pad_to_buckets:
             self.steps.buckets = LengthBuckets(lengths, self.trainer.lightning_module)
             self.loops.changes.enter_context(generation.past_padding.applied())
 
     def prepare_to_train(self) -> None:
-        module, options = self.trainer.lightning_module, self.options
-        sharding = self.sharding or ShardingStrategy(
-            module, self.group, options.bucket_cap_mb, options.find_unused_parameters
-        )
-        sharding = ZeroSharding(sharding, options.zero_group_size) if options.zero else sharding
+        options = self.options
         # A hook may read gradients on one rank alone, which must not start a collective.
-        self.reducer = Reducer(sharding, keep_whole=gradients.are_seen_in_the_step(self.trainer))
+        self.reducer = self.model.make_reducer(keep_whole=gradients.are_seen_in_the_step(self.trainer))
         self.loops.changes.callback(self.reducer.close)
         for number, optimizer in enumerate(self.trainer.optimizers):
             name = type(optimizer).__name__
-            if self.backend.updates_by_rule and isinstance(
-                optimizer, torch.optim.LBFGS | torch.optim.SparseAdam
-            ):
+            if self.backend.updates_by_rule and isinstance(optimizer, LBFGS | SparseAdam):
                 raise DDPXError(f"ddpx does not support {name}, whose step cannot be one graph.")
             if self.backend.updates_by_rule or options.skip_nonfinite:
                 updates.by_rule(optimizer, self.backend)
-            sharding.attach(optimizer)
+            updates.use_partition(optimizer, self.reducer.sharding, self.backend)
             if options.skip_nonfinite:
                 if (update := updates.update_of(optimizer)) is None:
                     raise DDPXError(
@@ -144,6 +135,6 @@ class Session:
         for optimizer in optimizers:
             if (update := updates.update_of(optimizer)) is not None:
                 update.release(optimizer)
-        if self.sharding is not None:
-            self.sharding.leave_device(optimizers)
+        if self.model.fsdp is not None:
+            self.model.fsdp.leave_device(optimizers)
         return state

@@ -2,41 +2,49 @@
 
 import contextlib
 import functools
+import inspect
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from datetime import timedelta
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Concatenate, ParamSpec
 
 import lightning.pytorch as pl
 import torch
-from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from ddpx import api
-from ddpx.backends import registry
+from ddpx import api, compile_stats
 from ddpx.checkpoint import folder_writing, sharing
 from ddpx.checkpoint.reading import KEY, is_folder, read, require_state_dict
 from ddpx.checkpoint.writing import snapshot
 from ddpx.collectives import job
 from ddpx.errors import DDPXError
 from ddpx.lightning import checkpoints, report, requeue
-from ddpx.lightning.accelerator import DDPXAccelerator
 from ddpx.lightning.launcher import Launcher
-from ddpx.lightning.options import Folder, Options
-from ddpx.lightning.ranks import RankedStrategy
+from ddpx.lightning.options import StrategyOptions
+from ddpx.lightning.ranks import Ranks
 from ddpx.lightning.session import Session
 from ddpx.optim.updates import parameters_of
-from ddpx.parallel import batch_norm, replicas
-from ddpx.parallel.fsdp.blocks import LayerTypes
+from ddpx.parallel import batch_norm
 from ddpx.patches import Changes
 
 __replay_scope__ = "observed"
 
+P = ParamSpec("P")
 
-class DDPXStrategy(RankedStrategy):
+
+def _takes_arguments_of(options: Callable[P, Any]) -> Callable[[Any], Callable[Concatenate[Any, P], None]]:
+    """Give a constructor the signature of a dataclass, for `inspect` and type checkers alike."""
+
+    def decorate(constructor: Any) -> Any:
+        constructor.__signature__ = inspect.signature(vars(options)["__init__"])
+        return constructor
+
+    return decorate
+
+
+class DDPXStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
     """Data-parallel training, one process a replica.
 
     Args:
@@ -64,55 +72,12 @@ class DDPXStrategy(RankedStrategy):
 
     strategy_name = "ddpx"
 
-    def __init__(
-        self,
-        bucket_cap_mb: float = 25,
-        find_unused_parameters: bool = False,
-        zero: bool = False,
-        replay: bool | Literal["auto"] = "auto",
-        strict: bool = False,
-        timeout: float | timedelta = 1800,
-        *,
-        zero_group_size: int | None = None,
-        skip_nonfinite: bool = False,
-        cpu_kernels: bool = True,
-        async_save: bool = False,
-        hlo_dir: Folder = None,
-        profile_dir: Folder = None,
-        cache_dir: Folder = None,
-        backend: str = "xla",
-        pad_to_buckets: bool | Sequence[int] = False,
-        fsdp: bool = False,
-        fsdp_group_size: int | None = None,
-        fsdp_blocks: LayerTypes | None = None,
-        activation_checkpointing: bool | LayerTypes = False,
-        single_file: bool = False,
-    ) -> None:
+    @_takes_arguments_of(StrategyOptions)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
-        self.options = Options(
-            bucket_cap_mb=bucket_cap_mb,
-            find_unused_parameters=find_unused_parameters,
-            zero=zero,
-            zero_group_size=zero_group_size,
-            replay=replay,
-            strict=strict,
-            timeout=job.seconds(timeout),
-            skip_nonfinite=skip_nonfinite,
-            cpu_kernels=cpu_kernels,
-            async_save=async_save,
-            hlo_dir=hlo_dir,
-            profile_dir=profile_dir,
-            cache_dir=cache_dir,
-            backend=backend,
-            pad_to_buckets=pad_to_buckets,
-            fsdp=fsdp,
-            fsdp_group_size=fsdp_group_size,
-            fsdp_blocks=fsdp_blocks,
-            activation_checkpointing=activation_checkpointing,
-            single_file=single_file,
-        )
+        self.options = StrategyOptions(*args, **kwargs)
         self.last_report = {}
-        self._own_io = checkpoints.AtomicCheckpointIO(async_save)
+        self._own_io = checkpoints.AtomicCheckpointIO(self.options.async_save)
         self._session: Session | None = None
         self._syncs_gradients = False
         self._loaded_path: Any = None
@@ -122,15 +87,14 @@ class DDPXStrategy(RankedStrategy):
         """The graphs, buckets, speed and times of the latest `fit`, and of the evaluations since."""
         if (session := self._session) is None:
             return self.last_report
-        return (
-            session.report() if session.is_fitting else report.followed_by(self.last_report, session.report())
-        )
+        if session.is_fitting:
+            return session.report()
+        return report.followed_by(self.last_report, session.report())
 
     # Setting up
 
     def _configure_launcher(self) -> None:
-        self.name_devices(self.options.backend)
-        self.check_group_sizes(self.options)
+        self.prepare_to_launch()
         if self.options.async_save and self._checkpoint_io is not None:
             raise DDPXError("async_save is set, but a CheckpointIO plugin does the saving.")
         if self._writes_folders and self._checkpoint_io is not None:
@@ -138,18 +102,14 @@ class DDPXStrategy(RankedStrategy):
         self._launcher = Launcher(self)
 
     def setup_environment(self) -> None:
-        assert isinstance(self.accelerator, DDPXAccelerator) and self.lightning_module is not None
-        reset_seed()
-        self._group = None
-        self.set_world_ranks()
-        place, was_joined = self.rank_info(), job.current_or_none()
-        backend = registry.create(self.options.backend, self.accelerator.kind)
+        assert self.lightning_module is not None
+        (rank_info, backend), was_joined = self.prepare_to_join(), job.current_or_none()
         with contextlib.ExitStack() as unless_started:
             run = unless_started.enter_context(Changes())
-            joined = api.start(run, backend, place, **vars(self.options))
-            is_alone_in_larger_job = place.world_size == 1 and was_joined is joined
+            joined = api.start(run, backend, rank_info, **vars(self.options))
+            is_alone_in_larger_job = rank_info.world_size == 1 and was_joined is joined
             self._group = joined.group([joined.rank_info.rank]) if is_alone_in_larger_job else joined.world
-            self.check_group_sizes(self.options)
+            self.check_group_sizes()
             self._session = Session(self.lightning_module.trainer, joined, self._group, self.options, run)
             unless_started.pop_all()
         rank_zero_only.rank = joined.rank_info.rank  # type: ignore[attr-defined]
@@ -159,8 +119,7 @@ class DDPXStrategy(RankedStrategy):
     def setup(self, trainer: pl.Trainer) -> None:
         session, module = self._running, trainer.lightning_module
         self.precision_plugin.convert_module(module)
-        replicas.check_same_model(module, session.group, self.options.that_ranks_must_share())
-        session.lay_out_model()
+        session.model.distribute()
         self.model_to_device()
         session.prepare_model()
         if session.is_fitting:
@@ -194,9 +153,7 @@ class DDPXStrategy(RankedStrategy):
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         if self._session is not None and self._session.trainer.state.stage is not None:
-            steps = self._session.steps
-            steps.seed_batch_hooks()
-            batch = batch if steps.buckets is None or batch is None else steps.buckets.pad(batch)
+            batch = self._session.steps.prepare_batch(batch)
         return super().batch_to_device(batch, device, dataloader_idx)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -225,12 +182,9 @@ class DDPXStrategy(RankedStrategy):
             self._syncs_gradients = before
 
     def on_validation_start(self) -> None:
-        self._running.steps.start_evaluation()
+        self._running.evaluation.start()
 
-    on_test_start = on_validation_start
-
-    def on_predict_start(self) -> None:
-        self._running.steps.start_prediction()
+    on_test_start = on_predict_start = on_validation_start
 
     def validation_step(self, *args: Any) -> Any:  # type: ignore[override]
         return self._running.steps.evaluate("validation step", super().validation_step, *args)
@@ -260,18 +214,22 @@ class DDPXStrategy(RankedStrategy):
             state = session.resume_state() if session and session.is_fitting else self._last_resume_state
             checkpoint = checkpoint | {KEY: checkpoint.get(KEY, {}) | state}
         else:
-            self.barrier("saving a checkpoint")  # Where a rank that met a bad value says so.
+            self.barrier("saving a checkpoint")  # A rank that met a bad value raises here.
         if self._writes_folders:
             target = self._own_io.place(filepath, storage_options)
-            return self._own_io.save_parts(
+            self._own_io.save_parts(
                 lambda: folder_writing.begin(checkpoint, own, self._optimized_names(), target, self._group)
             )
-        checkpoint = sharing.whole_on_first_rank(checkpoint, self.is_global_zero)
-        if self.is_global_zero:
-            to_host = self._group.backend.read if self._group else list
-            self.checkpoint_io.save_checkpoint(snapshot(checkpoint, own, to_host), filepath, storage_options)
+        else:
+            checkpoint = sharing.whole_on_first_rank(checkpoint, self.is_global_zero)
+            if self.is_global_zero:
+                on_host = snapshot(checkpoint, own, self._group.backend.read if self._group else list)
+                self.checkpoint_io.save_checkpoint(on_host, filepath, storage_options)
+        compile_stats.checkpoints.note(filepath)  # So that a failed check of replay can name a good one.
 
-        return None
+    def remove_checkpoint(self, filepath: Any) -> None:
+        compile_stats.checkpoints.forget(filepath)
+        super().remove_checkpoint(filepath)
 
     @property
     def _writes_folders(self) -> bool:
@@ -297,8 +255,9 @@ class DDPXStrategy(RankedStrategy):
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         """Rank 0 reads a file and sends it on, so hosts need not share a disk. All read a folder."""
+        compile_stats.checkpoints.note(checkpoint_path)
         self._own_io.wait()
-        self._loaded_path, spec = os.fspath(checkpoint_path), self._session and self._session.spec
+        self._loaded_path, spec = os.fspath(checkpoint_path), self._session and self._session.model.spec
         loaded: Any
         place = self._own_io.place(checkpoint_path) if spec and self.checkpoint_io is self._own_io else None
         if spec and place and self.broadcast(self.is_global_zero and is_folder(place)):
@@ -314,7 +273,7 @@ class DDPXStrategy(RankedStrategy):
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         if self._session is not None:
-            self._session.prepare_to_load()
+            self._session.model.prepare_to_load()
         with self._naming_the_file("is from another model"):
             super().load_model_state_dict(checkpoint, strict)
 

@@ -1,4 +1,4 @@
-"""Log how a run is doing: its rate, gradient norm, speed and MFU. None of it reads from the device."""
+"""Log a run's learning rate, gradient norm, throughput and MFU, with no read from the device."""
 
 import contextlib
 import statistics
@@ -9,6 +9,7 @@ import lightning.pytorch as pl
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ddpx.lightning.batches import samples_and_tokens
 from ddpx.lightning.internals import Loops
 from ddpx.lightning.precision import FullPrecision
 from ddpx.lightning.strategy import DDPXStrategy
@@ -19,7 +20,7 @@ PREFIX = "run/"
 
 
 class _CountingFlops(TorchDispatchMode):
-    """By torch's formulas. Its own counter decomposes operators, which would change the step's numbers."""
+    """Uses torch's formulas. `FlopCounterMode` decomposes operators, which changes the step's numbers."""
 
     total = 0
 
@@ -34,19 +35,6 @@ class _CountingFlops(TorchDispatchMode):
             query, key = args[is_backward:][:2]
             self.total += 4 * query.numel() * key.shape[2] * (1 + is_backward)
         return result
-
-
-def _sizes(batch: Any) -> tuple[int, int]:
-    """Its samples and its tokens: all of `input_ids`, or of a first tensor that is a matrix of integers."""
-    tensors = {
-        name: each
-        for name, each in named_leaves({"batch": batch}).items()
-        if torch.is_tensor(each) and each.dim()
-    }
-    named = [each for name, each in tensors.items() if "input_ids" in name]
-    if (first := next(iter([*named, *tensors.values()]), None)) is None:
-        return 0, 0
-    return len(first), first.numel() if first.dim() == 2 and first.dtype in (torch.int64, torch.int32) else 0
 
 
 class ThroughputMonitor(pl.Callback):
@@ -75,12 +63,10 @@ class ThroughputMonitor(pl.Callback):
     def on_train_batch_start(self, trainer: pl.Trainer, module: Any, batch: Any, index: int) -> None:
         # By the batch's end, the scheduler has set the next step's.
         self._rates = [group["lr"] for optimizer in trainer.optimizers for group in optimizer.param_groups]
-        samples, tokens = _sizes(batch)
-        self._batches, self._samples, self._tokens = (
-            self._batches + 1,
-            self._samples + samples,
-            self._tokens + tokens,
-        )
+        samples, tokens = samples_and_tokens(named_leaves({"batch": batch}))
+        self._batches += 1
+        self._samples += samples
+        self._tokens += tokens
         if self._in_eager is not None and not self._in_eager.total:
             self._first_batch.enter_context(self._in_eager)
 
@@ -114,7 +100,7 @@ class ThroughputMonitor(pl.Callback):
 
 
 class _MonitorWithHook(ThroughputMonitor):
-    """Having this hook costs a sharded layout whole gradients, so it is only for runs with no other way."""
+    """For runs that do not clip through ddpx's plugin. Under ZeRO, this hook costs whole gradients."""
 
     def on_before_optimizer_step(self, trainer: pl.Trainer, module: Any, optimizer: Any) -> None:
         if (norm := updates.gradient_norm(optimizer)) is not None:

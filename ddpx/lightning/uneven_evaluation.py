@@ -1,12 +1,13 @@
-"""Evaluate each sample once, unless the user's collectives need the equal shares that DDP's repeats give.
+"""Evaluate each sample once, where DDP repeats some to give all ranks as many.
 
-Shares are cut to their true sizes, so ranks differ in their last batch alone. Before it, the ranks whose
-batch is short or missing wait to hear whether the others' collectives need it whole. A gather that comes
-after the batches is evened out when it is met, by `collectives/repeats.py`.
+The sampler's padding is removed, so ranks differ in their last batch alone. Before it, the ranks whose batch
+is short or missing wait to hear whether the user's collectives need it whole, and only then repeat samples.
+A gather that comes after the batches is evened out by `collectives/repeats.py`.
 """
 
 import contextlib
 import functools
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,14 +18,17 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from ddpx.collectives import repeats
-from ddpx.collectives.group import Group, watching
+from ddpx.collectives.group import watching
 from ddpx.compile_stats import CompileStats
+from ddpx.lightning.dummy_steps import DummySteps
 from ddpx.lightning.internals import Loops
+from ddpx.parallel import replicas
+from ddpx.parallel.model import ParallelModel
 from ddpx.patches import Changes
 
 __replay_scope__ = "trusted"
 
-# On a sampler that has been cut. It may serve a later run too.
+# The attribute that marks a sampler whose padding was removed. It may serve a later run too.
 _PADDED = "padded_size"
 _REPEATS = (
     "As under DDP, evaluation repeats a few samples, because its collectives need equal shares. "
@@ -56,31 +60,54 @@ def _batch_as_under_ddp(loader: Any, index: int) -> Any:
 
 
 class UnevenEvaluation:
-    def __init__(self, loops: Loops, group: Group, stats: CompileStats) -> None:
-        self._loops, self._trainer, self._group, self._stats = loops, loops.trainer, group, stats
+    """Keeps the ranks in step through an evaluation or prediction, though some have fewer batches or none."""
+
+    def __init__(self, loops: Loops, model: ParallelModel, stats: CompileStats) -> None:
+        self._loops, self._trainer, self._model, self._stats = loops, loops.trainer, model, stats
+        group = self._group = model.group
+        self.dummy_steps = DummySteps(loops, model, stats) if model.spec and group.size > 1 else None
+        # Whether training has changed the buffers since they were last copied from the first rank.
+        self.buffers_may_differ = False
+        self._has_started = False
         # For each loader, the batches that each rank has.
         self._counts: list[tuple[float, ...]] = []
         # The shapes of the user's collectives in this loader's batches. None for one that takes any.
         self._shapes: set[tuple[int, ...] | None] = set()
         self._vote: Callable[[], Any] | None = None
         self._is_logging = False
-        self._is_sharded = False
-        # For each loader so far, this rank's samples and batches, and whether its shares were cut.
+        # For each loader so far, this rank's samples and batches, and whether its padding was removed.
         self._evaluated: dict[int, tuple[int, int, bool]] = {}
         loops.around_sampler_choice(self._without_repeats)
         loops.changes.callback(setattr, repeats, "current", None)
         if group.size > 1:
+            loops.around_evaluation(self._run_loop, self._finish)
             loops.around_evaluation_batch(self._evaluate)
 
-    def start(self, is_sharded: bool) -> None:
-        """`is_sharded` says that every step has collectives of the layout's own."""
-        self._is_sharded, self._evaluated, repeats.current = is_sharded, {}, None
+    def start(self) -> None:
+        self._has_started = True
+        if self._trainer.predicting:
+            return
+        if self.buffers_may_differ:
+            self.buffers_may_differ = False
+            replicas.broadcast(replicas.shared_buffers(self._model.module), self._group)
+        self._evaluated, repeats.current = {}, None
         counts = self._group.gather_objects(self._loops.evaluation_batch_counts(), "starting to evaluate")
         self._counts = list(zip(*counts, strict=False))
 
-    def finish(self) -> None:
-        """After the last batch."""
-        if not any(was_cut for *_, was_cut in self._evaluated.values()):
+    def _run_loop(self, run: Callable[[], Any]) -> Any:
+        self._has_started = False
+        result = run()
+        # Lightning skips the loop on a rank whose loaders are empty.
+        if not self._has_started and self._loops.evaluation_batch_counts():
+            self.start()
+            self._finish()
+        return result
+
+    def _finish(self) -> None:
+        """Runs after this rank's last batch."""
+        if self.dummy_steps:
+            self.dummy_steps.end_evaluation()
+        if self._trainer.predicting or not any(is_unpadded for *_, is_unpadded in self._evaluated.values()):
             return
         by_rank = self._group.gather_objects(self._evaluated, "counting the evaluated samples")
         samples, batches = (
@@ -92,11 +119,12 @@ class UnevenEvaluation:
         repeats.current = repeats.UnevenCounts(self._group.ranks, possibilities, on_repeat)
 
     def shared_batches(self, loader: int) -> float:
-        return min(self._counts[loader])
+        """How many batches of this loader every rank has."""
+        return math.inf if self._trainer.predicting else min(self._counts[loader])
 
     @contextlib.contextmanager
     def logging(self) -> Iterator[None]:
-        """Around a collective of `self.log`, which needs no equal shares."""
+        """Around a collective of `self.log`, which needs no equal batches."""
         with Changes() as changes:
             changes.set(self, "_is_logging", True)
             yield
@@ -140,9 +168,9 @@ class UnevenEvaluation:
         if not _is_plain(loader) or not isinstance(loader.sampler, DistributedSampler):
             self._evaluated[number] = index + 1, index + 1, False
             return run(batch, index)
-        rows, is_cut = loader.batch_sampler.batch_size, hasattr(loader.sampler, _PADDED)
-        self._evaluated[number] = min((index + 1) * rows, len(loader.sampler)), index + 1, is_cut
-        return self._run_or_repeat(run, batch, index, number, loader) if is_cut else run(batch, index)
+        rows, is_unpadded = loader.batch_sampler.batch_size, hasattr(loader.sampler, _PADDED)
+        self._evaluated[number] = min((index + 1) * rows, len(loader.sampler)), index + 1, is_unpadded
+        return self._run_or_repeat(run, batch, index, number, loader) if is_unpadded else run(batch, index)
 
     def _run_or_repeat(
         self, run: Callable[[Any, int], None], batch: Any, index: int, number: int, loader: Any
@@ -174,7 +202,7 @@ class UnevenEvaluation:
             return run(_batch_as_under_ddp(loader, last), last) if needs_repeats() else None
         if len(sampler) < padded:
             return run(_batch_as_under_ddp(loader, last) if needs_repeats() else batch, index)
-        if self._shapes or self._is_sharded:
+        if self._shapes or self.dummy_steps:
             needs_repeats()
             return run(batch, index)
         self._vote = needs_repeats

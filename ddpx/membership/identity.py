@@ -57,7 +57,7 @@ def _integer(values: Mapping[str, str], name: str, default: int = 0) -> int:
 
 
 def _from_slurm(values: Mapping[str, str]) -> dict[str, str]:
-    """Under `srun` only: a batch script itself has SLURM_NTASKS too, but is one process."""
+    """torchrun's variables from `srun`'s. A batch script has SLURM_NTASKS too, but is one process."""
     if "SLURM_STEP_NODELIST" not in values or _integer(values, "SLURM_NTASKS", 1) == 1:
         return {}
     # The first host of a list such as `node[03-05,9],other`.
@@ -119,7 +119,7 @@ def external_layout() -> tuple[int, int] | None:
 
 
 def launch_name() -> str | None:
-    """A name that every process of such a launch arrives at, after a restart too."""
+    """A name that is the same for every process that torchrun or srun started, after a restart too."""
     layout = external_layout()
     if layout is None:
         return None
@@ -169,7 +169,7 @@ def has_local_rank() -> bool:
 
 
 def local_world_size() -> int:
-    """0 if no launcher has said."""
+    """The number of ranks on this host, or 0 if no launcher has said."""
     values = {name: value for name, value in os.environ.items() if value}
     return _integer(_from_slurm(values) | values, "LOCAL_WORLD_SIZE")
 
@@ -182,7 +182,7 @@ def may_be_confined() -> bool:
 
 
 def node_rank_from_rank(processes: int, hosts: int) -> int | None:
-    """Where RANK is given and NODE_RANK is not. RANK may count the hosts, or all their processes."""
+    """This host's number, if RANK is given and NODE_RANK is not. RANK may count hosts or processes."""
     if "NODE_RANK" in os.environ or not os.environ.get("RANK", "").isdigit():
         return None
     stride = 1 if os.environ.get("WORLD_SIZE") == str(hosts) else processes
@@ -190,7 +190,7 @@ def node_rank_from_rank(processes: int, hosts: int) -> int | None:
 
 
 def check_layout(processes: int, hosts: int) -> None:
-    """For a job in which each host's first process starts the others."""
+    """Check the environment of a job in which each host's first process starts the others."""
     values = os.environ
     if (size := values.get("WORLD_SIZE")) not in (None, str(processes * hosts), str(hosts)):
         raise DDPXError(f"WORLD_SIZE={size} contradicts devices={processes} and num_nodes={hosts}.")

@@ -34,7 +34,7 @@ Message = dict[str, Any]
 
 @dataclass
 class Peer:
-    """The last word from a rank."""
+    """A rank's latest report."""
 
     entered: dict[str, int] = field(default_factory=dict)
     compiling: bool = False

@@ -39,7 +39,7 @@ class Meeting:
 
 
 def in_background(function: Callable[[], T]) -> "concurrent.futures.Future[T]":
-    """For calls into torch that may never return. An executor's thread would hold up the exit."""
+    """Run a call that may never return on a daemon thread. An executor's would hold up the exit."""
     future: concurrent.futures.Future[T] = concurrent.futures.Future()
 
     def run() -> None:
@@ -60,7 +60,7 @@ def name_ranks(ranks: list[int]) -> str:
 
 
 def _allow_descriptors(world_size: int) -> None:
-    """Most systems start a process with room for 1,024, and let it ask for more."""
+    """Raise the limit on open files. Most systems start a process with 1,024, and let it ask for more."""
     needed = _DESCRIPTORS_A_RANK * world_size
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= hard < needed:
@@ -97,7 +97,7 @@ def _own_address(link: socket.socket) -> str:
 
 
 def _read_line(link: socket.socket) -> Message:
-    """Byte by byte, so that what follows is left for the monitor."""
+    """Read one message byte by byte, so that what follows is left for the monitor."""
     line = b""
     while not line.endswith(b"\n"):
         if not (byte := link.recv(1)):

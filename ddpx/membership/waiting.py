@@ -1,4 +1,4 @@
-"""Wait for other ranks, for no longer than there is hope, and say whom the wait was for."""
+"""Wait for other ranks until one fails or the timeout passes, and then name the missing ones."""
 
 import time
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _LAST_WORDS_SECONDS = 0.5
 
 @dataclass
 class Wait:
-    """One rank's stay in one collective."""
+    """One rank's wait in one collective."""
 
     monitor: Monitor
     description: str

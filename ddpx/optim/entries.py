@@ -1,4 +1,4 @@
-"""Entries of `optimizer.state` that stand for something shared or sharded, and act as torch's own would.
+"""Entries of `optimizer.state` whose storage is shared or sharded, but which act as ordinary tensors.
 
 Each use gets an ordinary tensor with the entry's whole value, which is stored back afterwards. If a view of
 it outlives the use, that is put off until the next update.
@@ -34,7 +34,7 @@ class Entry(WrapperTensor):
     # The entries that the next update must look at, by identity. Its optimizer's state keeps this.
     touched: dict[int, "Entry"]
     # The value, while views of it may be in use.
-    _lent: Tensor | None = None
+    _borrowed: Tensor | None = None
 
     def _fetch(self) -> Tensor:
         raise NotImplementedError
@@ -45,28 +45,30 @@ class Entry(WrapperTensor):
     def settle(self) -> None:
         """Store what was written through views. Later writes through them are lost."""
         self.flush()
-        self._lent = None
+        self._borrowed = None
 
     def flush(self) -> None:
-        if self._lent is not None:
-            self._store(self._lent)
+        if self._borrowed is not None:
+            self._store(self._borrowed)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in packs.OF_THE_FORM:
+        if func in packs.METADATA_FUNCTIONS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
         trace.prevent_replay("uses the optimizer's state. Do that in a hook outside the step")
         if func == Tensor.data.__set__ and isinstance(args[0], Entry):  # type: ignore[attr-defined]
             func = Tensor.copy_
         entries = {id(each): each for each in tree_leaves((args, kwargs)) if isinstance(each, Entry)}
-        values = {key: each._fetch() if each._lent is None else each._lent for key, each in entries.items()}
+        values = {
+            key: each._fetch() if each._borrowed is None else each._borrowed for key, each in entries.items()
+        }
         users = {key: _users(value) for key, value in values.items()}
         args, kwargs = tree_map_only(Entry, lambda each: values[id(each)], (args, kwargs or {}))
         result = func(*args, **kwargs)
         for key, entry in entries.items():
-            if entry._lent is not None or _users(values[key]) > users[key]:
-                entry._lent, entry.touched[key] = values[key], entry
+            if entry._borrowed is not None or _users(values[key]) > users[key]:
+                entry._borrowed, entry.touched[key] = values[key], entry
             else:
                 entry._store(values[key])
         # An operator in place returns its argument, on which another may follow.

@@ -22,7 +22,7 @@ LARGEST_MEMBER, FEWEST_MEMBERS = 2**14, 16
 # The time that XLA takes to compile a concatenation grows faster than its operands.
 _MOST_MEMBERS = 32
 # These need no values, which spares a read or a gather.
-OF_THE_FORM = {
+METADATA_FUNCTIONS = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "is_cpu", "nbytes")),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.element_size, Tensor.is_floating_point, Tensor.__len__),
 }
@@ -47,7 +47,7 @@ class PackedEntry(WrapperTensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in OF_THE_FORM:
+        if func in METADATA_FUNCTIONS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
         trace.prevent_replay("uses the optimizer's state. Do that in a hook outside the step")
@@ -55,13 +55,13 @@ class PackedEntry(WrapperTensor):
             return args[0].within(args[0]._backend.read([args[0].whole])[0]).clone()
         if func == Tensor.data.__set__ and isinstance(args[0], cls):  # type: ignore[attr-defined]
             func = Tensor.copy_
-        args, kwargs = tree_map_only(cls, lambda part: part.within(part.whole), (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, lambda entry: entry.within(entry.whole), (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
 class Pack:
     def __init__(self, states: dict[nn.Parameter, State], backend: Backend) -> None:
-        """`states` are alike in their names and dtypes. Their parts of earlier packs move to this one."""
+        """`states` are alike in their names and dtypes. Their entries of earlier packs move to this one."""
         first = next(iter(states.values()))
         self.shapes = {member: next(iter(state.values())).shape for member, state in states.items()}
         by_name = [on_host([state[name] for state in states.values()], backend) for name in first]
@@ -69,24 +69,24 @@ class Pack:
         self.buffers = dict(zip(first, backend.upload(flat), strict=True))
         ends = itertools.pairwise(itertools.accumulate(map(math.prod, self.shapes.values()), initial=0))
         self._spans, self._backend = dict(zip(states, itertools.starmap(slice, ends), strict=True)), backend
-        self.parts = {
-            member: {name: self._part(member, name, state[name]) for name in first}
+        self.entries = {
+            member: {name: self._entry(member, name, state[name]) for name in first}
             for member, state in states.items()
         }
 
-    def _part(self, member: nn.Parameter, name: str, before: Tensor) -> Tensor:
+    def _entry(self, member: nn.Parameter, name: str, before: Tensor) -> Tensor:
         whole = self.buffers[name]
-        part = (
+        entry = (
             before
             if isinstance(before, PackedEntry)
             else PackedEntry.shaped(self.shapes[member], whole.dtype, whole.device)
         )
-        part.whole, part.span, part._backend = whole, self._spans[member], self._backend
-        return part
+        entry.whole, entry.span, entry._backend = whole, self._spans[member], self._backend
+        return entry
 
     def runs(self, key: Callable[[nn.Parameter], Hashable]) -> Iterator[tuple[list[nn.Parameter], State]]:
-        """Neighbours with the same key, and their share of the buffers."""
-        for _, run in itertools.groupby(self.parts, key):
+        """Neighbours with the same key, and their slices of the buffers."""
+        for _, run in itertools.groupby(self.entries, key):
             members = list(run)
             span = self._spans[members[0]].start, self._spans[members[-1]].stop
             yield members, {name: torch.slice_copy(whole, 0, *span) for name, whole in self.buffers.items()}
@@ -98,7 +98,7 @@ def divided(states: dict[nn.Parameter, State]) -> list[dict[nn.Parameter, State]
 
 
 def on_host(values: list[Tensor], backend: Backend) -> list[Tensor]:
-    """`backend.read`, for parts too. Each buffer is read once."""
+    """`backend.read`, for entries too. Each buffer is read once."""
     wholes = [value.whole if isinstance(value, PackedEntry) else value for value in values]
     distinct = {id(whole): whole for whole in wholes}
     read = dict(zip(distinct, backend.read(list(distinct.values())), strict=True))

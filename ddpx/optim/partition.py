@@ -13,9 +13,10 @@ def _sum_of_squares(shards: Sequence[Tensor]) -> Tensor:
 
 
 class ParameterPartition:
-    """All of it. A layout that shards overrides these, so an update never asks which one it has."""
+    """The whole parameter, since nothing is sharded. ZeRO and full sharding override these methods."""
 
     name = "Replication"
+    is_sharded = False
 
     def adopt(self, parameters: Sequence[nn.Parameter]) -> None:
         """Called with an optimizer's parameters before each of its updates."""
@@ -27,7 +28,7 @@ class ParameterPartition:
         return whole
 
     def gradient_of(self, parameter: nn.Parameter) -> Tensor:
-        """This rank's part of the averaged gradient."""
+        """This rank's shard of the averaged gradient."""
         assert parameter.grad is not None
         return parameter.grad
 
@@ -53,17 +54,20 @@ class ParameterPartition:
     def clip_shards(self, shards: list[Tensor], limit: float, by_norm: bool) -> None:
         if by_norm:
             scale = (limit / (self.sum_over_shards(_sum_of_squares(shards)).sqrt() + 1e-6)).clamp(max=1.0)
-        for shard in shards:
-            shard.mul_(scale.to(shard.dtype)) if by_norm else shard.clamp_(-limit, limit)
+            for shard in shards:
+                shard.mul_(scale.to(shard.dtype))
+        else:
+            for shard in shards:
+                shard.clamp_(-limit, limit)
 
     def finish_update(self, shards: dict[nn.Parameter, Tensor]) -> dict[nn.Parameter, Tensor]:
-        """The whole parameters, from this rank's updated parts."""
+        """The whole parameters, from this rank's updated shards."""
         return shards
 
     def state_to_keep(self, value: Tensor) -> Tensor:
-        """This rank's part of one whole tensor of optimizer state."""
+        """This rank's shard of one whole tensor of optimizer state."""
         return value
 
     def state_to_save(self, value: Tensor, parameter: Tensor) -> Tensor:
-        """The reverse. Every rank must call it."""
+        """The tensor for a checkpoint, from this rank's shard of state. Every rank must call this."""
         return value

@@ -1,7 +1,7 @@
 """An optimizer's state on the device, and its way to and from torch's own layout.
 
 Three things differ on the device. Parameters that always step together share one tensor for each
-counter, so that bias corrections are traced once for all of them. The rest is this rank's share, and
+counter, so that bias corrections are traced once for all of them. The rest is this rank's shard, and
 that of small parameters is packed. `optimizer.state` shows none of this, and is the user's to edit: each
 update first takes in whatever it finds there that it did not put there.
 """
@@ -24,7 +24,7 @@ from ddpx.optim.packs import Pack, PackedEntry
 from ddpx.optim.partition import ParameterPartition
 from ddpx.optim.rules import Rule, Settings, State
 
-# It is not torch's, and so is not shown. It is 0 until the momentum has started.
+# torch has no such counter, so `optimizer.state` does not show it. It is 0 until the momentum has started.
 _SGD_COUNTER = "momentum_steps"
 Cohort = tuple[State, list[nn.Parameter]]
 
@@ -36,7 +36,7 @@ def _stored(value: Any) -> Any:
 class DeviceState:
     def __init__(self, rule: Rule, backend: Backend) -> None:
         self.rule, self._backend = rule, backend
-        self.partition, self.is_sharded = ParameterPartition(), False
+        self.partition = ParameterPartition()
         # Changes whenever a recorded step may no longer know where the state is.
         self.layout_version = 0
         self.pack_of: dict[nn.Parameter, Pack] = {}
@@ -80,14 +80,14 @@ class DeviceState:
         return list(dict.fromkeys(filter(None, map(self.pack_of.get, parameters))))
 
     def drop_untouched(self, optimizer: Optimizer) -> None:
-        """Adagrad makes its state at once, in graphs of its own and whole. It is made again when needed."""
+        """Drop the unsharded state that Adagrad's constructor makes. The first update makes it again."""
         if isinstance(optimizer, torch.optim.Adagrad):
             for parameter, state in list(optimizer.state.items()):
                 if state.keys() == {"step", "sum"} and state["step"] == 0 and not state["sum"]._version:
                     del optimizer.state[parameter]
 
     def settle(self) -> None:
-        """Call before an update."""
+        """Before an update, store what the user has written to entries since the last one."""
         for entry in list(self.touched.values()):
             entry.settle()
             self.layout_version += isinstance(entry, Counter) and entry.written is not None
@@ -99,10 +99,10 @@ class DeviceState:
             if isinstance(value, ShardedEntry) and parameter not in self.pack_of:
                 trace.state(vars(value), "shard")
 
-    # Taking in
+    # Adopting the user's edits
 
     def _take_in_edits(self, optimizer: Optimizer, group: Settings, stepping: list[nn.Parameter]) -> None:
-        """The same members, with the same counters, then give the same graph as before."""
+        """Adopt new or edited entries. Equal members and counters still give the same graph as before."""
         first = self.rule.counters(group)
 
         def is_intact(parameter: nn.Parameter) -> bool:
@@ -140,7 +140,7 @@ class DeviceState:
             for entry in self._shown[parameter].values():
                 if isinstance(entry, Counter):
                     entry.written = None
-        self._place(edited, optimizer, group)
+        self._upload(edited, optimizer, group)
 
     def _counter_values(
         self, optimizer: Optimizer, parameters: list[nn.Parameter], first: dict[str, float]
@@ -167,7 +167,7 @@ class DeviceState:
         return [tuple(value_of(parameter, name) for name in first) for parameter in parameters]
 
     def _show(self, optimizer: Optimizer, group: Settings, parameter: nn.Parameter) -> None:
-        """Give the state an entry of ours for each of the rule's names. Those that it has stay."""
+        """Give `optimizer.state` an entry for each of the rule's names, keeping those that ddpx made."""
         state, before = optimizer.state[parameter], self._shown.get(parameter, {})
         shown: State = {}
         for name in self.rule.counters(group):
@@ -205,12 +205,12 @@ class DeviceState:
                 f"The optimizer's {name} has the shape {tuple(value.shape)}, for a parameter of the shape "
                 f"{tuple(parameter.shape)}."
             )
-        if isinstance(value, Entry | PackedEntry):  # Another's.
+        if isinstance(value, Entry | PackedEntry):  # It belongs to another parameter or optimizer.
             value = value.cpu().clone()
         return self._as_entry(self.partition.state_to_keep(value), parameter)
 
     def _as_entry(self, shard: Tensor, parameter: nn.Parameter) -> Tensor:
-        if not self.is_sharded:
+        if not self.partition.is_sharded:
             return shard
         return ShardedEntry.of(shard, parameter, self.partition, self._backend, self.touched)
 
@@ -223,10 +223,10 @@ class DeviceState:
 
     def _unpack(self, those: list[Pack]) -> None:
         for pack in those:
-            for member in pack.parts:
+            for member in pack.entries:
                 del self.pack_of[member]
 
-    def _place(self, parameters: list[nn.Parameter], optimizer: Optimizer, group: Settings) -> None:
+    def _upload(self, parameters: list[nn.Parameter], optimizer: Optimizer, group: Settings) -> None:
         small = self._small(group["params"])
         to_pack: dict[Any, dict[nn.Parameter, State]] = {}
         for parameter in parameters:
@@ -244,9 +244,9 @@ class DeviceState:
                 self._keep(optimizer, parameter, dict(zip(absent, uploaded, strict=True)))
         for states in itertools.chain.from_iterable(map(packs.divided, to_pack.values())):
             pack = Pack(states, self._backend)
-            for parameter, parts in pack.parts.items():
+            for parameter, entries in pack.entries.items():
                 self.pack_of[parameter] = pack
-                self._keep(optimizer, parameter, parts)
+                self._keep(optimizer, parameter, entries)
 
     def _keep(self, optimizer: Optimizer, parameter: nn.Parameter, buffers: State) -> None:
         shown = self._shown[parameter]
@@ -257,7 +257,7 @@ class DeviceState:
                 shown[name] = optimizer.state[parameter][name] = tensor
 
     def _small(self, parameters: list[nn.Parameter]) -> set[nn.Parameter]:
-        """Those whose state is to be packed."""
+        """The parameters whose state is to be packed."""
         small = {p for p in parameters if 0 < math.prod(self.partition.shape_of(p)) <= packs.LARGEST_MEMBER}
         is_worth_it = (
             self._backend.packs_optimizer_state
@@ -326,14 +326,6 @@ class DeviceState:
 
 def _numbered(optimizer: Optimizer, saved: dict[str, Any]) -> list[tuple[Settings, dict[int, nn.Parameter]]]:
     """For each group, the parameters that have state in `saved`. torch reports groups that do not match."""
-    return [
-        (
-            group,
-            {
-                n: p
-                for n, p in zip(saved_group["params"], group["params"], strict=False)
-                if n in saved["state"]
-            },
-        )
-        for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=False)
-    ]
+    pairs = zip(optimizer.param_groups, saved["param_groups"], strict=False)
+    numbered = [(group, zip(its["params"], group["params"], strict=False)) for group, its in pairs]
+    return [(group, {n: p for n, p in members if n in saved["state"]}) for group, members in numbered]

@@ -1,11 +1,13 @@
-"""Compute the update of any `torch.optim` optimizer by its rule, with no change to the user's code."""
+"""Compute the update of any `torch.optim` optimizer by its rule, with no change to the user's code.
+
+After `by_rule(optimizer)`, `optimizer.step()` leads to `Update.step`.
+"""
 
 import copy
-import functools
 import inspect
 import weakref
 from collections.abc import Callable
-from types import SimpleNamespace as Numbers
+from types import SimpleNamespace as Scalars
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from torch.optim import Optimizer
 from ddpx import trace
 from ddpx.backend import Backend
 from ddpx.errors import DDPXError
+from ddpx.optim import step_override
 from ddpx.optim.matrix_rules import MATRIX_RULES
 from ddpx.optim.packs import Pack
 from ddpx.optim.partition import ParameterPartition
@@ -31,8 +34,12 @@ def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def with_gradients(optimizer: Optimizer) -> list[nn.Parameter]:
+    return [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
+
+
 def _rule_for(optimizer: Optimizer) -> Rule | None:
-    """None for an optimizer with a `step` of its own, which runs as written."""
+    """Returns None for an optimizer with a `step` of its own, which runs as written."""
     if optimizer.defaults.get("differentiable") or any(p.is_complex() for p in parameters_of(optimizer)):
         return None
     step = inspect.unwrap(type(optimizer).step)
@@ -40,23 +47,28 @@ def _rule_for(optimizer: Optimizer) -> Rule | None:
     return next((rule for kind, rule in rules if inspect.unwrap(kind.step) is step), None)
 
 
+def _step(torchs_step: Callable[..., Any], optimizer: Optimizer, closure: Any = None) -> Any:
+    """The body of `step` for every optimizer of a class, of which some may have no `Update`."""
+    trace.guard("whether ddpx updates the optimizer", lambda: update_of(optimizer))
+    update = update_of(optimizer)
+    if update is None or not update.is_on_device(optimizer):
+        return trace.call(torchs_step, optimizer, closure)
+    return update.step(optimizer, closure)
+
+
 class Update:
-    """What `optimizer.step()` does on the device. It holds no reference to its optimizer."""
+    """One optimizer's update by its rule. It holds no reference to the optimizer, which can thus be freed."""
 
     def __init__(self, optimizer: Optimizer, rule: Rule, backend: Backend) -> None:
         self.rule, self.state, self._backend = rule, DeviceState(rule, backend), backend
         self.skips: State = {}
         self._is_finite: torch.Tensor | None = None
-        self._hidden_groups: list[Settings] | None = None
         self.state.drop_untouched(optimizer)
         self._hooks = [
-            optimizer.register_step_post_hook(self._show_groups),
-            optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_state_dict_post_hook(self.state.to_torch_layout, prepend=True),
             optimizer.register_load_state_dict_pre_hook(self.state.from_torch_layout),
             optimizer.register_load_state_dict_post_hook(self.state.after_loading, prepend=True),
         ]
-        optimizer._optimizer_step_post_hooks.move_to_end(self._hooks[0].id, last=False)  # type: ignore[attr-defined]
 
     def skip_nonfinite_steps(self, already_skipped: int = 0) -> None:
         self.skips = {"count": self._backend.upload([torch.tensor(already_skipped, device="cpu")])[0]}
@@ -67,40 +79,32 @@ class Update:
         for hook in self._hooks:
             hook.remove()
         del _updates[optimizer]
+        if not _updates:
+            step_override.overriding.undo()
         optimizer.state.clear()
         for number, state in saved["state"].items():
             on_device = {name: value for name, value in state.items() if not getattr(value, "is_cpu", True)}
             values = self._backend.read(list(on_device.values()))
             optimizer.state[parameters[number]] = state | dict(zip(on_device, values, strict=True))
 
-    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        if any(each.device.type != self._backend.device.type for each in parameters_of(optimizer)):
-            return None
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        return args[:1], kwargs | {"closure": functools.partial(self._in_place_of_step, optimizer, closure)}
+    def is_on_device(self, optimizer: Optimizer) -> bool:
+        return all(each.device.type == self._backend.device.type for each in parameters_of(optimizer))
 
-    def _in_place_of_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Any:
-        """Runs as the closure of torch's `step`, which then finds no groups to update."""
-        loss = closure() if closure else None
-        trace.state(vars(optimizer), "param_groups")
+    def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Any:
+        """Under a Trainer, `closure` runs the forward and backward passes, and clips."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
         with (
             torch.no_grad(),
             torch.autocast(self._backend.device.type, enabled=False),
             self._backend.constants(),
         ):
             self._apply(optimizer)
-        self._hidden_groups, optimizer.param_groups = optimizer.param_groups, []
         return loss
-
-    def _show_groups(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._hidden_groups is not None:
-            optimizer.param_groups, self._hidden_groups = self._hidden_groups, None
 
     def check_gradients(self, optimizer: Optimizer) -> None:
         """Decide whether to skip this step. Call before clipping, which can hide an infinity."""
-        if not self.skips or self._is_finite is not None:
-            return
-        if stepping := [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]:
+        if self.skips and self._is_finite is None and (stepping := with_gradients(optimizer)):
             self._is_finite = self.state.partition.are_gradients_finite(stepping)
 
     def skip_next_unless(self, is_finite: torch.Tensor) -> None:
@@ -113,19 +117,21 @@ class Update:
         self.check_gradients(optimizer)
         dtype = torch.float64 if any(p.dtype == torch.float64 for p in parameters) else torch.float32
 
-        def all_numbers() -> torch.Tensor:
+        def hyperparameters() -> torch.Tensor:
             values = [
-                value for group in optimizer.param_groups for value in self.rule.numbers(group).values()
+                value
+                for group in optimizer.param_groups
+                for value in self.rule.hyperparameters(group).values()
             ]
             return torch.tensor(values, dtype=dtype, device="cpu")
 
-        numbers = iter(trace.feed(all_numbers, self._backend.upload, optimizer.param_groups).unbind())
+        scalars = iter(trace.feed(hyperparameters, self._backend.upload, optimizer.param_groups).unbind())
         updated: dict[nn.Parameter, torch.Tensor] = {}
-        stepping: dict[nn.Parameter, tuple[Numbers, Settings]] = {}
+        stepping: dict[nn.Parameter, tuple[Scalars, Settings]] = {}
         for group in optimizer.param_groups:
-            of_group = Numbers(**{name: next(numbers) for name in self.rule.numbers(group)})
-            with_gradients = [parameter for parameter in group["params"] if parameter.grad is not None]
-            for counters, members in self.state.cohorts(optimizer, group, with_gradients):
+            of_group = Scalars(**{name: next(scalars) for name in self.rule.hyperparameters(group)})
+            in_group = [parameter for parameter in group["params"] if parameter.grad is not None]
+            for counters, members in self.state.cohorts(optimizer, group, in_group):
                 h = copy.copy(of_group)
                 advanced = {name: counter.to(dtype, copy=True) for name, counter in counters.items()}
                 self.rule.advance(h, advanced)
@@ -144,10 +150,10 @@ class Update:
             trace.state(self.skips, "count")
             self.skips["count"].add_((~self._is_finite).long())
         self._is_finite = None
-        trace.guard("the optimizer's groups or state", lambda: self._layout(optimizer))
+        trace.guard("the optimizer's groups or state", lambda: self._graph_key(optimizer))
 
     def _updated(
-        self, h: Numbers, group: Settings, old: torch.Tensor, gradient: torch.Tensor, buffers: State
+        self, h: Scalars, group: Settings, old: torch.Tensor, gradient: torch.Tensor, buffers: State
     ) -> tuple[torch.Tensor, State]:
         working = torch.promote_types(old.dtype, torch.float32)
         state = {name: buffer.to(working) for name, buffer in buffers.items()}
@@ -156,7 +162,7 @@ class Update:
         return self._unless_skipped(old, new), state
 
     def _update_pack(
-        self, pack: Pack, stepping: dict[nn.Parameter, tuple[Numbers, Settings]]
+        self, pack: Pack, stepping: dict[nn.Parameter, tuple[Scalars, Settings]]
     ) -> dict[nn.Parameter, torch.Tensor]:
         partition, pieces = self.state.partition, []
         updated: dict[nn.Parameter, torch.Tensor] = {}
@@ -181,8 +187,8 @@ class Update:
         new = new.to(old.dtype)
         return new if self._is_finite is None else torch.where(self._is_finite, new, old)
 
-    def _layout(self, optimizer: Optimizer) -> Any:
-        """All that shapes the update's graph, as opposed to the numbers that flow through it."""
+    def _graph_key(self, optimizer: Optimizer) -> Any:
+        """Everything that shapes the update's graph, as opposed to the numbers that flow through it."""
         switches = [
             (
                 bool(group.get("momentum")),
@@ -197,7 +203,7 @@ class Update:
 
 
 def update_of(optimizer: Optimizer) -> Update | None:
-    """None while the optimizer's own `step` does the work."""
+    """Returns None while the optimizer's own `step` does the work."""
     return _updates.get(optimizer)
 
 
@@ -208,12 +214,17 @@ def partition_of(optimizer: Optimizer) -> ParameterPartition:
 def by_rule(optimizer: Optimizer, backend: Backend) -> Update | None:
     """Put a rule in the place of the optimizer's own `step`, if it has one."""
     if optimizer not in _updates and (rule := _rule_for(optimizer)) is not None:
+        step_override.override_step(type(optimizer), _step)
         _updates[optimizer] = Update(optimizer, rule, backend)
     return _updates.get(optimizer)
 
 
-def restrict(optimizer: Optimizer, partition: ParameterPartition, backend: Backend) -> None:
-    """Have the optimizer keep state for this share of its parameters alone, and update only that."""
+def use_partition(optimizer: Optimizer, partition: ParameterPartition, backend: Backend) -> None:
+    """Have the optimizer keep state for this rank's part of each parameter, and update only that part."""
+    if not partition.is_sharded:  # torch's own update will do, unless a rule is in place already.
+        if (update := update_of(optimizer)) is not None:
+            update.state.partition = partition
+        return
     update = by_rule(optimizer, backend)
     if update is None or not update.rule.is_elementwise:
         known = ", ".join([*(kind.__name__ for kind in ELEMENTWISE_RULES), "AdamW"])
@@ -224,7 +235,7 @@ def restrict(optimizer: Optimizer, partition: ParameterPartition, backend: Backe
     if update.state.partition is not partition:
         saved = optimizer.state_dict() if optimizer.state else None
         partition.adopt(parameters_of(optimizer))
-        update.state.partition, update.state.is_sharded = partition, True
+        update.state.partition = partition
         if saved:
             optimizer.load_state_dict(saved)
 
@@ -232,12 +243,11 @@ def restrict(optimizer: Optimizer, partition: ParameterPartition, backend: Backe
 def clip(optimizer: Optimizer, limit: float, by_norm: bool) -> None:
     if (update := update_of(optimizer)) is not None:
         update.check_gradients(optimizer)
-    parameters = [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
-    if parameters:
+    if parameters := with_gradients(optimizer):
         partition_of(optimizer).clip(parameters, limit, by_norm)
 
 
 def gradient_norm(optimizer: Optimizer) -> torch.Tensor | None:
-    """Over all ranks' parts. None if there is no gradient."""
-    parameters = [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
+    """The norm over all ranks' shards, or None if there is no gradient."""
+    parameters = with_gradients(optimizer)
     return partition_of(optimizer).gradient_norm(parameters) if parameters else None

@@ -1,3 +1,3 @@
-"""Data parallelism: buckets, the layouts, and when gradients are averaged."""
+"""Data parallelism: buckets, the reducer and the sharding strategies."""
 
 __replay_scope__ = "trusted"

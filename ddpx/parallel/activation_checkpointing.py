@@ -9,7 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ddpx.errors import DDPXError
-from ddpx.parallel.fsdp.blocks import Forward, LayerTypes, find_blocks
+from ddpx.parallel.fsdp.blocks import Forward, find_blocks
+from ddpx.parallel.options import LayerTypes
 from ddpx.patches import Changes
 
 
@@ -26,7 +27,7 @@ class _State:
         return cls(holders, list(map(dict, holders)))
 
     def copy(self) -> "_State":
-        """Its tensors are clones. Those that were one stay one."""
+        """A copy whose tensors are clones. Tensors that were one object stay one."""
         tensors = {
             id(value): value
             for contents in self._contents
@@ -71,8 +72,8 @@ def _around_forward(block: nn.Module, forward: Callable[..., Any], args: Any, kw
     return _checkpointed(block, forward, *args, **kwargs)
 
 
-def recompute(changes: Changes, model: nn.Module, kinds: LayerTypes | None) -> None:
-    if not (blocks := find_blocks(model, kinds, "activation_checkpointing")):
+def recompute(changes: Changes, model: nn.Module, layer_types: LayerTypes | None) -> None:
+    if not (blocks := find_blocks(model, layer_types, "activation_checkpointing")):
         raise DDPXError("activation_checkpointing found no repeated layers. Give it a list of classes.")
     for block in blocks:
         if any(each.__name__ == "GradientCheckpointingLayer" for each in type(block).__mro__):

@@ -1,13 +1,12 @@
 """Plan, from names, shapes and dtypes alone, which gradients travel together."""
 
 import collections
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from ddpx.errors import DDPXError
+from ddpx.parallel.options import check_cap
 
 
 @dataclass(frozen=True)
@@ -15,12 +14,6 @@ class Bucket:
     dtype: torch.dtype
     names: tuple[str, ...]
     bytes: int
-
-
-def check_cap(bucket_cap_mb: float) -> None:
-    is_number = isinstance(bucket_cap_mb, int | float) and not isinstance(bucket_cap_mb, bool)
-    if not is_number or not 0 < bucket_cap_mb < math.inf:
-        raise DDPXError(f"bucket_cap_mb={bucket_cap_mb!r} is not a positive number.")
 
 
 def plan_buckets(tensors: Iterable[tuple[str, torch.Tensor]], bucket_cap_mb: float) -> list[Bucket]:
@@ -57,7 +50,7 @@ class Buffers:
         self._free: collections.deque[torch.Tensor] = collections.deque(maxlen=count)
 
     def pack(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        """Always a copy, which is the caller's to overwrite."""
+        """Always returns a copy, which the caller may overwrite."""
         flat = [tensor.detach().reshape(-1) for tensor in tensors]
         wanted = (sum(map(len, flat)), flat[0].dtype, flat[0].device)
         for index, buffer in enumerate(self._free):

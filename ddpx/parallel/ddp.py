@@ -10,13 +10,11 @@ from torch import nn
 
 from ddpx.collectives.process_group import group_of
 from ddpx.errors import DDPXError
-from ddpx.parallel import replicas
-from ddpx.parallel.activation_checkpointing import recompute
-from ddpx.parallel.fsdp.blocks import LayerTypes, check_layer_types
-from ddpx.parallel.fsdp.full_sharding import FullSharding, check_options
-from ddpx.parallel.fsdp.shard_spec import ShardSpec
-from ddpx.parallel.reducer import Reducer
-from ddpx.parallel.sharding import ShardingStrategy
+from ddpx.optim import updates
+from ddpx.parallel.fsdp.full_sharding import FullSharding
+from ddpx.parallel.model import ParallelModel
+from ddpx.parallel.options import LayerTypes, ParallelOptions
+from ddpx.parallel.zero import ZeroSharding
 from ddpx.patches import Changes
 
 __replay_scope__ = "observed"
@@ -27,7 +25,7 @@ class DistributedDataParallel(nn.Module):
 
     The arguments mean what they do in `torch.nn.parallel.DistributedDataParallel`.
     `compression=torch.bfloat16` sends buckets in that dtype. The rest are as in `DDPXStrategy`.
-    With `fsdp`, the module may be on the CPU or the meta device, and only its parts reach the device.
+    With `fsdp`, the module may be on the CPU or the meta device, and only its shards reach the device.
     """
 
     def __init__(
@@ -48,40 +46,32 @@ class DistributedDataParallel(nn.Module):
         group = group_of(process_group)
         if compression not in (None, torch.bfloat16):
             raise DDPXError(f"compression={compression!r} is neither None nor torch.bfloat16.")
+        if fsdp and compression:
+            raise DDPXError(
+                f"fsdp cannot honour compression={compression!r}: gradients are averaged in their own dtype."
+            )
         for name, parameter in module.named_parameters():
             if not fsdp and not group.backend.holds(parameter):
                 device = "the XLA device" if group.backend.name == "xla" else group.backend.device
                 raise DDPXError(f"{name} is not on {device}. Pass `model.to(ddpx.init())`.")
-        settings = {
-            "bucket_cap_mb": bucket_cap_mb,
-            "broadcast_buffers": broadcast_buffers,
-            "find_unused_parameters": find_unused_parameters,
-            "compression": compression,
-            "fsdp": fsdp,
-            "fsdp_group_size": fsdp_group_size,
-        }
-        check_options(**settings, fsdp_blocks=fsdp_blocks)  # type: ignore[arg-type]
-        replicas.check_same_model(module, group, settings)
-        changes = Changes()  # They last as long as the module does.
+        options = ParallelOptions(
+            bucket_cap_mb,
+            find_unused_parameters,
+            fsdp=fsdp,
+            fsdp_group_size=fsdp_group_size,
+            fsdp_blocks=fsdp_blocks,
+            activation_checkpointing=activation_checkpointing,
+        )
+        model = ParallelModel(module, group, options, Changes())  # Its changes are never undone.
+        model.distribute(broadcast_buffers, compression=compression)
         if fsdp:
-            sharding: ShardingStrategy = FullSharding(
-                module, ShardSpec(group, fsdp_group_size), fsdp_blocks, changes
-            )
             module.to(group.backend.device)
-        else:
-            replicas.copy_from_first_rank(module, group, with_buffers=broadcast_buffers)
-            sharding = ShardingStrategy(module, group, bucket_cap_mb, find_unused_parameters, compression)
-        if activation_checkpointing is not False:
-            if activation_checkpointing is not True:
-                check_layer_types("activation_checkpointing", activation_checkpointing)
-            recompute(
-                changes, module, fsdp_blocks if activation_checkpointing is True else activation_checkpointing
-            )
+        model.checkpoint_activations()
         self.module = module
         self.process_group = process_group or dist.group.WORLD
         self.broadcast_buffers = broadcast_buffers
         self.require_backward_grad_sync = True
-        self._reducer = Reducer(sharding)
+        self._reducer = model.make_reducer(compression=compression)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -100,3 +90,23 @@ class DistributedDataParallel(nn.Module):
         if torch.is_grad_enabled():
             self._reducer.expect_backward(torch.utils._pytree.tree_leaves(output), will_reduce)
         return output
+
+
+def shard_optimizer(
+    optimizer: torch.optim.Optimizer, model: DistributedDataParallel, group_size: int | None = None
+) -> None:
+    """Turn ZeRO on: each rank keeps its shard of `optimizer`'s state, and updates its shard of `model`.
+
+    With `group_size`, state is split within groups of that many neighbouring ranks and repeated across them.
+    """
+    if not isinstance(model, DistributedDataParallel):
+        raise DDPXError("shard_optimizer needs a model wrapped in ddpx.DistributedDataParallel.")
+    sharding = model._reducer.sharding
+    if isinstance(sharding, FullSharding):
+        raise DDPXError("With fsdp, the optimizer's state is sharded already.")
+    if not isinstance(sharding, ZeroSharding):
+        sharding = ZeroSharding(sharding, group_size)
+    elif sharding.spec.size != (group_size or sharding.group.size):
+        raise DDPXError(f"This model is already sharded over groups of {sharding.spec.size} ranks.")
+    updates.use_partition(optimizer, sharding, sharding.backend)
+    model._reducer.sharding = sharding

@@ -1,5 +1,6 @@
-"""When gradients are averaged: bucket by bucket, and by the time a backward pass returns."""
+"""The reducer decides when gradients are averaged: bucket by bucket, and before `backward()` returns."""
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -25,6 +26,12 @@ def _with_gradients(bucket: list[nn.Parameter]) -> list[nn.Parameter]:
 def _versions(bucket: list[nn.Parameter]) -> Any:
     with torch._C.DisableTorchFunctionSubclass():
         return [(id(p.grad), p.grad._version) for p in _with_gradients(bucket)]  # type: ignore[union-attr]
+
+
+def _call_if_alive(method: weakref.WeakMethod[Callable[[Any], None]], tensor: torch.Tensor) -> None:
+    """A hook on a parameter must not keep the reducer of a discarded wrapper at work."""
+    if (alive := method()) is not None:
+        alive(tensor)
 
 
 class Reducer:
@@ -55,16 +62,8 @@ class Reducer:
         """Unless `is_certain`, a pass that reaches no parameter, as `autograd.grad`'s, averages nothing."""
         self._start_over()
         self._must_reduce, self._is_due = must_reduce, is_certain
-        reference = weakref.ref(self)
-
-        def on_output(_: torch.Tensor) -> None:
-            if (alive := reference()) is not None:
-                alive._queue()
-
-        def on_gradient(parameter: Any) -> None:
-            if (alive := reference()) is not None:
-                alive._note_gradient(parameter)
-
+        on_output = functools.partial(_call_if_alive, weakref.WeakMethod(self._queue))
+        on_gradient = functools.partial(_call_if_alive, weakref.WeakMethod(self._note_gradient))
         # Queue from the outputs where possible: a reentrant checkpoint's inner pass ends too early.
         for tensor in outputs:
             if isinstance(tensor, torch.Tensor) and tensor.grad_fn is not None:
@@ -117,7 +116,7 @@ class Reducer:
         self._is_queued = self._is_due = False
         self._arrived, self._awaited, self._begun = set(), None, []
 
-    def _queue(self) -> None:
+    def _queue(self, _gradient: Any = None) -> None:
         if not self._is_queued:
             self._is_queued = True
             torch.autograd.Variable._execution_engine.queue_callback(self._finish_backward)

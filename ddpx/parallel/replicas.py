@@ -28,13 +28,13 @@ def _shared(module: nn.Module, named: Iterable[tuple[str, torch.Tensor]]) -> dic
 
 
 def shared_buffers(module: nn.Module) -> list[torch.Tensor]:
-    """Those that follow the first rank's."""
+    """The buffers that are copied from the first rank."""
     trace.guard("the tensors that DDP ignores", lambda: tuple(sorted(ignored_names(module))))
     return list(_shared(module, module.named_buffers()).values())
 
 
 def averaged_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
-    """By torch's rule, which spells the model's own parameters `.name`, and wants each tied name ignored."""
+    """Follows torch: a top-level parameter is spelt `.name`, and a tied one is ignored only by all names."""
     ignored = ignored_names(module)
     averaged = {
         parameter

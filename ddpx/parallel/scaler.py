@@ -51,9 +51,9 @@ class LossScaler:
         return loss * self._tensor("scale")
 
     def unscale_(self, optimizer: Optimizer) -> None:
-        """Once for each step. A further call does nothing."""
+        """Only the first call in each step has an effect."""
         optimizer, backend = getattr(optimizer, "optimizer", optimizer), job.current().backend
-        parameters = [each for each in updates.parameters_of(optimizer) if each.grad is not None]
+        parameters = updates.with_gradients(optimizer)
         if optimizer in self._is_finite or not parameters:
             return
         if any(each.dtype == torch.float16 for each in parameters):

@@ -1,24 +1,21 @@
 """How parameters, gradients and optimizer state lie across ranks. Here, each rank holds all of them."""
 
-import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import nn
 
 from ddpx.collectives.group import Group
 from ddpx.errors import DDPXError
-from ddpx.optim import updates
 from ddpx.optim.partition import ParameterPartition
 from ddpx.parallel import replicas
 from ddpx.parallel.buckets import Buffers, pack, plan_buckets
 
 
 class ShardingStrategy(ParameterPartition):
-    """The replicated layout, and the base of those that shard.
+    """Replication, and the base class of the strategies that shard.
 
-    As a `Share` it clips the gradients, applies an update, and gives and takes the optimizer's state.
+    The `Reducer` has it average each bucket. An optimizer's update uses it as its `ParameterPartition`.
     """
 
     def __init__(
@@ -47,32 +44,17 @@ class ShardingStrategy(ParameterPartition):
         self.find_unused_parameters, self.compression = find_unused_parameters, compression
         self._buffers = None if self.backend.plans_memory else Buffers(len(self.plan))
 
-    def attach(self, optimizer: torch.optim.Optimizer) -> None:
-        """Have `optimizer` work on this rank's share."""
-        if self.ignored and (update := updates.update_of(optimizer)) is not None:
-            update.state.partition = self
-
     def are_gradients_finite(self, parameters: Sequence[nn.Parameter]) -> torch.Tensor:
         """An ignored parameter's gradient is each rank's own, and yet all must skip the same steps."""
         are_finite = super().are_gradients_finite(parameters)
         return self.group.queued().all_reduce((~are_finite).int()) == 0 if self.ignored else are_finite
 
-    def announcing_gathers(self, announce: Callable[[Any], None]) -> contextlib.AbstractContextManager[None]:
-        """Before each gather of parameters, call `announce` with a plain description of it."""
-        return contextlib.nullcontext()
-
-    def join_gather(self, description: Any) -> None:
-        """Give this rank's parts to a gather that another rank has announced."""
-
-    def leave_device(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
-        """Bring to the host what `module.cpu()` would not. Every rank must call it."""
-
     def begin_reducing(
         self, parameters: list[nn.Parameter], in_background: bool, keep_whole: bool
     ) -> Callable[[], None]:
-        """Start to average the gradients of one bucket, and return what puts the result in their place.
+        """Start to average the gradients of one bucket, and return a function that finishes the job.
 
-        With `keep_whole`, every rank gets all of each gradient, whatever the layout.
+        With `keep_whole`, every rank gets all of each gradient, whatever the strategy.
         """
         buffers = self._buffers
         flat = (buffers.pack if buffers else pack)([parameter.grad for parameter in parameters])  # type: ignore[misc]

@@ -1,7 +1,7 @@
-"""ZeRO's layout: each rank keeps, and updates, one slice of every parameter's gradient and state.
+"""ZeRO: each rank keeps, and updates, one shard of every parameter's gradient and optimizer state.
 
-Every parameter is flattened, padded to a multiple of the group's size and cut into equal rows, one a
-rank. So all ranks trace the same update, and parameter groups need no special care.
+Every parameter is sharded as a flat vector. So all ranks trace the same update, and parameter groups need no
+special care.
 """
 
 import math
@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from ddpx.errors import DDPXError
-from ddpx.optim import updates
+from ddpx.padding import pad
+from ddpx.parallel.fsdp.shard_spec import ShardSpec
 from ddpx.parallel.sharding import ShardingStrategy
 
 
@@ -31,33 +32,16 @@ class _ShardedGradient(torch.Tensor):
 
 
 class ZeroSharding(ShardingStrategy):
-    """The parameters of optimizers that are not attached stay replicated."""
+    """The parameters of optimizers that do not use this partition stay replicated."""
 
     name = "ZeRO"
+    is_sharded = True
 
     def __init__(self, replicated: ShardingStrategy, group_size: int | None) -> None:
         vars(self).update(vars(replicated))
-        ranks = self.group.size
-        self.size = ranks if group_size is None else group_size
-        if type(self.size) is not int or self.size < 1 or ranks % self.size:
-            raise DDPXError(f"A ZeRO group size of {group_size!r} does not divide the {ranks} ranks.")
-        grid = torch.arange(ranks, device="cpu").view(-1, self.size)
-        self._holders = self.group.subgroup(grid.tolist()).queued()
-        self._replicas = self.group.subgroup(grid.T.tolist()).queued()
-        self._own_row = self.backend.row_picker(self._holders.index)
+        self.spec = ShardSpec(self.group, group_size, "group_size")
         self._sharded: set[nn.Parameter] = set()
         self._gradients: dict[nn.Parameter, torch.Tensor] = {}
-
-    @classmethod
-    def of(cls, sharding: ShardingStrategy, group_size: int | None) -> "ZeroSharding":
-        if not isinstance(sharding, cls):
-            return cls(sharding, group_size)
-        if sharding.size != (group_size or sharding.group.size):
-            raise DDPXError(f"This model is already sharded over groups of {sharding.size} ranks.")
-        return sharding
-
-    def attach(self, optimizer: torch.optim.Optimizer) -> None:
-        updates.restrict(optimizer, self, self.backend)
 
     def adopt(self, parameters: Sequence[nn.Parameter]) -> None:
         if not self._sharded.issuperset(parameters):
@@ -70,11 +54,11 @@ class ZeroSharding(ShardingStrategy):
                 raise DDPXError("ZeRO needs every parameter of the optimizer to belong to the model.")
             self._sharded.update(parameters)
 
-    def shape_of(self, parameter: torch.Tensor) -> tuple[int]:
-        return (math.ceil(parameter.numel() / self.size),)
+    def shape_of(self, parameter: torch.Tensor) -> tuple[int, ...]:
+        return self.spec.chunking((parameter.numel(),)).shard_shape
 
     def shard_of(self, whole: torch.Tensor) -> torch.Tensor:
-        return self._own_row(self._rows(whole))
+        return self.spec.own_row(self._rows(whole))
 
     def gradient_of(self, parameter: nn.Parameter) -> torch.Tensor:
         if isinstance(parameter.grad, _ShardedGradient):
@@ -82,7 +66,7 @@ class ZeroSharding(ShardingStrategy):
         return self.shard_of(super().gradient_of(parameter))
 
     def sum_over_shards(self, value: torch.Tensor) -> torch.Tensor:
-        return self._holders.all_reduce(value)
+        return self.spec.shard_group.all_reduce(value)
 
     def begin_reducing(
         self, parameters: list[nn.Parameter], in_background: bool, keep_whole: bool
@@ -102,11 +86,11 @@ class ZeroSharding(ShardingStrategy):
         with torch._C.DisableTorchFunctionSubclass():
             rows = torch.cat([self._rows(parameter.grad) for parameter in parameters], 1)  # type: ignore[arg-type]
         dtype, sent = rows.dtype, rows.to(self.compression or rows.dtype)
-        total = self._holders.begin_reducing("reduce_scatter", sent, in_background=in_background)
+        total = self.spec.shard_group.begin_reducing("reduce_scatter", sent, in_background=in_background)
 
         def finish() -> None:
             shards = self.backend.split(
-                self._replicas.all_reduce(total()), list(map(self.shape_of, parameters))
+                self.spec.replicate_group.all_reduce(total()), list(map(self.shape_of, parameters))
             )
             ranks = shards[0].new_full((), self.group.size, dtype=dtype)
             for parameter, shard in zip(parameters, shards, strict=True):
@@ -155,7 +139,7 @@ class ZeroSharding(ShardingStrategy):
         if value.shape != self.shape_of(parameter):
             return value
         label = f"gathering ZeRO state of shape {tuple(parameter.shape)} (every rank must call state_dict)"
-        rows = self._holders.all_gather(self.backend.read([value])[0], label)
+        rows = self.spec.shard_group.all_gather(self.backend.read([value])[0], label)
         return _unpadded(rows, parameter.shape).clone()
 
     def _gather(self, shards: dict[nn.Parameter, torch.Tensor]) -> dict[nn.Parameter, torch.Tensor]:
@@ -163,16 +147,16 @@ class ZeroSharding(ShardingStrategy):
         whole: dict[nn.Parameter, torch.Tensor] = {}
         for bucket in self.buckets:
             if members := [parameter for parameter in bucket if parameter in shards]:
-                rows = self._holders.all_gather(torch.cat([shards[parameter] for parameter in members]))
+                rows = self.spec.shard_group.all_gather(
+                    torch.cat([shards[parameter] for parameter in members])
+                )
                 pieces = rows.split([len(shards[parameter]) for parameter in members], 1)
                 whole |= {p: _unpadded(piece, p.shape) for p, piece in zip(members, pieces, strict=True)}
         return whole
 
     def _rows(self, whole: torch.Tensor) -> torch.Tensor:
-        flat = whole.detach().reshape(-1)
-        if padding := -len(flat) % self.size:
-            flat = torch.cat([flat, flat.new_zeros(padding)])
-        return flat.view(self.size, len(flat) // self.size)
+        (length,) = self.shape_of(whole)
+        return pad(whole.detach().reshape(-1), 0, self.spec.size * length).view(self.spec.size, length)
 
 
 def _unpadded(rows: torch.Tensor, shape: torch.Size) -> torch.Tensor:

@@ -18,6 +18,7 @@ from ddpx.backends.xla.runtime import lazy
 from ddpx.backends.xla.transports.native import NativeTransport
 from ddpx.collectives import job
 from ddpx.collectives.group import Group
+from ddpx.optim import updates
 from ddpx.parallel.reducer import Reducer
 from ddpx.parallel.sharding import ShardingStrategy
 from ddpx.parallel.zero import ZeroSharding
@@ -73,7 +74,7 @@ class Bucketed:
         sharding = ShardingStrategy(self.model, group, bucket_cap_mb=1e-4)
         self.sharding = ZeroSharding(sharding, None) if self.is_sharded else sharding
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=0.01, eps=1e-3)
-        self.sharding.attach(self.optimizer)
+        updates.use_partition(self.optimizer, self.sharding, group.backend)
 
     def step(self, number):
         self.model(self.batches[number]).square().mean().backward()
@@ -87,11 +88,11 @@ class Bucketed:
         return lazy.download(list(self.model.parameters())), len(self.sharding.plan), state
 
 
-class ShardedTensor(Bucketed):
+class BucketedWithZero(Bucketed):
     is_sharded = True
 
 
-SCENARIOS = (Collectives, Bucketed, ShardedTensor)
+SCENARIOS = (Collectives, Bucketed, BucketedWithZero)
 
 
 def over_gloo(rank):
@@ -190,7 +191,7 @@ def test_a_scalar_is_averaged_and_a_group_orders_its_data(ranks):
         assert results[Collectives]["reversed"].tolist() == [1, 0]
 
 
-@pytest.mark.parametrize(("scenario", "state_size"), [(Bucketed, 66), (ShardedTensor, 35)])
+@pytest.mark.parametrize(("scenario", "state_size"), [(Bucketed, 66), (BucketedWithZero, 35)])
 def test_training_matches_one_eager_process(ranks, scenario, state_size):
     model, batches = network()
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01, eps=1e-3)

@@ -25,6 +25,9 @@ def test_every_hook_finds_its_place_in_lightning_and_is_undone():
     before, loops = [dict(vars(owner)) for owner in owners], Loops(fitter)
     for hook in (
         loops.around_optimization,
+        loops.around_evaluation_batch,
+        loops.enter_for_each_batch,
+        loops.before_evaluation_loader_end,
         loops.around_sampler_choice,
         loops.around_checkpoint_choice,
         loops.after_batch,
@@ -43,6 +46,7 @@ def test_every_hook_finds_its_place_in_lightning_and_is_undone():
         hook(print)
     Tracker(loops, print), Loaders(loops, None)
     loops.around_fetch(print, print)
+    loops.around_evaluation(print, print)
     loops.publish_training_metrics_lazily()
     loops.use_results(_ResultCollection)
     loops.evaluate_without_inference_mode()

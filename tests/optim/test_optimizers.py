@@ -8,6 +8,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler as schedule
 
 import ddpx
+from ddpx.optim.entries import Counter
 from tests.harness import Counts, assert_close, run_ranks
 
 SETTINGS = [
@@ -102,8 +103,36 @@ def all_optimizers(rank):
     compare(ours, theirs)
 
 
+def hooks_and_wrappers():
+    """A scheduler's wrapper, a saved method and hooks all reach the rule, and see the optimizer as it is."""
+    weight, on_host = nn.Parameter(torch.ones(2).to(ddpx.init())), nn.Parameter(torch.ones(2))
+    optimizer, plain, seen = optim.Adam([weight], lr=0.5), optim.Adam([on_host], lr=0.5), []
+    schedule.StepLR(optimizer, 1)
+    saved_step = optimizer.step
+
+    def closure():
+        seen.append((len(optimizer.param_groups), torch.is_grad_enabled()))
+        weight.grad, on_host.grad = weight.detach().clone(), on_host.detach().clone()
+        return "the loss"
+
+    optimizer.register_step_pre_hook(lambda _, args, kwargs: seen.append(kwargs))
+    optimizer.register_step_post_hook(lambda own, args, kwargs: seen.append((len(own.param_groups), kwargs)))
+    with torch.no_grad():
+        assert saved_step(closure=closure) == "the loss"
+    assert seen == [{"closure": closure}, (1, True), (1, {"closure": closure})] and optimizer._opt_called
+    plain.step()
+    assert_close(weight, on_host)
+    assert isinstance(optimizer.state[weight]["step"], Counter)
+    assert type(plain.state[on_host]["step"]) is torch.Tensor
+
+
+def optimizers_and_their_hooks(rank):
+    all_optimizers(rank)
+    hooks_and_wrappers()
+
+
 def test_no_optimizer_or_schedule_compiles_twice_or_strays_from_torch():
-    run_ranks(all_optimizers, 1)
+    run_ranks(optimizers_and_their_hooks, 1)
 
 
 def test_every_optimizer_of_torch_is_covered():

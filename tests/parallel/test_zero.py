@@ -87,7 +87,7 @@ def two_by_two(rank):
     share, _ = train_both(network(), group_size=2, replay=True)
     assert 0.5 <= share <= 1.05 / 2
     model = ddpx.DistributedDataParallel(nn.Linear(2, 2, bias=False).to(ddpx.init()))
-    with pytest.raises(ddpx.DDPXError, match="size of 3 does not divide the 4 ranks"):
+    with pytest.raises(ddpx.DDPXError, match="group_size=3 does not divide the 4 ranks"):
         ddpx.shard_optimizer(torch.optim.Adam(model.parameters()), model, 3)
     for kind in (torch.optim.Muon, torch.optim.LBFGS, torch.optim.Adafactor):
         with pytest.raises(ddpx.DDPXError, match=f"cannot shard {kind.__name__}"):

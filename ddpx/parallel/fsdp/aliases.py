@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ddpx import trace
 from ddpx.errors import DDPXError
 
-# For a part: what to call before each use of it, with the name of the tensor that uses it.
+# For a shard: what to call before each use of it, with the name of the tensor that uses it.
 _before_use = WeakIdKeyDictionary()
 
 
@@ -24,7 +24,7 @@ def before_use(shard: Tensor, label: str) -> None:
 
 
 def follow_array(array: Any, shard: Tensor, own_shard: Callable[[], Tensor]) -> None:
-    """Until the part is written in another way, when the array is out of date and becomes read-only."""
+    """Copy the array's writes to the shard. Once the shard changes otherwise, the array becomes read-only."""
     alive, version = weakref.ref(array), shard._version
 
     def take(*_: Any) -> None:
@@ -65,7 +65,7 @@ def refuse_later_writes(plain: Tensor, shard: Tensor) -> None:
 
 
 def retire(shard: Tensor) -> None:
-    """For the part that a tensor had before its data became a view of itself."""
+    """Refuse any further use of the shard that a tensor had before its data became a view of itself."""
 
     def refuse(shard: Tensor, label: str) -> None:
         raise DDPXError(

@@ -10,7 +10,7 @@ def chunks(tensor: Any) -> list[Any]:
 
     if not tensor.is_entire:
         raise ValueError("a view of a sharded tensor cannot be saved or loaded. Pass its clone()")
-    dim, (start, length) = tensor.spec.chunking(tensor.shape).dim, tensor.spec.own_span(tensor.shape)
+    dim, start, length = tensor.spec.own_span(tensor.shape)
     offsets = torch.Size(start if each == dim else 0 for each in range(tensor.dim()))
     sizes = torch.Size(length if each == dim else size for each, size in enumerate(tensor.shape))
     return [ChunkStorageMetadata(offsets, sizes)] if length or not tensor.spec.shard_group.index else []
@@ -31,11 +31,7 @@ def write_items(tensor: Any, name: str, _: Any) -> list[Any]:
 
 
 def unpadded(tensor: Any, index: Any = None) -> torch.Tensor:
-    shard, chunking, (_, length) = (
-        tensor.local_shard(),
-        tensor.spec.chunking(tensor.shape),
-        tensor.spec.own_span(tensor.shape),
-    )
+    shard, (dim, _, length) = tensor.local_shard(), tensor.spec.own_span(tensor.shape)
     if tensor.dim() == 0:
         return shard.view(())
-    return shard if length == chunking.rows else shard.narrow(chunking.dim, 0, length)
+    return shard if length == shard.shape[dim] else shard.narrow(dim, 0, length)

@@ -1,6 +1,6 @@
 """Run any torch function on sharded tensors, with the effect that it would have on whole ones.
 
-In general a call gathers its arguments and runs on the wholes. What it wrote goes back into the parts, and
+In general a call gathers its arguments and runs on the wholes. What it wrote goes back into the shards, and
 a result that aliases a whole becomes a sharded view. All else here only saves gathers.
 """
 
@@ -54,7 +54,7 @@ _BETWEEN_PARTS = {aten.add_, aten.sub_, aten.lerp_}
 
 
 def call(kind: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """`kind` is the class of sharded tensors."""
+    """`kind` is `ShardedTensor`, whose module imports this one."""
     is_property = func.__name__ in ("__get__", "__set__", "__delete__")
     if func in _NEED_NO_VALUES or (is_property and func.__self__ not in _VIEW_PROPERTIES):
         with torch._C.DisableTorchFunctionSubclass():
@@ -142,7 +142,7 @@ class _Call:
         writes = [(op, alias) for op, alias in found.writes if isinstance(self._of(alias), self.kind)]
         for operator, alias in writes:
             _refuse_if_unsound(operator, self._of(alias))
-        # Tensors that share a part get one whole, so that each sees what is written through another.
+        # Tensors that share a shard get one whole, so that each sees what is written through another.
         holders = {id(each.local_shard()): each for each in reversed(self.sharded)}
         holders |= {id(self._of(alias).local_shard()): self._of(alias) for _, alias in writes}
         written = {id(self._of(alias).local_shard()) for _, alias in writes}
@@ -173,7 +173,7 @@ class _Call:
         return result if is_long_list else tree_map_only(Tensor, in_place_of, result)
 
     def _to_write(self, tensor: Any, first_write: tuple[Any, Alias]) -> Tensor:
-        """A whole of its own, since the block at work may have saved the one that it has."""
+        """A private whole to write to, since the running block may have saved its own for backward."""
         operator, alias = first_write
         is_alone = (
             sum(
@@ -201,7 +201,7 @@ class _Call:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
     def _are_views(self, result: Any) -> bool:
-        """All outlines are on one device, so the probe cannot tell a move from no change."""
+        """Whether `result` has only views. On meta tensors, a move between devices looks like one too."""
         leaves = tree_leaves(result)
         is_one_device = len({each.device for each in self.tensors}) == 1
         return bool(leaves) and all(
@@ -214,7 +214,7 @@ class _Call:
         return follow(alias.path, self._of(alias))
 
     def _conversion(self) -> Tensor | None:
-        """One that changes nothing, as `Module.to` makes, or that drops the values."""
+        """Handles a conversion that changes nothing, as `Module.to` makes, or that goes to "meta"."""
         first, outline = self.first, self.first.outline()
         if not self.is_on_first or not outline.is_contiguous() or "memory_format" in self.kwargs:
             return None
@@ -245,7 +245,7 @@ class _Call:
         return tensor.spec.shard_group.all_reduce(squares).sqrt().to(own.device, shard.dtype.to_real())
 
     def _write_parts(self, operator: Any, alias: Alias) -> bool:
-        """Whether the call's one write could be done part by part."""
+        """Whether the call's one write could be done shard by shard."""
         target, others, packet = self.first, self.tensors[1:], operator.overloadpacket
         if self._of(alias) is not target or not self.is_on_first or not self._is_entire(alias):
             return False
@@ -280,7 +280,7 @@ class _Call:
         return unsharder.addressed[-1].data_ptr()
 
     def _differentiate(self) -> Any:
-        """A gathered copy would be no part of the graph that is to be differentiated."""
+        """Differentiate by the sharded tensor itself, since a gathered copy is not in the graph."""
         args, kwargs = list(self.args), dict(self.kwargs)
         holder: Any
         holder, key = (args, 1) if self.func is torch.autograd.grad else (kwargs, "inputs")

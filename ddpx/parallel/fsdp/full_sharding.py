@@ -1,47 +1,25 @@
-"""The layout in which each rank holds a part of every parameter, gradient and tensor of optimizer state."""
+"""The sharding strategy in which parameters, gradients and optimizer state are all sharded."""
 
 import contextlib
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ddpx.errors import DDPXError
-from ddpx.optim import updates
 from ddpx.parallel import replicas
 from ddpx.parallel.fsdp import initialization
-from ddpx.parallel.fsdp.blocks import LayerTypes, check_layer_types, find_blocks
+from ddpx.parallel.fsdp.blocks import find_blocks
 from ddpx.parallel.fsdp.shard_spec import ShardSpec
 from ddpx.parallel.fsdp.tensor import ShardedTensor
 from ddpx.parallel.fsdp.unshard import Unsharder
+from ddpx.parallel.options import LayerTypes
 from ddpx.parallel.sharding import ShardingStrategy
 from ddpx.patches import Changes
 
 # A model up to this size is made whole again when a run ends.
 SMALL_MODEL_BYTES = 2**30
-_NOT_WITH_FSDP = {
-    "zero": (False, "it shards the optimizer's state already"),
-    "find_unused_parameters": (
-        False,
-        "all ranks must use the same ones, and may leave any unused without it",
-    ),
-    "bucket_cap_mb": (25, "gradients travel by blocks"),
-    "compression": (None, "gradients are averaged in their own dtype"),
-}
-
-
-def check_options(*, fsdp: bool, **options: Any) -> None:
-    if options["fsdp_blocks"] is not None:
-        check_layer_types("fsdp_blocks", options["fsdp_blocks"])
-    for name in ("fsdp_group_size", "fsdp_blocks"):
-        if not fsdp and options[name] is not None:
-            raise DDPXError(f"{name} is set, but fsdp is not.")
-    for name, (default, reason) in _NOT_WITH_FSDP.items():
-        if fsdp and options.get(name, default) != default:
-            raise DDPXError(f"fsdp cannot honour {name}={options[name]!r}: {reason}.")
 
 
 def _refuse_what_cannot_be_sharded(model: nn.Module) -> None:
@@ -67,7 +45,7 @@ def _refuse_what_cannot_be_sharded(model: nn.Module) -> None:
 
 
 def shard_on_host(model: nn.Module, spec: ShardSpec, will_load: bool = False) -> None:
-    """Leave each rank with its part of the first rank's weights. It may be called again."""
+    """Leave each rank with its shard of the first rank's weights. It may be called again."""
     _refuse_what_cannot_be_sharded(model)
     backend = spec.backend
     for parameter in model.parameters():
@@ -90,14 +68,15 @@ def shard_on_host(model: nn.Module, spec: ShardSpec, will_load: bool = False) ->
 
 
 class FullSharding(ShardingStrategy):
-    """Gradients are averaged into parts during the backward pass, so it has no buckets."""
+    """Gradients are averaged into shards during the backward pass, so it has no buckets."""
 
     name = "FSDP"
+    is_sharded = True
 
     def __init__(
         self, model: nn.Module, spec: ShardSpec, layer_types: LayerTypes | None, changes: Changes
     ) -> None:
-        """The model's parameters end on the device. Closing `changes` ends its gathering by blocks."""
+        """The model's parameters end on the device. They are unsharded by blocks until `changes` closes."""
         blocks = find_blocks(model, layer_types, "fsdp_blocks")
         shard_on_host(model, spec)
         super().__init__(model, spec.everyone, bucket_cap_mb=25)
@@ -113,28 +92,22 @@ class FullSharding(ShardingStrategy):
             parameter.grad = None
             parameter.hold(self.backend.upload([shard])[0])
             changes.set(parameter, "unsharder", self.unsharder)
-        sharding = weakref.ref(self)
 
-        def attach_if_ours(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-            unsharders = (getattr(each, "unsharder", None) for each in updates.parameters_of(optimizer))
-            if (alive := sharding()) is not None and alive.unsharder in unsharders:
-                alive.attach(optimizer)
-
-        changes.enter_context(register_optimizer_step_pre_hook(attach_if_ours))
-
-    def attach(self, optimizer: torch.optim.Optimizer) -> None:
-        updates.restrict(optimizer, self, self.backend)
+    def owns(self, parameter: Tensor) -> bool:
+        return getattr(parameter, "unsharder", None) is self.unsharder
 
     def account_for_unused(self) -> None:
         self.unsharder.finish_backward()
 
     @contextlib.contextmanager
     def announcing_gathers(self, announce: Callable[[Any], None]) -> Iterator[None]:
+        """Before each gather of parameters, call `announce` with a picklable description of it."""
         with Changes() as changes:
             changes.set(self.unsharder, "announce", announce)
             yield
 
     def join_gather(self, description: Any) -> None:
+        """Give this rank's shards to a gather that another rank has announced."""
         labels, dtypes, name = description
         parameters: list[Any] = [self.parameters[label] for label in labels]
         if dtypes is None:
@@ -143,6 +116,7 @@ class FullSharding(ShardingStrategy):
             self.unsharder.begin_gathering(parameters, dtypes, name, None)()
 
     def leave_device(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        """Bring the shards to the host, which `module.to` does not. Every rank must call this."""
         for parameter in self._sharded:
             gradient = parameter.grad
             parameter.grad = None
@@ -157,10 +131,10 @@ class FullSharding(ShardingStrategy):
                     {k: each.on_host() for k, each in state.items() if isinstance(each, ShardedTensor)}
                 )
 
-    # As a share
+    # As the optimizer's partition
 
     def adopt(self, parameters: Sequence[nn.Parameter]) -> None:
-        if any(getattr(each, "unsharder", None) is not self.unsharder for each in parameters):
+        if not all(map(self.owns, parameters)):
             raise DDPXError("FSDP needs every parameter of the optimizer to belong to the model at setup.")
 
     def shape_of(self, parameter: Tensor) -> tuple[int, ...]:

@@ -52,7 +52,7 @@ def follow(path: ViewPath, tensor: Tensor) -> Tensor:
 
 
 def keeps_statistics(operator: Any) -> bool:
-    """Batch norm's schemas leave out that it writes them."""
+    """Whether it writes running statistics, which batch norm's schemas do not declare."""
     return any(each.name == "running_mean" for each in operator._schema.arguments)
 
 
@@ -66,7 +66,7 @@ def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]
 
 
 def _is_index(tensor: Tensor) -> bool:
-    """As in `weight[torch.tensor(1)]`, which is a view."""
+    """Whether it is a scalar index, as in `weight[torch.tensor(1)]`, which gives a view."""
     return type(tensor) is Tensor and tensor.dim() == 0 and not tensor.is_floating_point()
 
 
@@ -134,7 +134,7 @@ def probe(
     tensors: list[Tensor],
     outline_of: Callable[[Tensor], Tensor],
 ) -> Findings:
-    """It has no effect on the arguments. A function that needs real memory ends it with no findings."""
+    """Run `func` on meta tensors, leaving the arguments alone. If it needs real memory, nothing is found."""
     try:
         key = func, _signature(args), _signature(list(kwargs.items()))
     except TypeError:

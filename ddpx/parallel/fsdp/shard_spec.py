@@ -1,10 +1,11 @@
-"""How a tensor is cut among ranks, put together again, and how its gradient is averaged into parts.
+"""How a tensor is split into shards, gathered again, and how its gradient is averaged into shards.
 
-The cut depends on the shape and the number of ranks alone. It runs along one dimension, so that a part is a
-block of the whole, as checkpoints and safetensors have them. The last parts are padded with zeros.
+The split depends only on the shape and the number of ranks. It runs along one dimension, so that a shard is a
+block of the whole tensor, as checkpoints and safetensors expect. The last shards are padded with zeros.
 """
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -15,19 +16,34 @@ from torch import Tensor
 
 from ddpx.collectives.group import Group, watching
 from ddpx.errors import DDPXError
+from ddpx.padding import pad
 from ddpx.transport import as_bytes
 
 Shape = tuple[int, ...]
-# Where no call overlaps, a part of this many elements travels alone, which saves two copies.
+# Where no call overlaps, a shard of this many elements travels alone, which saves two copies.
 _LARGE = 2**19
 
 
 class Chunking(NamedTuple):
-    """A scalar is cut as a vector of one element."""
+    """Each shard has `rows` entries along `dim`. A scalar is split as a vector of one element."""
 
     dim: int
     rows: int
     shard_shape: Shape
+
+
+@functools.lru_cache(4096)
+def _chunking(shape: Shape, ranks: int) -> Chunking:
+    """Along the first dimension, unless that would pad by more than an eighth, and another by less."""
+    padding = [max(-length % ranks / max(length, 1), 1 / 8) for length in shape]
+    dim = padding.index(min(padding))
+    rows = math.ceil(shape[dim] / ranks)
+    return Chunking(dim, rows, (*shape[:dim], rows, *shape[dim + 1 :]))
+
+
+def check_group_size(option: str, size: int | None, ranks: int) -> None:
+    if size is not None and (type(size) is not int or size < 1 or ranks % size):
+        raise DDPXError(f"{option}={size!r} does not divide the {ranks} ranks.")
 
 
 def _joined(tensors: list[Tensor], dim: int) -> Tensor:
@@ -36,23 +52,22 @@ def _joined(tensors: list[Tensor], dim: int) -> Tensor:
 
 @contextlib.contextmanager
 def _as_plain_tensors() -> Iterator[None]:
-    """Those made in inference mode have no version counter, by which a write to them would show."""
+    """Tensors made in inference mode have no version counter, by which a write to them would show."""
     with torch.inference_mode(False), torch.no_grad():
         yield
 
 
 class ShardSpec:
-    """Neighbouring ranks, `size` of them, hold one copy between them. The other groups repeat it."""
+    """The `size` neighbouring ranks of a shard group hold one copy between them. Other groups repeat it."""
 
-    def __init__(self, everyone: Group, size: int | None = None) -> None:
-        self.size = everyone.size if size is None else size
-        if type(self.size) is not int or self.size < 1 or everyone.size % self.size:
-            raise DDPXError(f"fsdp_group_size={size!r} does not divide the {everyone.size} ranks.")
+    def __init__(self, everyone: Group, size: int | None = None, option: str = "fsdp_group_size") -> None:
+        check_group_size(option, size, everyone.size)
+        self.size = size or everyone.size
         grid = torch.arange(everyone.size, device="cpu").view(-1, self.size)
         self.everyone, self.backend = everyone, everyone.backend
         self.shard_group = everyone.subgroup(grid.tolist()).queued()
         self.replicate_group = everyone.subgroup(grid.T.tolist()).queued()
-        self._own_row = self.backend.row_picker(self.shard_group.index)
+        self.own_row = self.backend.row_picker(self.shard_group.index)
         # How often a tensor that is no parameter has been given another part. Recordings are guarded by it.
         self.assignments = 0
 
@@ -60,30 +75,22 @@ class ShardSpec:
         return self
 
     def chunking(self, shape: Sequence[int]) -> Chunking:
-        """Along the first dimension, unless that would pad by more than an eighth, and another by less."""
-        shape = tuple(shape) or (1,)
-        padding = [max(-length % self.size / max(length, 1), 1 / 8) for length in shape]
-        dim = padding.index(min(padding))
-        rows = math.ceil(shape[dim] / self.size)
-        return Chunking(dim, rows, (*shape[:dim], rows, *shape[dim + 1 :]))
+        return _chunking(tuple(shape) or (1,), self.size)
 
-    def own_span(self, shape: Sequence[int]) -> tuple[int, int]:
-        """Where this rank's part starts along the cut, and its length without the padding."""
-        chunking = self.chunking(shape)
-        length = (tuple(shape) or (1,))[chunking.dim]
-        start = min(self.shard_group.index * chunking.rows, length)
-        return start, min(chunking.rows, length - start)
+    def own_span(self, shape: Sequence[int]) -> tuple[int, int, int]:
+        """This rank's shard without its padding, as the dimension, start and length that `narrow` takes."""
+        dim, rows, _ = self.chunking(shape)
+        length = (tuple(shape) or (1,))[dim]
+        start = min(self.shard_group.index * rows, length)
+        return dim, start, min(rows, length - start)
 
     def own_shard(self, whole: Tensor) -> Tensor:
-        """A new tensor. On the host, no other part of `whole` is touched."""
-        chunking, whole = self.chunking(whole.shape), whole.detach()
+        """A copy of this rank's shard. On the host, the rest of `whole` is not read."""
+        shape, whole = self.chunking(whole.shape).shard_shape, whole.detach()
         if whole.device.type == "xla":
-            return torch.view_copy(self._own_row(self._rows(whole)), chunking.shard_shape)
-        start, length = self.own_span(whole.shape)
-        shard = whole.new_zeros(chunking.shard_shape)
-        shard.narrow(chunking.dim, 0, length).copy_(
-            torch.atleast_1d(whole).narrow(chunking.dim, start, length)
-        )
+            return torch.view_copy(self.own_row(self._rows(whole)), shape)
+        (dim, start, length), shard = self.own_span(whole.shape), whole.new_zeros(shape)
+        shard.narrow(dim, 0, length).copy_(torch.atleast_1d(whole).narrow(dim, start, length))
         return shard
 
     def gather(self, shards: Sequence[Tensor], shapes: Sequence[Shape], name: str) -> list[Tensor]:
@@ -92,7 +99,7 @@ class ShardSpec:
     def begin_gathering(
         self, shards: Sequence[Tensor], shapes: Sequence[Shape], name: str
     ) -> Callable[[], list[Tensor]]:
-        """Return what waits for the whole tensors. None is a view, and each has a version counter."""
+        """Returns a function that waits for the whole tensors. They are no views, and count versions."""
         # XLA cannot view one dtype as another.
         batches = self._batches(shards, by_dtype=shards[0].device.type == "xla")
         with _as_plain_tensors():
@@ -107,7 +114,7 @@ class ShardSpec:
         return finish
 
     def _begin_one_gather(self, shards: list[Tensor], name: str) -> Callable[[], list[Tensor]]:
-        """Parts of several dtypes, the widest first, travel as bytes."""
+        """Shards of several dtypes, the widest first, travel as bytes."""
         dtypes = [shard.dtype for shard in shards]
         flats = [as_bytes(shard) if len(set(dtypes)) > 1 else shard.reshape(-1) for shard in shards]
         sizes = list(map(len, flats))
@@ -126,11 +133,9 @@ class ShardSpec:
         return finish
 
     def begin_averaging(self, wholes: Sequence[Tensor], name: str) -> Callable[[], list[Tensor]]:
-        """Return what waits for this rank's part of each tensor's mean over all ranks."""
-        rows, shapes = (
-            list(map(self._rows, wholes)),
-            [self.chunking(whole.shape).shard_shape for whole in wholes],
-        )
+        """Returns a function that waits for this rank's shard of each tensor's mean over all ranks."""
+        rows = list(map(self._rows, wholes))
+        shapes = [self.chunking(whole.shape).shard_shape for whole in wholes]
         outlines = [torch.empty(each.shape[1], dtype=each.dtype, device="meta") for each in rows]
         begun = []
         for batch in self._batches(outlines, by_dtype=True):
@@ -156,7 +161,7 @@ class ShardSpec:
         return self.shard_group.transport.overlaps
 
     def _batches(self, shards: Sequence[Tensor], by_dtype: bool) -> list[list[int]]:
-        """Those that travel together, with the most last. Of a chain of calls, only the last can overlap."""
+        """The indexes that share a collective. The largest comes last, since only the last can overlap."""
         largest = math.inf if self.overlaps else _LARGE
         together: dict[object, list[int]] = {}
         for index, shard in enumerate(shards):
@@ -166,28 +171,15 @@ class ShardSpec:
         return sorted(batches, key=lambda batch: sum(shards[index].nbytes for index in batch))
 
     def _rows(self, whole: Tensor) -> Tensor:
-        """Each rank's part, flat."""
-        chunking, whole = self.chunking(whole.shape), torch.atleast_1d(whole.detach())
-        if padding := chunking.rows * self.size - whole.shape[chunking.dim]:
-            shape = (
-                *chunking.shard_shape[: chunking.dim],
-                padding,
-                *chunking.shard_shape[chunking.dim + 1 :],
-            )
-            whole = torch.cat([whole, whole.new_zeros(shape)], chunking.dim)
-        stacked = whole.unflatten(chunking.dim, (self.size, chunking.rows)).movedim(chunking.dim, 0)
-        return stacked.reshape(self.size, math.prod(chunking.shard_shape))
+        """A matrix with each rank's flattened shard as a row."""
+        dim, rows, shape = self.chunking(whole.shape)
+        padded = pad(torch.atleast_1d(whole.detach()), dim, rows * self.size)
+        return padded.unflatten(dim, (self.size, rows)).movedim(dim, 0).reshape(self.size, math.prod(shape))
 
     def _whole(self, rows: Tensor, shape: Shape) -> Tensor:
-        chunking = self.chunking(shape)
-        padded = (
-            rows.reshape(self.size, *chunking.shard_shape)
-            .movedim(0, chunking.dim)
-            .flatten(chunking.dim, chunking.dim + 1)
-        )
-        whole = padded.narrow(chunking.dim, 0, (shape or (1,))[chunking.dim])
-        return (
-            torch.view_copy(whole, shape)
-            if whole.device.type == "xla"
-            else whole.contiguous().view(shape).data
-        )
+        dim, _, shard_shape = self.chunking(shape)
+        padded = rows.reshape(self.size, *shard_shape).movedim(0, dim).flatten(dim, dim + 1)
+        whole = padded.narrow(dim, 0, (shape or (1,))[dim])
+        if whole.device.type == "xla":
+            return torch.view_copy(whole, shape)
+        return whole.contiguous().view(shape).data

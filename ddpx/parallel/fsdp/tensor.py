@@ -1,6 +1,6 @@
-"""A tensor that looks whole, of which each rank holds a part. Using it gathers it, so no use sees a part.
+"""A sharded tensor has the whole's shape but holds only this rank's shard. Any use of it gathers it.
 
-The part is what storage is to a plain tensor: views and ties share it, and assigning `data` replaces it.
+The shard is what storage is to a plain tensor: views and ties share it, and assigning `data` replaces it.
 """
 
 import contextlib
@@ -21,11 +21,11 @@ from ddpx.wrapper_tensor import AroundField, WrapperTensor
 
 
 class BlockUnsharder(Protocol):
-    """Gathers a model's parameters a block at a time."""
+    """What a sharded parameter needs of its `Unsharder`."""
 
     def whole(self, parameter: "ShardedTensor", may_be_lowered: bool) -> Tensor: ...
 
-    # The wholes whose address the block at work has taken. None outside a block.
+    # The gathered tensors whose address the running block has taken. None outside a block.
     addressed: list[Tensor] | None
 
     def reshard(self) -> None: ...
@@ -36,7 +36,7 @@ class BlockUnsharder(Protocol):
 
 
 class _InPlaceOf(torch.autograd.Function):
-    """Gives `make()`, whose gradient goes to `tensor`."""
+    """Returns `make()`, and sends its gradient to `tensor`."""
 
     @staticmethod
     def forward(context: Any, tensor: Tensor, make: Callable[[], Tensor]) -> Tensor:
@@ -51,13 +51,13 @@ class ShardedTensor(WrapperTensor):
     spec: ShardSpec
     # The "value" and the "grad", on this rank.
     shards: dict[str, Any]
-    # For a view: the tensor that it was taken from, that tensor's whole on "meta", and the way from there.
+    # For a view: the tensor that it was taken from, a meta tensor like that one, and the views between.
     source: "ShardedTensor | None" = None
     whole_outline: Tensor | None = None
     path: ViewPath = ()
     # As for a plain tensor, autograd does not count what is written through `data`.
     shares_version = True
-    # For a gradient: the `parts` of its parameter.
+    # For a gradient: the `shards` of its parameter.
     gradient_in: dict[str, Any] | None = None
     unsharder: BlockUnsharder | None = None
     label = "a tensor"
@@ -70,7 +70,7 @@ class ShardedTensor(WrapperTensor):
     @classmethod
     def of(cls, shard: Tensor, shape: Any, spec: ShardSpec) -> "ShardedTensor":
         _assigning_data.keep()
-        # A plan's parts are on "meta" until they are uploaded.
+        # A plan's shards are on "meta" until they are uploaded.
         made = cls.shaped(shape, shard.dtype, torch.device("cpu") if shard.is_meta else shard.device)
         made.spec, made.shards = spec, {"value": shard, "grad": None}
         return made
@@ -95,7 +95,7 @@ class ShardedTensor(WrapperTensor):
         trace.uses(self.base)
         if self.is_parameter:
             trace.state(self.shards, name)
-        else:  # It may be as new as the step, so a recording takes the part itself and not its place.
+        else:  # It may be as new as the step, so a recording takes the shard itself, not its source.
             trace.uses(self.shards[name])
             trace.guard("a sharded tensor's `data`", functools.partial(getattr, self.spec, "assignments"))
         if name == "value":
@@ -103,13 +103,13 @@ class ShardedTensor(WrapperTensor):
         return self.shards[name]
 
     def hold(self, shard: Tensor, shape: Any = None) -> Tensor:
-        """Take a part of another device, dtype or shape. Return the self that was, for `become`."""
+        """Switch to a shard of another device, dtype or shape. Returns the old tensor, for `swap`."""
         before = ShardedTensor.of(shard, self.shape if shape is None else shape, self.spec)
         self.shards["value"], self.whole_outline, self.path = shard, None, ()
         swap(self, before)
         return before
 
-    # The whole of which this is a view, or this tensor's own
+    # Gathering. For a view, the whole is the tensor that it was taken from
 
     def _gather(self, shard: Tensor) -> Tensor:
         return self.spec.gather([shard], [self.whole_shape], self.base.label)[0]
@@ -119,14 +119,14 @@ class ShardedTensor(WrapperTensor):
         return follow(self.path, self._gather(self.spec.backend.read([self.local_shard()])[0]))
 
     def gathered(self) -> Tensor:
-        """A new whole, detached, on the device of the part."""
+        """A newly gathered whole, detached, on the shard's device."""
         backend, shard = self.spec.backend, self.local_shard()
         if backend.holds(shard) and backend.prefers_host:
             return backend.upload([self._gather(backend.read([shard])[0])])[0]
         return self._gather(shard)
 
     def whole(self, may_be_lowered: bool = False) -> Tensor:
-        """The whole that the block at work has, if it has one. With `may_be_lowered`, in autocast's dtype."""
+        """Reuses what the running block has gathered. With `may_be_lowered`, it may have autocast's dtype."""
         base = self.base
         if base.unsharder is None or base.shards["value"] is not self.local_shard():
             return self.gathered()
@@ -147,13 +147,16 @@ class ShardedTensor(WrapperTensor):
         return values
 
     def keep(self, whole: Tensor) -> None:
-        """Write this rank's part of a new whole."""
+        """Write this rank's shard of a new whole."""
         backend = self.spec.backend
         self.write(self.spec.own_shard(backend.read([whole])[0] if backend.prefers_host else whole))
 
     def write(self, shard: Tensor) -> None:
         own, backend = self.local_shard(), self.spec.backend
-        backend.write(own, shard.to(own.dtype)) if backend.holds(own) else own.detach().copy_(shard)
+        if backend.holds(own):
+            backend.write(own, shard.to(own.dtype))
+        else:
+            own.detach().copy_(shard)
         self.note_write()
 
     def note_write(self) -> None:
@@ -179,7 +182,7 @@ class ShardedTensor(WrapperTensor):
             return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
     def _view(self, path: ViewPath, like: Tensor) -> "ShardedTensor":
-        """`path` starts at the whole."""
+        """A sharded view. `path` starts at the whole, and not at this tensor."""
         with torch._C.DisableTorchFunction():
             layout: Any = {"strides": like.stride(), "storage_offset": like.storage_offset()}
             view = Tensor._make_wrapper_subclass(
@@ -209,7 +212,7 @@ class ShardedTensor(WrapperTensor):
         return follow(self.path, torch.empty_like(self._outline_of_whole(), device=self.device))
 
     def view_of_whole(self, view: Tensor, like: Tensor) -> "ShardedTensor":
-        """What stands for `view`, which lies in this tensor's whole as `like` says."""
+        """The sharded equivalent of `view`, which lies in this tensor's whole as `like` says."""
 
         def step(tensor: Tensor) -> Tensor:
             return tensor.as_strided(
@@ -350,7 +353,7 @@ class ShardedTensor(WrapperTensor):
 
 
 def turn_into(tensor: Tensor, sharded: ShardedTensor) -> None:
-    """In place, so that ties, optimizers and hooks still refer to it."""
+    """Make `tensor` sharded in place, so that ties, optimizers and hooks still refer to it."""
     is_parameter = isinstance(tensor, nn.Parameter)
     attributes = vars(sharded) | ({"_is_param": True} if is_parameter else {})
     swap(tensor, sharded)
@@ -383,7 +386,7 @@ def turn_plain(parameter: ShardedTensor, whole: Tensor) -> None:
 
 
 def whole_gradient(parameter: Tensor, clear: bool = False) -> Tensor | None:
-    """This rank's own, between its arrival in a backward pass and its averaging."""
+    """This rank's unsharded gradient, which exists from its arrival until it is averaged."""
     with torch._C.DisableTorchFunction():
         gradient = Tensor.grad.__get__(parameter)  # type: ignore[union-attr]
         if clear:
@@ -392,7 +395,7 @@ def whole_gradient(parameter: Tensor, clear: bool = False) -> Tensor | None:
 
 
 def swap(tensor: Tensor, other: Tensor) -> None:
-    """Exchange what two tensors are. Each Python object stays where it is, with its attributes and hooks."""
+    """Swap two tensors' contents and classes. Each Python object keeps its attributes and hooks."""
     with torch._C.DisableTorchFunction():
         other.requires_grad = tensor.requires_grad
         torch._C._swap_tensor_impl(tensor, other)  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""When a sharded model's weights are whole: a unit's, from its first use until the unit's work is done.
+"""Unshard a unit's weights at their first use, and reshard them when the unit's work is done.
 
 A unit is a block, or a layer outside all blocks. Autograd saves no weight, only which one it was, so the
 backward pass gathers it again. A weight that is used outside its unit is gathered alone, for that one use.
@@ -60,7 +60,7 @@ def _is_in_backward() -> bool:
 
 
 class _Work(NamedTuple):
-    """The unit at work, the tensor whose arrival set it to work, and the precision of its forward pass."""
+    """The running unit, the input or gradient that started it, and the precision of its forward pass."""
 
     unit: Unit | None = None
     anchor: Tensor | None = None
@@ -78,7 +78,7 @@ def _lowered(parameter: Tensor, precision: Precision) -> torch.dtype:
 
 
 def _keep_apart() -> None:
-    """Stands for `flatten_parameters`, which on CUDA joins a recurrent layer's weights in one buffer."""
+    """Replaces `flatten_parameters`, which on CUDA joins a recurrent layer's weights in one buffer."""
 
 
 class Unsharder:
@@ -88,7 +88,7 @@ class Unsharder:
     def __init__(self, model: nn.Module, blocks: list[nn.Module], spec: ShardSpec, changes: Changes) -> None:
         self._spec, self._changes, self._hooked = spec, changes, set[Tensor]()
         self._work = _Work()
-        # For each unit whose gather has begun, what waits for its wholes.
+        # For each unit whose gather has begun, a function that waits for its whole weights.
         self._wholes: dict[Unit, Callable[[], dict[Tensor, Tensor]]] = {}
         self._needed_exact: set[Tensor] = set()
         self._arrived: dict[ShardedTensor, None] = {}
@@ -130,7 +130,7 @@ class Unsharder:
         if is_exact and not self._spec.backend.needs_static_program:
             self._needed_exact.add(parameter)
         self._unshard(unit, exact=parameter if is_exact else None)
-        if unit.after and self._is_ahead(unit) and not _is_in_backward():
+        if unit.after and self._prefetches(unit) and not _is_in_backward():
             self._unshard(unit.after)
         wholes = self._wholes[unit]()
         if wholes[parameter].dtype not in (dtype, parameter.dtype):
@@ -139,8 +139,8 @@ class Unsharder:
             )()
         return wholes[parameter].to(dtype)
 
-    def _is_ahead(self, unit: Unit) -> bool:
-        """Where a gather overlaps no work, an early one would only hold memory."""
+    def _prefetches(self, unit: Unit) -> bool:
+        """Whether to prefetch. Where a gather overlaps no work, an early one would only hold memory."""
         return self._spec.overlaps and unit.parameters[0].device.type == self._spec.backend.device.type
 
     def _unshard(self, unit: Unit, exact: ShardedTensor | None = None) -> None:
@@ -175,7 +175,7 @@ class Unsharder:
         outer, is_recomputed, precision = self._work, _is_in_backward(), _autocast_dtype(unit.parameters[0])
         history = {id(each): each.grad_fn for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)}
         if not is_recomputed:
-            self._outermost_pass = None  # One that raised has not ended.
+            self._outermost_pass = None  # A backward pass that raised never reached its end.
         if not is_recomputed or outer.unit is not unit:
             self._work = _Work(unit, _first_tensor((args, kwargs)), precision)
         try:
@@ -189,7 +189,7 @@ class Unsharder:
                 self._reshard_all_but(outer.unit, unit, unit.before)
             else:
                 self._reshard_all_but(outer.unit, unit.after)
-        # One that is only passed on, as T5's position bias is, gets its gradient after this unit's work.
+        # An output that is only passed on, like T5's position bias, gets its gradient after this unit's work.
         for each in tree_leaves(output):
             if (
                 isinstance(each, Tensor)
@@ -230,7 +230,7 @@ class Unsharder:
         if self._work.unit is not unit:
             self._reshard_all_but(unit, unit.before)
             self._work = _Work(unit, _first_tensor(gradient), precision)
-            if unit.before and self._is_ahead(unit):  # First, since the averaging waits for more.
+            if unit.before and self._prefetches(unit):  # First, since the averaging waits for more.
                 self._unshard(unit)
                 self._unshard(unit.before)
             self._begin_averaging()
@@ -252,7 +252,7 @@ class Unsharder:
     def _end_pass(self, number: int) -> None:
         if self._outermost_pass in (number, None):
             self.finish_backward()
-        else:  # A reentrant checkpoint's. What has been gathered ahead is for the next one.
+        else:  # A reentrant checkpoint's inner pass. What was prefetched is for the next one.
             self._work = _Work()
             self._begin_averaging()
 
@@ -308,7 +308,7 @@ def _strided(shape: Any, strides: Any, offset: Any, base: Tensor) -> Tensor:
 
 
 def _unchanged(tensor: Any, version: int) -> Any:
-    """Autograd leaves this check to whoever hooks its saving."""
+    """Autograd's check for writes in place, which it skips for tensors that saving hooks handle."""
     if tensor._version != version:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace operation"
