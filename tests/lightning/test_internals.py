@@ -59,7 +59,8 @@ def test_every_private_call_of_torch_xla_exists_and_is_made_in_the_xla_package()
     names = set()
     for file in (ROOT / "ddpx").rglob("*.py"):
         source = file.read_text()
-        assert "_XLAC" not in source or "xla" in file.relative_to(ROOT).parts, file
+        is_used = re.search(r"\._XLAC|_XLAC\.|import .*_XLAC", source)  # The observer only names it.
+        assert not is_used or "xla" in file.relative_to(ROOT).parts, file
         names.update(
             re.findall(r"\b(?:_xla|_XLAC)\.(_[a-z]\w+)", source), re.findall(r'"(_xla_\w+)"', source)
         )

@@ -175,17 +175,14 @@ class _Draws:
 
     def link(self, step: Operation) -> None:
         """A draw gets a seed of its own later, unless the model's code has chosen one."""
-        generator = step.kwargs.get("generator") or torch.default_generator
+        default: Any = torch.default_generator
+        generator = step.kwargs.get("generator") or default
         if generator.device.type != "cpu":
             return
         state, last = generator.get_state(), self._last.get(generator._cdata)
         if last is not None and torch.equal(state, last[0]):
             step.follows = last[1]
-        elif (
-            last is None
-            and generator._cdata == torch.default_generator._cdata
-            and torch.equal(state, self._unseeded)
-        ):
+        elif last is None and generator._cdata == default._cdata and torch.equal(state, self._unseeded):
             return
         else:
             step.follows = state
