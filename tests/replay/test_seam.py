@@ -1,8 +1,10 @@
 """`ddpx.capture` works with no back end of ddpx's, and turns itself off on a Python that it does not know."""
 
 import sys
+import threading
 import types
 
+import numpy as np
 import pytest
 import torch
 
@@ -51,6 +53,39 @@ def test_a_frame_is_followed_after_a_recursive_call_has_returned():
     found, stats = results(lambda x, index: x * scale(1) + index, change)
     assert found == [[index * (3.0 if index < 6 else 4.0)] * 2 for index in range(12)]
     assert stats.calls["replayed"] >= 6
+
+
+# Statements whose opcodes differ between versions. Each sets `n` from `state`, which changes at call 6.
+STATEMENTS = [
+    "n = len(f'{state.items}')",
+    "n = len(f'{state.items!r:>2}')",
+    "n = len(f'{1:{state.value}}')",
+    "n = sum(state.items[1:]) + sum(state.items[state.value :])",
+    "n = sorted([1, 2], reverse=state.value > 1)[0]",
+    "n = max(*state.items, **{'key': abs})",
+    "n = 1 + any(each > 1 for each in state.items)",
+    "n = len({each: 0 for each in state.items}) + len({*state.items}) * +state.value",
+    "n = 1 if not state.items[2:] else 2",
+    "n = 1 if state.double < 1.5 else 2",
+    "n = 1 if index * state.double < 1e9 and index is not None else 2; n *= state.value",
+    "n = state.value + (index - index is zero)",
+    "with lock: n = state.value",
+]
+
+
+@pytest.mark.parametrize("statement", STATEMENTS)
+def test_a_statement_is_replayed_and_sees_a_change(statement):
+    state = types.SimpleNamespace(items=[])
+    space = {"state": state, "lock": threading.Lock(), "zero": 0}
+    exec(f"def step(x, index):\n    {statement}\n    return x * n", space)
+
+    def change(index):
+        state.value, state.items[:] = (1, [0, 1]) if index < 6 else (2, [0, 1, 3])
+        state.double = np.float64(state.value)
+
+    found, stats = results(space["step"], change)
+    assert found == results(space["step"], change, replay=False)[0]
+    assert found[5][0] / 5 != found[11][0] / 11 and stats.calls["replayed"] >= 5
 
 
 def test_a_hint_does_not_name_what_a_library_keeps_private():

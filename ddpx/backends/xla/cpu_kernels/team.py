@@ -16,18 +16,21 @@ _Work = Callable[[], object]
 _OMP_PAUSE_SOFT = 1
 _requests: queue.SimpleQueue[tuple[_Work, queue.SimpleQueue[BaseException | None]]] = queue.SimpleQueue()
 # Not an executor's thread, which would be gone before the last graph ends at exit.
-_leader = threading.Thread(target=lambda: _serve(), name="ddpx-kernels", daemon=True)
+_leader: threading.Thread | None = None
 
 
 def start() -> None:
     """Call this before a kernel runs. A replica with one core has no team, and is spared the hand-over."""
-    if _leader.ident is None and torch.get_num_threads() > 1:
+    global _leader
+    if _leader is None and torch.get_num_threads() > 1:
+        # Made only now: from Python 3.13 on, a thread that was made before a fork cannot start after it.
+        _leader = threading.Thread(target=_serve, name="ddpx-kernels", daemon=True)
         _leader.start()
 
 
 def run(work: _Work) -> None:
     """Do `work` on the team, and wait for it."""
-    if _leader.ident is None:
+    if _leader is None:
         work()
         return
     reply: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
@@ -38,7 +41,7 @@ def run(work: _Work) -> None:
 
 def make_way() -> None:
     """End the calling thread's own team, if it has one. OpenMP starts another when it is needed."""
-    if _leader.ident is not None and (pause := _pause_function()) is not None:
+    if _leader is not None and (pause := _pause_function()) is not None:
         pause(_OMP_PAUSE_SOFT)
 
 
