@@ -107,7 +107,7 @@ _IMPURE = """
     data_ptr untyped_storage _typed_storage _version _cdata share_memory_ retain_grad
 """
 _PURE = """
-    sys.exc_info sys.intern posix.fspath torch._C._log_api_usage_once torch._C._parse_to
+    sys.exc_info sys.exception sys.intern posix.fspath torch._C._log_api_usage_once torch._C._parse_to
     torch._C._disabled_torch_function_impl torch._C._disabled_torch_dispatch_impl torch._C._infer_size
     torch._C.DisableTorchFunction torch._C.DisableTorchFunctionSubclass
 """
