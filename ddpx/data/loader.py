@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 from ddpx.data.dealing import Chunk, Cut, Dealer, of_all_ranks
-from ddpx.data.stream import Place, Stream
+from ddpx.data.stream import Stream, StreamState
 from ddpx.errors import DDPXError
 
 log = logging.getLogger(__name__)
@@ -31,11 +31,11 @@ class _Batches(IterableDataset):
     batch_size: int
     rank: int
     ranks: int
-    places: list[Place]
+    places: list[StreamState]
     turn: int
     count_terms: Callable[[Any], int] | None
 
-    def __iter__(self) -> Iterator[tuple[int, Place, list[int], Any]]:
+    def __iter__(self) -> Iterator[tuple[int, StreamState, list[int], Any]]:
         worker, shares = get_worker_info(), len(self.places)
         share = (self.turn + (worker.id if worker else 0)) % shares
         items = self.stream.items(
@@ -72,7 +72,8 @@ class StreamLoader:
         """The batches of the first epoch, by reading it."""
         readers = range(self.rank * self._shares, (self.rank + 1) * self._shares)
         shares = (
-            self.stream.items([self.seed, 0], each, self.ranks * self._shares, Place()) for each in readers
+            self.stream.items([self.seed, 0], each, self.ranks * self._shares, StreamState())
+            for each in readers
         )
         samples = sum(of_all_ranks(sum(1 for share in shares for _ in share), self.ranks))
         return samples // (self.batch_size * self.ranks)
@@ -89,7 +90,9 @@ class StreamLoader:
         """The state has every rank's places, since Lightning's own strategies save the first rank's alone."""
         loaded, self._loaded = self._loaded or {}, None
         layout = [self.ranks, self._shares, len(self.stream.sources), self.stream.size, self.seed]
-        places = torch.zeros(self.ranks, self._shares, len(Place._fields), dtype=torch.int64, device="cpu")
+        places = torch.zeros(
+            self.ranks, self._shares, len(StreamState._fields), dtype=torch.int64, device="cpu"
+        )
         state = {
             "epoch": self.epoch(),
             "layout": layout,
@@ -121,7 +124,7 @@ class StreamLoader:
             self.batch_size,
             self.rank,
             self.ranks,
-            [Place(*each) for each in state["places"][self.rank].tolist()],
+            [StreamState(*each) for each in state["places"][self.rank].tolist()],
             state["turns"][self.rank],
             self.count_terms,
         )

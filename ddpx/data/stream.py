@@ -33,7 +33,7 @@ class Samples(Protocol):
         """`seed` is None for evaluation."""
 
 
-class Place(NamedTuple):
+class StreamState(NamedTuple):
     """Where the present block starts, its number, and how many of its items are used."""
 
     part: int = 0
@@ -102,7 +102,7 @@ class Stream:
         return parts
 
     def _rows(
-        self, reader: int, readers: int, order: Sequence[int], start: Place
+        self, reader: int, readers: int, order: Sequence[int], start: StreamState
     ) -> Iterator[tuple[Row, Any]]:
         first_row, dealt = start.row, start.dealt
         for part, (index, slots) in list(enumerate(self._parts(reader, readers, order)))[start.part :]:
@@ -118,8 +118,8 @@ class Stream:
             first_row, dealt = 0, dealt if self.size * readers <= _BYTES_READ_BY_ALL else 0
 
     def items(
-        self, key: Sequence[int], reader: int, readers: int, start: Place
-    ) -> Iterator[tuple[Any, int, Place]]:
+        self, key: Sequence[int], reader: int, readers: int, start: StreamState
+    ) -> Iterator[tuple[Any, int, StreamState]]:
         """Each with the seed of its augmentation, and the place after it. `key` is the seed and the epoch."""
         rows = self._rows(
             reader, readers, np.random.default_rng(key).permutation(len(self.sources)).tolist(), start
@@ -133,4 +133,4 @@ class Stream:
             order, seeds = random.permutation(len(items)), random.integers(2**63, size=len(items))
             for used in range(start.used, len(items)):
                 yield items[order[used]], int(seeds[used]), start._replace(used=used + 1)
-            start = Place(*end)._replace(block=start.block + 1)
+            start = StreamState(*end)._replace(block=start.block + 1)

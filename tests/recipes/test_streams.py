@@ -20,7 +20,7 @@ from ddpx.data.formats import read_rows
 from ddpx.data.json_values import json_values
 from ddpx.data.loader import StreamLoader
 from ddpx.data.sources import dataset_shards, files_at
-from ddpx.data.stream import Place, Stream
+from ddpx.data.stream import Stream, StreamState
 from tests.harness import run_ranks
 
 datasets, pyarrow = pytest.importorskip("datasets"), pytest.importorskip("pyarrow")
@@ -121,10 +121,12 @@ def test_readers_get_every_row_once_and_like_shares(tmp_path, monkeypatch, read_
     monkeypatch.setattr(stream, "_BYTES_READ_BY_ALL", read_by_all)
     data = numbers(write_numbers(tmp_path / "data", [3000, 7, 0, 900, 93]))
     held_out = [row.fields["n"] for row in data.hold_out(0.05)]
-    shares = [[n for n, *_ in data.items([0, 0], reader, 6, Place())] for reader in range(6)]
+    shares = [[n for n, *_ in data.items([0, 0], reader, 6, StreamState())] for reader in range(6)]
     assert len(held_out) == 200 and sorted(sum(shares, held_out)) == list(range(4000))
     assert max(map(len, shares)) - min(map(len, shares)) <= spread * (5 if read_by_all == 0 else 1)
-    assert shares[0] != sorted(shares[0]) and shares[0] != [n for n, *_ in data.items([0, 1], 0, 6, Place())]
+    assert shares[0] != sorted(shares[0]) and shares[0] != [
+        n for n, *_ in data.items([0, 1], 0, 6, StreamState())
+    ]
 
 
 def test_patterns_and_datasets_give_their_files(tmp_path, monkeypatch):
@@ -151,7 +153,7 @@ def test_memory_is_flat_at_ten_times_the_data(tmp_path, monkeypatch, is_array):
             file.write_text(f"[{','.join(file.read_text().splitlines())}]")
         data = numbers(str(file))
         tracemalloc.start()
-        assert sum(1 for _ in data.items([0, 0], 0, 1, Place())) == rows
+        assert sum(1 for _ in data.items([0, 0], 0, 1, StreamState())) == rows
         try:
             return tracemalloc.get_traced_memory()[1]
         finally:
