@@ -18,7 +18,6 @@ import torch_xla
 
 from ddpx import trace
 from ddpx.backends.xla.runtime import bad_values, lazy
-from ddpx.backends.xla.runtime.caching import compile_cache
 from ddpx.backends.xla.runtime.overrides import Override, operator_named
 from ddpx.errors import DDPXError
 from ddpx.host import processes
@@ -139,7 +138,7 @@ class DeviceAccess:
             (("_xla_get_cpu_tensors", "_xla_sync_multi"), self._read_binding),
             (("_xla_step_marker", "_xla_sync_live_tensors"), self._launch),
             (("_xla_wait_device_ops", "_run_cached_graph"), self._guarded),
-            (("_xla_warm_up_cache",), self._may_compile),
+            (("_xla_warm_up_cache", "_get_graph_hash"), self._may_compile),
             (("_clear_pending_irs",), _discard),
         ):
             for name in names:
@@ -158,9 +157,7 @@ class DeviceAccess:
             self.blocked_since = outer
 
     def _may_compile(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """The cache is Python that C calls, where a signal's handler must not raise."""
-        if compile_cache.current is None:
-            return self._guarded(call, *args, **kwargs)
+        """The hash of the wiring and the cache are Python that C calls, where no handler may raise."""
         with processes.interrupts_deferred(_RAISING_SIGNALS):
             return self._guarded(call, *args, **kwargs)
 

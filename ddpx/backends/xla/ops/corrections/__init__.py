@@ -25,7 +25,7 @@ from ddpx.backends.xla.ops.corrections import (
     slices,
     value_checks,
 )
-from ddpx.backends.xla.runtime import bad_values, gil
+from ddpx.backends.xla.runtime import bad_values, gil, wiring
 from ddpx.backends.xla.runtime.overrides import register
 from ddpx.backends.xla.runtime.reads import DeviceAccess
 from ddpx.errors import DDPXError
@@ -72,6 +72,7 @@ def operators(changes: Changes, access: DeviceAccess) -> None:
     autocast.register(library)
     access.guard_bindings(changes)
     gil.release_while_asleep(changes)
+    wiring.add_to_hashes(changes)
 
 
 @functools.cache
