@@ -16,6 +16,7 @@ from ddpx.libraries import datasets
 from ddpx.lightning import cursors, random_state
 from ddpx.lightning.cursors import Context, Cursor, CursorState
 from ddpx.lightning.internals import Loops
+from ddpx.lightning.loader_state import LoaderState
 from ddpx.lightning.position import Position, Stage
 from ddpx.patches import Changes
 
@@ -45,6 +46,7 @@ class Loaders:
         self._cursors: list[Cursor] = []
         self._generators: list[Any] = []
         self._epoch_owners: list[Any] = []
+        self._own_state = LoaderState([])
         # In which epoch and context `train_dataloader()` and `val_dataloader()` were last called.
         self._requests: dict[str, dict[str, Any]] = {}
         self._pending_request: dict[str, Any] = {}
@@ -61,10 +63,12 @@ class Loaders:
         loops.before_epoch(lambda: setattr(self, "_before_epoch", None))
         loops.before_batch(self._before_fetch)
 
-    def context(self) -> Context:
+    def context(self, with_orders: bool = True) -> Context:
+        """Samplers' orders are too large to copy at each batch."""
         return random_state.capture(self._backend) | {
             "loaders": [each.get_state() for each in self._generators],
             "epochs": list(map(cursors.epoch_of, self._epoch_owners)),
+            "own": self._own_state.saved(with_orders),
         }
 
     def restore_context(self, context: Context | None) -> None:
@@ -76,6 +80,8 @@ class Loaders:
         for owner, epoch in zip(self._epoch_owners, context.get("epochs", []), strict=False):
             if epoch is not None and epoch != cursors.epoch_of(owner):
                 owner.set_epoch(epoch)
+        if "own" in context:
+            self._own_state.restore(context["own"])
 
     # Following
 
@@ -88,6 +94,7 @@ class Loaders:
             self._cursors = [Cursor(loader, self.context, self.restore_context) for loader in loaders]
             self._generators = cursors.generators_of(self._cursors)
             self._epoch_owners = [owner for cursor in self._cursors for owner in cursor.epoch_owners]
+            self._own_state = LoaderState(self._cursors)
         combined.flattened = list(self._cursors)
         try:
             yield
@@ -139,7 +146,8 @@ class Loaders:
         fetcher = self._fit._data_fetcher
         with_state = self._reads_ahead or fetcher.fetched + 1 == fetcher.length
         places = [cursor.before_fetch(with_state) for cursor in self._cursors]
-        self._before_previous_batch, self._before_batch = self._before_batch, _Moment(places, self.context())
+        moment = _Moment(places, self.context(with_orders=False))
+        self._before_previous_batch, self._before_batch = self._before_batch, moment
 
     # Saving
 

@@ -282,6 +282,26 @@ class Stack(nn.Module):
         return hidden.square().mean()
 
 
+def rebinding(rank):
+    init()
+    results = []
+    for is_sharded in (False, True):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+        wrapped = ddpx.DistributedDataParallel(model, fsdp=True) if is_sharded else model
+        loss = wrapped(torch.ones(2, 3, device=model[0].weight.device)).square().sum()
+        model[1].weight.data = model[1].weight.data * 2
+        loss.backward()
+        copy.copy(model[1].bias.data).zero_()
+        results.append([model[0].weight.grad.cpu(), model[1].bias.detach().cpu()])
+    assert_close(*results)
+
+
+@pytest.mark.contract
+def test_a_backward_pass_has_the_data_of_its_forward_pass_and_a_shallow_copy_shares_memory():
+    run_ranks(rebinding, 2)
+
+
 def under_autocast(rank):
     device, results = init(), []
     torch.manual_seed(0)

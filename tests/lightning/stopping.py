@@ -19,7 +19,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, Timer
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from ddpx.nested import named_leaves
@@ -73,6 +73,35 @@ class Spanning(IterableDataset):
 class Endless(Spanning):
     def __iter__(self):
         return itertools.chain.from_iterable(Spanning.__iter__(self) for _ in itertools.count())
+
+
+class Remembering(Sampler):
+    """Each order follows from the last one, from a count of its own, and from its own generator."""
+
+    def __init__(self, size):
+        self.order, self.passes, self.generator = list(range(size)), 0, np.random.default_rng(1)
+
+    def __len__(self):
+        return len(self.order)
+
+    def __iter__(self):
+        self.passes += 1
+        self.generator.shuffle(self.order)
+        return ((each + self.passes) % len(self) for each in self.order)
+
+
+class Augmented(Numbers):
+    def __init__(self, size):
+        super().__init__(size)
+        self.transforms = [{"a": random.Random(2), "b": np.random.RandomState(3)}]
+
+    def __getitem__(self, index):
+        return index + sum(each.random() for each in self.transforms[0].values())
+
+
+def remembering(task):
+    size = 2 * BATCHES * task.trainer.world_size
+    return DataLoader(Augmented(size), 2, sampler=Remembering(size))
 
 
 def hub_stream(task, rows=2 * BATCHES, shards=2):
@@ -133,6 +162,7 @@ LOADERS = {
         lambda task: shuffled(task, generator=torch.Generator().manual_seed(1)),
         {"use_distributed_sampler": False, "limit_train_batches": BATCHES},
     ),
+    "state of its own": (remembering, {}),
     "workers": (lambda task: shuffled(task, num_workers=1), {}),
     "persistent workers": (
         lambda task: shuffled(task, is_noisy=False, num_workers=1, persistent_workers=True),

@@ -311,6 +311,10 @@ class ShardedTensor(WrapperTensor):
 
     # Copies
 
+    def __copy__(self) -> Tensor:
+        """It shares the memory, as a plain tensor's does."""
+        return self.data.requires_grad_(self.requires_grad)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if not self.is_entire:
             return self.clone()

@@ -221,7 +221,16 @@ class Unsharder:
         else:
             layout = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
             view = functools.partial(_strided, *layout)
-        return lambda: view(self._whole(_unchanged(parameter, version), dtype))
+        # A view or a cast keeps the data that it was made from, whatever is assigned to `data` later.
+        shard, is_itself = parameter.shards["value"], tensor is base and dtype == parameter.dtype
+        shape = parameter.whole_shape
+
+        def unpack() -> Tensor:
+            if is_itself or parameter.shards["value"] is shard:
+                return view(self._whole(_unchanged(parameter, version), dtype))
+            return view(parameter.spec.gather([shard], [shape], parameter.label)[0].to(dtype))
+
+        return unpack
 
     # The backward pass
 
