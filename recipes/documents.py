@@ -1,7 +1,6 @@
 """Texts and conversations from a stream, packed into sequences of one length."""
 
 import itertools
-import logging
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -14,7 +13,6 @@ from ddpx.data.conversations import Names
 from ddpx.data.documents import IGNORED, Document, DocumentReader
 from ddpx.data.packing import Sequences
 from ddpx.data.rows import Row
-from ddpx.data.sources import listed
 from ddpx.data.spool import Spool
 from ddpx.data.text_files import read_pieces
 from ddpx.errors import DDPXError
@@ -23,7 +21,8 @@ from .causal_lm import load_pretrained
 from .data import printable
 from .stream_data import StreamData
 
-log = logging.getLogger(__name__)
+# In each file, for a column that `data.columns` names.
+_MOST_ROWS_SEARCHED = 10_000
 
 
 class _Located(Sequences):
@@ -79,10 +78,15 @@ class Documents(StreamData):
         return self.samples.reader.stop_tokens
 
     def read(self) -> dict[str, Any]:
-        splits = super().read()
-        for row in itertools.islice(self.first_rows(), 1):
-            if unread := [name for name in row.fields if name not in self.samples.columns]:
-                log.info("Columns that are not read: %s.", listed(unread))
+        splits, missing = super().read(), set(self._names.columns if self.will_train else ())
+        for source in self._stream.sources:
+            for row in itertools.islice(
+                source.read(self.samples.columns), _MOST_ROWS_SEARCHED if missing else 0
+            ):
+                if not (missing := missing - row.fields.keys()):
+                    break
+        if missing:
+            raise DDPXError(f"data.columns names {min(missing)}, and {self.source} has no such column.")
         return splits
 
     def unpack(self) -> None:

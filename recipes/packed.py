@@ -11,6 +11,7 @@ from ddpx.errors import DDPXError
 _WORK, _FEWEST_TOKENS = 2**32, 24
 # Of the largest logit. Rounding stays ten times below it.
 _TOLERANCE = 1e-4
+_LEAST_LEAK = 1e-6
 # The settings from which transformers builds masks that a trial may be too short to show.
 _LOCAL_ATTENTION = ("sliding_window", "attention_chunk_size")
 
@@ -51,6 +52,19 @@ def _require_causal(model: Any) -> None:
         )
 
 
+def _leaks(model: Any) -> bool:
+    """However little, since training may widen it. A change to a later document shows what rounding does."""
+    tokens, positions = _random_tokens(model, 12), torch.arange(12, device=model.device)[None] % 4
+
+    def middle_logits(changed: int | None) -> Tensor:
+        given = tokens + (torch.arange(12, device=model.device) // 4 == changed if changed is not None else 0)
+        return model(**inputs_of(model, {"input_ids": given, "position_ids": positions})).logits[:, 4:8]
+
+    logits = middle_logits(None)
+    leak, rounding = ((middle_logits(each) - logits).abs().max() for each in (0, 2))
+    return bool(leak > 10 * rounding + _LEAST_LEAK * logits.abs().max())
+
+
 def _try_packing(model: Any, length: int) -> str | None:
     size = sum(each.numel() for each in model.parameters())
     tokens = _random_tokens(model, min(length, max(_WORK // size, _FEWEST_TOKENS)))
@@ -61,7 +75,7 @@ def _try_packing(model: Any, length: int) -> str | None:
         packed = model(**inputs_of(model, {"input_ids": tokens, "position_ids": positions})).logits
     except Exception as error:  # Models raise what they like.
         return f"it fails on them with a {type(error).__name__}"
-    return "it gives them other logits than on their own" if _differ(packed, alone) else None
+    return "it gives them other logits than on their own" if _differ(packed, alone) or _leaks(model) else None
 
 
 def why_not_packed(model: Any, length: int) -> str | None:

@@ -112,24 +112,50 @@ class ChatTemplate:
         found = [each for each in tokens if each in added and added[each].content.strip()]
         return [each for each in found if added[each].special] or found
 
+    def _after_a_question(self, prompt: bool) -> str:
+        try:
+            text = self._apply([{"role": "user", "content": "ddpxmark0x"}], add_generation_prompt=prompt)
+        except Exception:  # Rows are refused as they come.
+            return ""
+        return _MARK.split(text)[-1] if _MARK.search(text) else ""
+
+    @cached_property
+    def _between_turns(self) -> str:
+        """What the template writes between a question and any answer."""
+        prompted = self._after_a_question(True)
+        turns = [{"role": "user", "content": "ddpxmark0x"}, {"role": "assistant", "content": "a"}]
+        answered = _MARK.split(self._apply(turns))[-1] if prompted else ""
+        return prompted[: _common_length(prompted, answered)].strip()
+
+    def has_rendered(self, prompt: str) -> bool:
+        """Whether this text has been through the template already. It may go on with an open <think>."""
+        return len(ending := self._between_turns) > 1 and ending in prompt[-len(ending) - 32 :]
+
     def stop_tokens(self) -> list[int]:
         """The tokens with which the template ends an answer, and a call of a tool. Some have none."""
         after_text = self._tokens_after({"role": "assistant", "content": "ddpxmark0x"})
         if not after_text:
             return []
         end = self._tokenizer.eos_token_id
-        stop = end if end in after_text else after_text[0]
+        # Earlier ones may end parts of an answer too, unless the template always opens the next answer.
+        always_prompts = self._after_a_question(True) == self._after_a_question(False)
+        stop = end if end in after_text else after_text[0 if always_prompts else -1]
         after_call = self._tokens_after(_calling(json.dumps if self._takes_arguments_as_text else dict))
         return [stop] if {stop, end} & set(after_call) else [stop, *after_call[-1:]]
 
     def _refuse_losses(self, row: Row, conversation: Conversation) -> None:
+        source = str(self._tokenizer.chat_template)
         for message, origin in zip(conversation.messages, conversation.origins, strict=True):
-            role, source = message["role"], str(self._tokenizer.chat_template)
+            role = message["role"]
             if role not in ROLES and f"'{role}'" not in source and f'"{role}"' not in source:
                 raise row.fault(
                     f"its {origin} has the role {role}, which the chat template does not know. "
                     f"Map it, as in data.columns={{assistant:{role}}}"
                 )
+        for key in sorted(conversation.options.keys() - {"tools", "documents"}):
+            value = conversation.options[key]
+            if value and not isinstance(value, bool) and key not in source:
+                raise row.fault(f"the chat template does not read its chat_template_kwargs.{key}")
         marked = _Marked(conversation)
 
         def marks(count: int) -> set[int]:
@@ -142,8 +168,10 @@ class ChatTemplate:
                 found |= marks(index + 1)
             if mark not in found:
                 cure, key = "Set data.chat_template to one that renders it", name.rpartition("].")[2]
+                if conversation.messages[index].get(key) in (0, 1):
+                    cure += f". If it says whether to learn the turn, set data.columns={{weight:{key}}}"
                 if key.isidentifier() and key != "tool_calls":
-                    cure += f", or do without it by data.columns={{{key}:null}}"
+                    cure += f". To do without it, set data.columns={{{key}:null}}"
                 raise row.fault(f"the chat template leaves out its {name}. {cure}")
 
     def render(self, row: Row, conversation: Conversation) -> Iterator[Rendered]:

@@ -53,6 +53,8 @@ class Names:
         self.ours = {theirs: ours for ours, theirs in given.items() if theirs is not None}
         if len(self.ours) < sum(theirs is not None for theirs in given.values()):
             raise DDPXError("data.columns gives one of the data's names two meanings.")
+        # The data's names that are those of columns, and not of a message's keys or of roles.
+        self.columns = {name for name, ours in self.ours.items() if ours not in (*_MESSAGE_KEYS, *ROLES)}
         self.left_out = {ours for ours, theirs in given.items() if theirs is None}
 
     def renamed(self, fields: dict[Any, Any]) -> dict[str, Any]:
@@ -83,10 +85,6 @@ def _parsed(value: Any) -> Any:
         except (ValueError, RecursionError):
             pass
     return value
-
-
-def _is_messages(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(_parsed(value[0]), dict)
 
 
 class _Reader:
@@ -150,8 +148,11 @@ class _Reader:
                 f'its {origin} needs a "role" and a "content". data.columns maps other names'
             )
         role = role.strip().lower()
-        if role == "function_call" and not calls and isinstance(_parsed(content), dict | list):
-            calls, content = content, None
+        if role == "function_call" and not calls and isinstance(content, str):
+            # LLaMA-Factory's may start with reasoning. One in any other notation is learned as it is written.
+            *reasoning, call = content.rpartition("</think>")
+            if call.lstrip().startswith(("[", "{")):
+                calls, content = call, "".join(reasoning)
         if (weight := fields.pop("weight", 1)) not in (0, 1):
             raise self._row.fault(f"its {origin} has the weight {weight!r}, which is neither 0 nor 1")
         fields |= {"tool_calls": self._calls(calls, origin)} if calls else {}
@@ -167,15 +168,18 @@ class _Reader:
 
     def _add_prompt_and_completion(self) -> None:
         """TRL's form. Answers within a prompt are examples, which are not learned."""
-        for column, role in (("prompt", "user"), ("completion", "assistant")):
-            value = self._take(column)
-            # A cell of a table may hold messages. Other JSON is an answer like any other.
-            if _is_messages(parsed := _parsed(value)) and (
-                parsed is value or self._names.renamed(_parsed(parsed[0])).keys() & {"role", "from"}
-            ):
+        prompt, completion = self._take("prompt"), self._take("completion")
+        # Cells of a table hold messages as JSON, and then both do. Other JSON is text like any other.
+        are_cells = all(self._holds_messages(_parsed(each)) for each in (prompt, completion))
+        for column, role, value in (("prompt", "user", prompt), ("completion", "assistant", completion)):
+            if are_cells or self._holds_messages(value):
                 self._add_messages(column, is_learned=column == "completion")
             else:
                 self._add(role, value, column)
+
+    def _holds_messages(self, value: Any) -> bool:
+        first = _parsed(value[0]) if isinstance(value, list) and value else None
+        return isinstance(first, dict) and bool(self._names.renamed(first).keys() & {"role", "from"})
 
     def _add_alpaca(self) -> None:
         """With `history`, and the line end between instruction and input, as LLaMA-Factory has them."""
@@ -257,4 +261,9 @@ def conversation_of(row: Row, names: Names) -> Conversation | None:
                         f"its {verdict} is {value}, which marks an answer that is not to be learned"
                     )
             return _Reader(row, names, form).read()
+    for form, questions in _FORMS.items():
+        if form in fields and "text" not in fields and all(each in fields for each in questions[:1]):
+            raise row.fault(
+                f"its {next(each for each in (*questions[:1], form) if is_empty(fields[each]))} is empty"
+            )
     return None

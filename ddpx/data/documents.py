@@ -1,5 +1,6 @@
 """Turn rows into documents of tokens, with a label for each token that the model is to learn."""
 
+import logging
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,9 +12,12 @@ from ddpx.data import conversations
 from ddpx.data.chat_templates import ChatTemplate, Rendered, says
 from ddpx.data.conversations import Conversation, Names
 from ddpx.data.rows import Row, is_empty
+from ddpx.data.sources import listed
 from ddpx.data.tokens import CannotSplitError, tokens_and_spans, tokens_of
 
+log = logging.getLogger(__name__)
 IGNORED = -100
+_MOST_COLUMNS_NAMED = 200
 # How far from an answer's end its stop token may be. Templates add line ends and such after it.
 _TOKENS_AFTER_A_STOP = 8
 # The prompts that the Alpaca form is defined by, for a model that has no chat template.
@@ -37,6 +41,7 @@ class DocumentReader:
         self.tokenizer, self._names, self._template = tokenizer, names, ChatTemplate(tokenizer)
         self._end: list[int] = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self._text_column = next((theirs for theirs, ours in names.ours.items() if ours == "text"), None)
+        self._known = {"", *self.columns, *names.left_out}
 
     @property
     def columns(self) -> list[str]:
@@ -56,8 +61,15 @@ class DocumentReader:
         start = next(index for index in range(len(whole) + 1) if whole[index : index + len(bare)] == bare)
         return whole[:start], whole[start + len(bare) :]
 
+    def _name_unread_columns(self, row: Row) -> None:
+        new = [name for name in row.fields if name not in self._known]
+        if new and len(self._known) < _MOST_COLUMNS_NAMED:
+            self._known.update(new)
+            log.info("Columns that are not read, from %s on: %s.", row.where, listed(new))
+
     def documents(self, row: Row) -> Iterator[Document]:
-        is_chosen_text = not is_empty(row.fields.get(self._text_column or ""))
+        self._name_unread_columns(row)
+        is_chosen_text = self._text_column is not None and not is_empty(row.fields.get(self._text_column))
         names, row = list(row.fields), Row(row.where, self._names.renamed(row.fields))
         try:
             if not is_chosen_text and (conversation := conversations.conversation_of(row, self._names)):
@@ -107,11 +119,15 @@ class DocumentReader:
     def _plain_prompt(self, row: Row, conversation: Conversation) -> str | None:
         """The whole prompt of a row that is not to go through a chat template."""
         prompt = conversation.messages[0]["content"]
-        if conversation.origins == ["prompt", "completion"] and not conversation.options:
-            is_rendered = prompt.lstrip().startswith(self._special_texts)
-            return prompt if is_rendered or not self.tokenizer.chat_template else None
+        is_pair = conversation.origins == ["prompt", "completion"] and not conversation.options
         if self.tokenizer.chat_template:
-            return None
+            given = dict(zip(conversation.origins, conversation.messages, strict=True)).get("prompt")
+            if given is None or not self._template.has_rendered(given["content"]):
+                return None
+            if not is_pair:
+                raise row.fault("its prompt is rendered already, which leaves no place for its other fields")
+        if is_pair:
+            return prompt
         if conversation.origins != ["instruction", "output"] or conversation.options:
             raise row.fault(
                 "it is a conversation, and the tokenizer has no chat template. Set data.chat_template"
@@ -121,10 +137,6 @@ class DocumentReader:
         return _ALPACA.format(
             _ALPACA_WITH_INPUT, row.fields["instruction"], f"### Input:\n{row.fields['input']}\n\n"
         )
-
-    @cached_property
-    def _special_texts(self) -> tuple[str, ...]:
-        return tuple(each.content for each in self.tokenizer.added_tokens_decoder.values() if each.special)
 
     def _of_conversation(self, row: Row, conversation: Conversation) -> Iterator[Document]:
         contents = [each["content"] for each in conversation.messages]

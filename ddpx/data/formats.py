@@ -27,7 +27,7 @@ _ROWS_AT_A_TIME = 256
 
 
 class NoRowError(DDPXError):
-    """A file holds valid JSON that is not a row."""
+    """A file is sound, but does not hold rows with a wanted column."""
 
 
 def _lines(file: Any, name: str) -> Iterator[tuple[int, str]]:
@@ -79,7 +79,7 @@ def _table(file: Any, name: str, columns: Sequence[str]) -> Iterator[Row]:
     )
     above, separator, header = next((each for each in candidates if set(each[2]) & set(columns)), (0, "", []))
     if not header:
-        raise DDPXError(f"{name} has no header with a column named {', '.join(columns[:6])} or the like.")
+        raise NoRowError(f"{name} has no header with a column named {', '.join(columns[:6])} or the like.")
     if repeated := [each for each in columns if header.count(each) > 1]:
         raise DDPXError(f"{name}, line {above}: two columns are named {repeated[0]}.")
     reader = csv.reader((f"{line}\n" for _, line in lines), delimiter=separator, strict=True)

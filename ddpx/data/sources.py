@@ -98,10 +98,20 @@ class _Folder:
         except DDPXError:
             return None
 
+    def _keep_saved_shards(self) -> None:
+        """`save_to_disk` lists its shards in a state.json, and does not remove an earlier save's."""
+        for state in (name for name in self._sizes if posixpath.basename(name) == "state.json"):
+            if isinstance(shards := (self._first_row(state) or {}).get("_data_files"), list):
+                folder = posixpath.dirname(state)
+                beside = {name for name in self._names if posixpath.dirname(name) == folder}
+                own = {posixpath.join(folder, each["filename"]) for each in shards}
+                self._leave_out("not among the saved shards", (beside - own).__contains__)
+
     def _keep_data(self) -> None:
         self._leave_out("of no known kind", lambda name: kind_of(name) not in KINDS)
         self._leave_out("not data", lambda name: _ABOUT_THE_DATA.fullmatch(posixpath.basename(name)))
-        plain = [name for name in self._names if name.lower().endswith(".json")]
+        self._keep_saved_shards()
+        plain = [name for name in self._names if name.lower().endswith((".json", ".csv", ".tsv"))]
         if len(plain) <= _MOST_FILES_OPENED_TO_TELL and len(self._names) > 1:
             first = {name: self._first_row(name) for name in plain}
             others = {
@@ -147,8 +157,8 @@ class _Folder:
         account = _account(str(self._place), used if by_split else {VAL: used[TRAIN]}, self._left_out)
         if not used[TRAIN]:
             raise DDPXError(
-                f"{self._place} has no files to {'train on' if by_split else 'read'}. Name them by a pattern "
-                f"with *. They must end in one of {', '.join(KINDS)}.\n{account}"
+                f"{self._place} has no files to {'train on' if by_split else 'read'}. To choose "
+                f"files yourself, give a pattern, such as {self._place / 'NAME*'}.\n{account}"
             )
         log.info("%s", account)
         return {

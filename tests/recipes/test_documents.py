@@ -65,6 +65,10 @@ def share_gpt(*turns):
         ({"system": "S", "conversations": share_gpt(("human", "A"), ("GPT", "b"))}, "<system>S<end>" + ONE),
         ({"prompt": "A", "completion": "b", "label": True}, ONE),
         ({"prompt": "A", "completion": '[{"x": 1}]'}, ONE.replace("b", '[{"x": 1}]')),
+        ({"prompt": "A", "completion": json.dumps(TURNS)}, ONE.replace("b", json.dumps(TURNS))),
+        ({"prompt": json.dumps(TURNS[:1]), "completion": json.dumps(TURNS[1:2])}, ONE),
+        ({"": "0", "instruction": "A", "output": "b", "text": "A b"}, ONE),
+        ({"prompt": "<end>A", "completion": "b"}, ONE.replace("A", "<end>A")),
         ({"prompt": "<user>A<end><assistant>", "completion": "b"}, ONE),
         ({"prompt": TURNS[:3], "completion": TURNS[3:]}, "<user>A<end><assistant>b<end>" + TWO),
         ({"instruction": "A", "input": float("nan"), "output": "b", "text": "### A ### b"}, ONE),
@@ -187,6 +191,15 @@ NO_THOUGHTS = TEMPLATE.replace("each.content", "each.content.split('</think>')[-
         ({"text": "A", "system": "S"}, TEMPLATE, "its system would not reach"),
         ({"messages": TURNS}, None, "no chat template"),
         ({"prompt": "A", "chosen": "b"}, TEMPLATE, "it has prompt, chosen, and none of text"),
+        ({"prompt": "A", "completion": None}, TEMPLATE, "its completion is empty"),
+        (
+            {"prompt": "<user>A<end><assistant>", "completion": "b", "system": "S"},
+            TEMPLATE,
+            "rendered already",
+        ),
+        ({"messages": TURNS, "chat_template_kwargs": {"notes": "N"}}, TEMPLATE, "chat_template_kwargs.notes"),
+        ({"messages": [TURNS[0], TURNS[1] | {"train": False}]}, TEMPLATE, "{weight:train}"),
+        ({"conversations": share_gpt(("human", "A"), ("function_call", '{"name"'))}, TEMPLATE, "tool_calls"),
         ({"text": 3}, TEMPLATE, "int, not text"),
         ({"text": "\ud83d"}, TEMPLATE, "not valid Unicode"),
     ],
@@ -215,6 +228,27 @@ def test_the_templates_own_stop_token_is_told_to_the_export(chat_lm):
     data = Documents(root="x", tokenizer=str(chat_lm), sequence_length=8, batch_size=1)
     data.processor.eos_token = "<user>"
     assert data.processor.convert_ids_to_tokens(data.stop_tokens) == ["<end>", "<user>"]
+    # One that ends a part of an answer would stop `generate` too soon.
+    data = Documents(root="x", tokenizer=str(chat_lm), sequence_length=8, batch_size=1)
+    data.processor.eos_token, data.processor.chat_template = (
+        "<user>",
+        TEMPLATE.replace("<end>", "<assistant><end>"),
+    )
+    assert data.processor.convert_ids_to_tokens(data.stop_tokens) == ["<end>", "<user>"]
+
+
+def test_reasoning_before_a_call_is_learned_with_it(shown):
+    turns = share_gpt(("human", "A"), ("function_call", f"<think>hm</think>\n{json.dumps(CALL)}"))
+    assert shown({"conversations": turns}, template=WITH_TOOLS) == [
+        ONE.replace("b", f"<think>hm</think>{json.dumps(CALL)}")
+    ]
+
+
+def test_a_column_that_the_data_lacks_is_refused(chat_lm, tmp_path):
+    (tmp_path / "rows.csv").write_text("instruction,ctx,output\n" + "A,c,b\n" * 3)
+    options = {"tokenizer": str(chat_lm), "sequence_length": 8, "batch_size": 1, "columns": {"input": "cxt"}}
+    with pytest.raises(DDPXError, match=r"names cxt, and .* has no such column"):
+        Documents(root=str(tmp_path / "rows.csv"), **options).load(1)
 
 
 def test_a_text_gets_one_first_token(chat_lm):
@@ -270,5 +304,5 @@ def test_debug_data_prints_rows_and_leaves_nothing(chat_lm, tmp_path, monkeypatc
     monkeypatch.setattr("ddpx.cli.config.hiding.on_screen", lambda: None)
     assert train.main() == 0
     assert capsys.readouterr().out.count(f"5 tokens, 2 learned\n{ONE}\n") == 5
-    assert "Columns that are not read: id." in caplog.messages
+    assert f"Columns that are not read, from {tmp_path}/rows.csv, line 2 on: id." in caplog.messages
     assert [each.name for each in tmp_path.rglob("*") if each.is_file()] == ["rows.csv"]

@@ -29,6 +29,11 @@ MODELS = {
     "roberta": ("roberta", {"is_decoder": True}, False),
     "alibi": ("falcon", {"alibi": True}, False),
     "bloom": ("bloom", {}, False),
+    "quiet convolutions": (
+        "lfm2",
+        {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2},
+        False,
+    ),
     "mamba": ("mamba", {}, False),
     "sliding window": ("mistral", {"sliding_window": 4}, False),
 }
@@ -38,7 +43,7 @@ def prepared(chat_lm, kind, **settings):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.AutoConfig.for_model(
-        kind, vocab_size=260, num_key_value_heads=2, **sizes, **settings
+        kind, vocab_size=260, num_key_value_heads=2, **sizes | settings
     )
     task = FineTune(
         model=lambda: transformers.AutoModelForCausalLM.from_config(config).eval(), optimizer=None

@@ -86,6 +86,12 @@ FOLDERS = {
     "beside a book": (["book.txt"], [], {"README.txt": "x", "LICENSE.txt": "x", "b.zip": "x"}),
     "beside rows": (["a.jsonl"], [], {"notes.txt": "x", "stats.json": '{"rows": 1}', "names.json": '["a"]'}),
     "a cache": (["a.jsonl"], [], {"cache-daf74e04b1657dbf.arrow": "x", "dataset_info.json": "{}"}),
+    "beside books": (["a.txt", "b.txt"], [], {"metadata.csv": "file,title\na.txt,A\n"}),
+    "an earlier save": (
+        ["a.jsonl"],
+        [],
+        {"b.jsonl": None, "state.json": '{"_data_files": [{"filename": "a.jsonl"}]}'},
+    ),
     "a copy": (["a.jsonl"], [], {"a.jsonl.gz": '{"text": "a.jsonl"}'}),
     "no copy": (["a.jsonl", "a.jsonl.gz"], [], {}),
     "a card": (["x/1.jsonl"], ["y.jsonl"], {"README.md": f"{CARD}---\n", "train.jsonl": None}),
