@@ -1,9 +1,20 @@
 """The type and range of every config key. The defaults are in `conf/`."""
 
+import dataclasses
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_serializer
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    create_model,
+    model_serializer,
+)
+
+from ddpx.lightning.options import StrategyOptions
 
 FORMAT_VERSION = 1
 # Keys that stored runs may have, each with what to tell someone who still sets it.
@@ -111,24 +122,21 @@ class _Ddp(Section):
     timeout: Positive
 
 
-class _Ddpx(_Ddp):
-    backend: Literal["xla", "eager"] = "xla"
-    zero: bool
-    zero_group_size: Count | None
-    replay: bool | Literal["auto"]
-    strict: bool
-    skip_nonfinite: bool
-    cpu_kernels: bool
-    hlo_dir: Location | None
-    profile_dir: Location | None
-    cache_dir: Location | None
-    async_save: bool
-    pad_to_buckets: bool | list[Count] = False
-    fsdp: bool = False
-    fsdp_group_size: Count | None = None
-    fsdp_blocks: list[Text] | None = None
-    activation_checkpointing: bool | list[Text] = False
-    single_file: bool = False
+# The strategy's options whose type on the command line is narrower than in Python.
+_NARROWER: dict[str, Any] = {
+    **dict.fromkeys(("bucket_cap_mb", "timeout"), Positive),
+    **dict.fromkeys(("zero_group_size", "fsdp_group_size"), Count | None),
+    **dict.fromkeys(("hlo_dir", "profile_dir", "cache_dir"), Location | None),
+    "backend": Literal["xla", "eager"],
+    "pad_to_buckets": bool | list[Count],
+    "fsdp_blocks": list[Text] | None,
+    "activation_checkpointing": bool | list[Text],
+}
+_OPTIONS: dict[str, Any] = {
+    each.name: (_NARROWER.get(each.name, each.type), each.default)
+    for each in dataclasses.fields(StrategyOptions)
+}
+_Ddpx = create_model("_Ddpx", __base__=Section, **_OPTIONS)
 
 
 class _Optimizer(Section):
