@@ -11,7 +11,11 @@ import torch
 
 import ddpx
 from benchmarks.workloads import SMALL, Batches, loss_of, schedule
-from ddpx.cli.config import build, compose
+
+try:
+    from ddpx.cli.config import build, compose
+except ImportError:  # The other commit may have them here.
+    from ddpx.cli import build, compose  # type: ignore[attr-defined,no-redef]
 
 _STEPS = 3
 _LANGUAGE_MODEL = "model"
