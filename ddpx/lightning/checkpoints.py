@@ -1,7 +1,7 @@
 """Lightning's plugin for checkpoint files."""
 
 import concurrent.futures
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch.plugins.io import CheckpointIO
@@ -15,10 +15,8 @@ from ddpx.checkpoint.writing import write
 class AtomicCheckpointIO(CheckpointIO):
     """With `in_background`, one write runs at a time, and its failure is raised by the next call."""
 
-    # By bucket. On the class too, for the objects that earlier releases pickled.
-    _storage_options: Mapping[str, Any] = {}
-
     def __init__(self, in_background: bool = False) -> None:
+        self._storage_options: dict[str, Any] = {}  # By bucket.
         self._in_background = in_background
         self._worker: concurrent.futures.ThreadPoolExecutor | None = None
         self._last: concurrent.futures.Future[None] | None = None
@@ -27,7 +25,7 @@ class AtomicCheckpointIO(CheckpointIO):
         """Lightning passes options to a save alone. They serve the same store's loads and removals too."""
         store = "/".join(str(path).split("/")[:3])
         if storage_options:
-            self._storage_options = {**self._storage_options, store: storage_options}
+            self._storage_options[store] = storage_options
         return storage.at(path, self._storage_options.get(store))
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Path, storage_options: Any = None) -> None:
