@@ -39,7 +39,7 @@ class Graph(ABC):
 
     @abstractmethod
     def accepts(self, tensors: list[Tensor]) -> bool:
-        """Whether they share memory as those of the capture did. Their shapes and dtypes are as they were."""
+        """Whether the inputs, less repeats of one object, share memory as those of the capture did."""
 
     @abstractmethod
     def bind(self, tensors: list[Tensor], scalars: Sequence[Any]) -> Any:

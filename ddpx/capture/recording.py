@@ -81,7 +81,7 @@ class Recording:
                 for position, tensor, kind in zip(self._distinct, distinct, self._kinds, strict=True):
                     if tensor_kind(tensor) != kind or not self._owns(tensor):
                         raise SourceChanged(self._sources[position])
-            if aliasing(map(id, tensors)) != self._identities or not self._graph.accepts(tensors):
+            if aliasing(map(id, tensors)) != self._identities or not self._graph.accepts(distinct):
                 raise GuardFailure("which of its tensors share memory keeps changing")
             return Match(tensors, self._scalars.run({}))
         except GuardFailure:

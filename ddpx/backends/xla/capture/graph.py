@@ -48,8 +48,7 @@ class XlaGraph(Graph):
         snapshots = inputs.snapshots()
         starts = 0, len(snapshots), len(snapshots) + len(self._feeds) + len(self._draws)
         self._parameters = [starts[part] + index for part, index in picks]
-        self._distinct = sorted(set(aliasing(map(id, snapshots))))
-        self._storages = aliasing(snapshots[i].storage for i in self._distinct)
+        self._storages = aliasing({id(each): each.storage for each in snapshots}.values())
         self._uploads = range(len(self._kept), len(self._kept) + len(launch.uploads))
         self._constants = Constants(lazy.read_uploads([*self._kept, *launch.uploads]), inputs.fed_scalars())
         self.fingerprint = (
@@ -81,7 +80,7 @@ class XlaGraph(Graph):
         return picks
 
     def accepts(self, tensors: list[Tensor]) -> bool:
-        return aliasing(map(lazy.storage_of, map(tensors.__getitem__, self._distinct))) == self._storages
+        return aliasing(map(lazy.storage_of, tensors)) == self._storages
 
     def bind(self, tensors: list[Tensor], scalars: Sequence[Any]) -> _Bound:
         constants = self._constants
