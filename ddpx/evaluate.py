@@ -66,6 +66,20 @@ def _as_trained(run: saved_run.SavedRun, values: dict[str, Any]) -> None:
             # Text names code and files, and the run knows best where those are now.
             same_kind = now.get("_target_") == then.get("_target_")
             now |= {key: each for key, each in then.items() if same_kind and not isinstance(each, str | dict)}
+    if "image_size" in (values.get("data") or {}).keys() & (own.get("data") or {}).keys():
+        values["data"]["image_size"] = own["data"]["image_size"]
+
+
+def _own_template(run: saved_run.SavedRun, overrides: dict[str, Any]) -> dict[str, Any]:
+    """The checkpoint's, for the ranks. The base or a resume may since have brought another."""
+    from ddpx.weights import record  # Imports torch.
+
+    try:
+        own = record.of_checkpoint(run.section, run.checkpoint, None)
+    except DDPXError:  # As in `_as_trained`.
+        return {}
+    is_chosen = {"data.chat_template", "data.tokenizer"} & overrides.keys()
+    return {"chat_template": own.chat_template} if own.vocabulary and not is_chosen else {}
 
 
 def _with_base(values: dict[str, Any], base: str) -> None:
@@ -101,6 +115,12 @@ def _config(run: saved_run.SavedRun, overrides: dict[str, Any], base: str | None
     return placement.place(check(values))
 
 
+def _request(run: saved_run.SavedRun, own: dict[str, str], overrides: dict[str, Any]) -> dict[str, Any]:
+    result = storage.at(own["to"]) if "to" in own else (run.home or Path()) / "evaluation.json"
+    request: dict[str, Any] = {"checkpoint": str(run.checkpoint), "to": str(result)}
+    return request | {key: own.get(key) for key in ("predictions", "base")} | _own_template(run, overrides)
+
+
 def _evaluate(given: Sequence[str]) -> None:
     own, overrides = saved_run.split_arguments(given, _KEYS)
     if not own.get("predictions", ".csv").lower().endswith((".jsonl", ".csv")):
@@ -108,9 +128,7 @@ def _evaluate(given: Sequence[str]) -> None:
     run = saved_run.SavedRun.find(own.get("run"), own.get("checkpoint"))
     config = _config(run, overrides, own.get("base"))
     storage.configure(config.locations(), config.storage_options)
-    result = storage.at(own["to"]) if "to" in own else (run.home or Path()) / "evaluation.json"
-    request: dict[str, Any] = {"checkpoint": str(run.checkpoint), "to": str(result)}
-    request |= {key: own.get(key) for key in ("predictions", "base")}
+    request = _request(run, own, overrides)
     code = Path(config.recipe_folder) if config.recipe_folder else None
     with tempfile.TemporaryDirectory(prefix="ddpx-evaluate-") as name:
         (folder := RunFolder(Path(name))).write_config(config)

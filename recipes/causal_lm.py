@@ -1,5 +1,6 @@
 """Fine-tuning of a Hugging Face causal language model."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,27 @@ from ddpx.errors import DDPXError
 from .task import Task
 
 
+def _refuse_adapter(name: str) -> None:
+    """It makes no request. Of a name on the hub, it sees what an attempt to load has fetched."""
+    from transformers.utils import find_adapter_config_file
+
+    try:
+        file = find_adapter_config_file(name, local_files_only=True)
+        config = json.loads(Path(file).read_bytes()) if file else None
+    except (OSError, ValueError):  # Loading names the fault.
+        return
+    if config is not None:
+        targets = config.get("target_modules")
+        targets = f"[{','.join(targets)}]" if isinstance(targets, list) else "null"
+        folder = name if Path(name).is_dir() else "ITS_FOLDER"
+        raise DDPXError(
+            f"{name} is an adapter, not a whole model. Merge it first, or train it further with "
+            f"model.pretrained={config.get('base_model_name_or_path')} init_from={folder} "
+            f"model.lora_rank={config.get('r')} model.lora_alpha={config.get('lora_alpha')} "
+            f"model.lora_targets={targets}"
+        )
+
+
 def load_pretrained(auto_class: str, name: str, **options: Any) -> Any:
     """Load a model or tokenizer from a folder or from the Hugging Face hub."""
     import transformers
@@ -20,6 +42,9 @@ def load_pretrained(auto_class: str, name: str, **options: Any) -> Any:
         name.startswith(("/", ".")) and not Path(name).exists()
     ):  # transformers would find fault with the name.
         raise DDPXError(f"{auto_class} cannot load {name!r}: there is no such folder.")
+    is_model = auto_class.startswith(("AutoModel", "AutoConfig"))
+    if is_model:
+        _refuse_adapter(name)
     transformers.logging.disable_progress_bar()
     verbosity = transformers.logging.get_verbosity()
     if options.get("output_loading_info"):  # The caller says what matters of it.
@@ -31,6 +56,8 @@ def load_pretrained(auto_class: str, name: str, **options: Any) -> Any:
         raise DDPXError(f"{auto_class} cannot load {name!r}: {tried}{str(error).splitlines()[0]}") from error
     finally:
         transformers.logging.set_verbosity(verbosity)
+        if is_model:
+            _refuse_adapter(name)
 
 
 def pretrained(*, name: str, spec: int) -> nn.Module:

@@ -21,6 +21,11 @@ log = logging.getLogger(__name__)
 _Samples = list[tuple[str, int]]
 
 
+def centre_share(size: int) -> float:
+    """How much of an image's shorter side evaluation keeps, so that an export can crop alike."""
+    return size / round(size * 256 / 224)
+
+
 def square_crop(path: str, size: int, seed: int | None, content: bytes | None = None) -> Tensor:
     """A random one for training, flipped half of the time, or with no `seed` the centre."""
 
@@ -30,7 +35,7 @@ def square_crop(path: str, size: int, seed: int | None, content: bytes | None = 
         return (left, top, left + columns, top + rows), (size, size)
 
     def whole(width: int, height: int) -> Region:
-        side, shorter = round(size * 256 / 224), min(width, height)
+        side, shorter = round(size / centre_share(size)), min(width, height)
         return (0, 0, width, height), (side * height // shorter, side * width // shorter)
 
     if seed is not None:
@@ -89,6 +94,7 @@ class ImageFolder(RecipeData):
     ) -> None:
         super().__init__(source=root or "The synthetic set", batch_size=batch_size, num_workers=num_workers)
         self.root, self.image_size = Path(root) if root else None, image_size
+        self.crop_pct = centre_share(image_size)
         if urls := [each for each in (root, val) if each and "://" in each]:
             raise DDPXError(f"{urls[0]} is a URL, and an image folder is on a disk. Use data=image_stream.")
         self.val, self._given_classes = Path(val) if val else None, classes

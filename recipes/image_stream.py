@@ -8,7 +8,7 @@ from torch import Tensor
 from ddpx.data.rows import Row
 
 from .data import IMAGENET, ImageSpec
-from .image_folder import square_crop
+from .image_folder import centre_share, square_crop
 from .stream_data import StreamData
 
 _IMAGES = ("image", "img", "jpg", "jpeg", "png", "webp")
@@ -48,6 +48,7 @@ class ImageStream(StreamData):
     def __init__(self, *, classes: int, image_size: int, **stream: Any) -> None:
         super().__init__(**stream)
         self.spec = ImageSpec(classes=classes, height=image_size, width=image_size, **IMAGENET)
+        self.crop_pct = centre_share(image_size)
 
     @property
     def samples(self) -> _Images:

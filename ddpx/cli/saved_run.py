@@ -1,6 +1,7 @@
 """Find a finished run's checkpoint and config from the arguments of `ddpx.evaluate` or `ddpx.export`."""
 
 import contextlib
+import functools
 import json
 import signal
 import sys
@@ -115,12 +116,17 @@ class SavedRun:
         settings = self.own_config()
         return settings and {"callbacks": {}} | settings
 
-    def own_config(self) -> dict[str, Any] | None:
-        """The config that the checkpoint was trained with, which a later resume may have changed."""
+    @functools.cached_property
+    def section(self) -> dict[str, Any]:
+        """ddpx's own part of the checkpoint."""
         from ddpx.checkpoint import finding, reading  # Imports torch.
 
         with reading.allowing_plain_data():
-            settings = finding.outline_of(self.checkpoint).get("ddpx", {}).get("settings")
+            return finding.outline_of(self.checkpoint).get(reading.KEY, {})
+
+    def own_config(self) -> dict[str, Any] | None:
+        """The config that the checkpoint was trained with, which a later resume may have changed."""
+        settings = self.section.get("settings")
         return (
             secrets.hidden(secrets.unnumbered(nested(json.loads(settings)["config"]))) if settings else None
         )

@@ -1,12 +1,13 @@
 """Merge adapters, or take them out, through peft. All but one layer at a time stays on the meta device."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import json
 import re
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from ddpx.errors import DDPXError
 from ddpx.host.imports import require
 from ddpx.log import log
 from ddpx.weights.base import Base
-from ddpx.weights.models import bare_name, library_of, listed, unwrapped_name
+from ddpx.weights.models import adapted_models, bare_name, library_of, listed, unwrapped_name
 
 _CONVOLUTIONS = ("Conv1d", "Conv2d", "Conv3d")
 _INSTEAD = "Use lora=adapter."
@@ -37,6 +38,8 @@ class Adapters:
     base: dict[str, Any] | None = None
     # The `init_from` of a checkpoint that does not record its base.
     foreign_start: str | None = None
+    # The layers that compute with their base's weights alone, since their adapters are merged or disabled.
+    idle: list[str] = dataclasses.field(default_factory=list)
 
 
 def _kind_of(layer: nn.Module) -> str | None:
@@ -54,6 +57,35 @@ def _tuner_layers(model: nn.Module) -> dict[str, Any]:
 
     found = model.named_modules()
     return {unwrapped_name(name): each for name, each in found if isinstance(each, BaseTunerLayer)}
+
+
+def _idle_layers(model: nn.Module) -> list[str]:
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils import AuxiliaryTrainingWrapper
+
+    idle = []
+    for name, layer in model.named_modules(remove_duplicate=False):
+        if isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper):
+            is_merged = isinstance(layer, BaseTunerLayer) and layer.merged
+            if is_merged and layer.disable_adapters:
+                raise DDPXError(f"The adapter of {name} is both merged and disabled. Call unmerge_adapter().")
+            if is_merged or layer.disable_adapters:
+                idle.append(unwrapped_name(name))
+    return idle
+
+
+@contextlib.contextmanager
+def unmerged(module: nn.Module) -> Iterator[None]:
+    """A checkpoint is loaded with its adapters beside the weights, so they must not be in those too."""
+    layers = _tuner_layers(module).values() if adapted_models(module) else ()
+    merged = [(each, list(each.merged_adapters)) for each in layers if each.merged]
+    for layer, _ in merged:
+        layer.unmerge()
+    try:
+        yield
+    finally:
+        for layer, names in merged:
+            layer.merge(adapter_names=names)
 
 
 def describe(model: Any) -> Adapters:
@@ -78,6 +110,7 @@ def describe(model: Any) -> Adapters:
             if isinstance(each, dict)
         },
         base=dataclasses.asdict(base) if base else None,
+        idle=_idle_layers(model),
     )
 
 
@@ -144,6 +177,7 @@ class Adapted:
         self._model = model
         self._is_rescaled = False
         for name, layer in _tuner_layers(model).items():
+            getattr(layer, "kwargs", {}).pop("tied_adapter", None)  # Views, which cannot be copied.
             if scales := adapters.scales.get(name):
                 self._is_rescaled |= any(layer.scaling.get(key) != each for key, each in scales.items())
                 layer.scaling.update(scales)
@@ -181,10 +215,14 @@ class Adapted:
         for name, each in list(results.items()):
             if (layer := layer_of(name)) is not None:
                 del results[name]
-                if (bare := bare_name(name)) in self._before:
+                if (bare := bare_name(name)) not in self._before:
+                    continue
+                if layer not in self._adapters.idle:
                     results[bare] = each._replace(
                         read=functools.partial(merged_tensor, layer, bare, each.dtype)
                     )
+                elif ".modules_to_save." not in name:
+                    results[bare] = each
         if unknown := [name for name in results if bare_name(name) != name]:
             raise DDPXError(f"Cannot merge the adapters of these tensors: {listed(unknown)}. {_INSTEAD}")
         return results
@@ -219,7 +257,7 @@ class Adapted:
         import peft
 
         adapters, model = self._adapters, self._model
-        if len(adapters.active) != 1 or self._is_rescaled or adapters.foreign_start:
+        if len(adapters.active) != 1 or self._is_rescaled or adapters.foreign_start or adapters.idle:
             raise DDPXError(f"{self._why_no_adapter()} Use lora=merge.")
         old = set(map(id, self._before.values()))
         own: dict[str, Tensor] = {}
@@ -259,6 +297,8 @@ class Adapted:
     def _why_no_adapter(self) -> str:
         if source := self._adapters.foreign_start:
             return f"This run began with init_from={source}, and not with the base that an adapter names."
+        if self._adapters.idle:
+            return "The model's adapters are merged or disabled, which peft's files cannot say."
         if self._is_rescaled:
             return "The run changed its adapter's scale, which peft's files cannot say."
         return f"The adapters {', '.join(self._adapters.active)} are all active, and peft's files hold one."

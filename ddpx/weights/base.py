@@ -1,7 +1,9 @@
 """The pretrained weights that a model was loaded from: where they are, and how to read them again."""
 
 import dataclasses
+import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +11,14 @@ from ddpx.checkpoint import weights
 from ddpx.checkpoint.weights import Weights
 from ddpx.errors import DDPXError
 from ddpx.weights import published
-from ddpx.weights.models import without_peft
+from ddpx.weights.models import listed, without_peft
 
 _CONFIG = "config.json"
+# Settings that do not change what a model computes from given weights.
+_WITHOUT_EFFECT = (
+    *("transformers_version", "_name_or_path", "architectures", "dtype", "torch_dtype", "use_cache"),
+    *("id2label", "label2id", "bos_token_id", "eos_token_id"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +68,21 @@ class Base:
             raise DDPXError(f"it cannot be fetched: {str(error).strip().splitlines()[0]}") from error
         return Path(files[0]).parent
 
+    def config(self) -> str | None:
+        """The text of its config file, if that can be read."""
+        try:
+            return (self.folder() / _CONFIG).read_text(encoding="utf-8")
+        except (DDPXError, OSError, IndexError):
+            return None
+
+    def changes_since(self, earlier: str | None) -> str:
+        """The settings in which its config differs from that one, as transformers reads both."""
+        if earlier is None or (text := self.config()) in (None, earlier):
+            return ""
+        old, new = _settings(earlier), _settings(str(text))
+        keys = [key for key in old | new if old.get(key) != new.get(key)]
+        return listed(f"{key}={new.get(key)} (was {old.get(key)})" for key in keys)
+
     def state(self) -> list[tuple[str, int, int]]:
         """It changes when the files do."""
         files = {each.name: os.stat(str(each)) for each in weights.files_in(self.folder())}
@@ -76,6 +98,23 @@ class Base:
                 return stored if model is None else published.as_in_memory(stored, model)
             except (OSError, ValueError, RuntimeError) as error:
                 raise DDPXError(f"transformers cannot read it: {str(error).splitlines()[0]}") from error
+
+
+def _settings(text: str) -> dict[str, Any]:
+    """With the defaults filled in, since each release of transformers writes other keys."""
+    from transformers import CONFIG_MAPPING
+
+    def flat(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        for key, value in values.items():
+            if key not in _WITHOUT_EFFECT:
+                yield from (
+                    flat(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
+                )
+
+    values = json.loads(text)
+    if values.get("model_type") in CONFIG_MAPPING:
+        values = CONFIG_MAPPING[values["model_type"]].from_dict(values).to_dict()
+    return dict(flat(values, ""))
 
 
 def _cached(name: str) -> Path | None:

@@ -1,6 +1,9 @@
 """A model's config files as its own library writes them, with what the run's data taught it."""
 
 import copy
+import hashlib
+import json
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +24,25 @@ def image_size_of(model: Any, data: Any) -> list[int] | None:
     return [size, size] if isinstance(size, int) else list(size) if isinstance(size, Sequence) else None
 
 
+def crop_of(data: Any) -> float | None:
+    """The share of an image's shorter side that evaluation keeps. Images of an `ImageSpec` are whole."""
+    return getattr(data, "crop_pct", 1.0 if hasattr(getattr(data, "spec", None), "height") else None)
+
+
+def tokenizer_of(module: Any, data: Any) -> Any:
+    """The one whose files an export gets, of those that belong to no single model."""
+    found = (getattr(owner, name, None) for owner in (module, data) for name in ("processor", "tokenizer"))
+    return next((each for each in found if hasattr(each, "chat_template") and _vocabulary(each)), None)
+
+
+def _vocabulary(tokenizer: Any) -> Any:
+    return getattr(getattr(tokenizer, "tokenizer", tokenizer), "get_vocab", None)
+
+
+def vocabulary_digest(tokenizer: Any) -> str:
+    return hashlib.sha256(json.dumps(_vocabulary(tokenizer)(), sort_keys=True).encode()).hexdigest()
+
+
 def write(model: Any, data: Any, is_trained: bool, folder: Path) -> None:
     """A model that was not trained learned nothing of the data."""
     writer = _of_transformers if library_of(model) == "transformers" else _of_timm
@@ -34,6 +56,8 @@ def _of_transformers(model: Any, data: Any, folder: Path) -> None:
         config.id2label = dict(enumerate(classes))
         config.label2id = {label: index for index, label in enumerate(classes)}
     config.save_pretrained(folder)
+    if data is not None and hasattr(getattr(model, "processor", None), "do_resize"):
+        _for_images(model.processor, model, image_size_of(model, data), crop_of(data)).save_pretrained(folder)
     if model.can_generate():
         generation = copy.deepcopy(model.generation_config)
         own = [] if generation.eos_token_id is None else generation.eos_token_id
@@ -48,9 +72,14 @@ def _of_timm(model: Any, data: Any, folder: Path) -> None:
     from timm.models import get_model_input_config
     from timm.models._hub import save_config_for_hf
 
-    takes, inputs = get_model_input_config(model), {}
+    takes = get_model_input_config(model)
+    inputs: dict[str, Any] = {}
     if (size := image_size_of(model, data)) and not takes["fixed_input_size"]:
         inputs["input_size"] = (takes["input_size"][0], *size)
+    if size and (crop := crop_of(data)):
+        # Rounded down, as timm rounds down the side that it works out from this.
+        inputs["crop_pct"] = math.floor(1e6 * size[0] / round(size[0] / crop)) / 1e6
+        inputs |= {"crop_mode": "center" if crop < 1 else "squash", "interpolation": "bilinear"}
     # As `Classify` chooses them.
     spec: Any = getattr(data, "spec", None)
     normalization = getattr(model, "normalization", (spec.mean, spec.std) if hasattr(spec, "mean") else None)
@@ -78,14 +107,33 @@ def _resized(processor: Any, size: Sequence[int]) -> Any:
     return processor
 
 
-def write_preprocessors(owners: Iterable[Any], image_size: Sequence[int] | None, folder: Path) -> None:
+def _as_scored(size: Sequence[int], crop: float, mean: Sequence[float], std: Sequence[float]) -> Any:
+    """A model's own processor may resize and order the channels in ways that no setting turns off."""
+    from PIL.Image import Resampling
+    from transformers import BitImageProcessor
+
+    sides = {"height": size[0], "width": size[1]}
+    return BitImageProcessor(
+        size={"shortest_edge": round(min(size) / crop)} if crop < 1 else sides,
+        resample=Resampling.BILINEAR,
+        crop_size=sides,
+        image_mean=list(mean),
+        image_std=list(std),
+    )
+
+
+def _for_images(processor: Any, owner: Any, size: Sequence[int] | None, crop: float | None) -> Any:
+    if size and crop and isinstance(getattr(owner, "normalization", None), tuple):
+        return _as_scored(size, crop, *owner.normalization)
+    is_sized = getattr(processor, "do_resize", False) and getattr(processor, "size", None)
+    return _resized(processor, size) if size and is_sized else processor
+
+
+def write_preprocessors(
+    owners: Iterable[Any], image_size: Sequence[int] | None, crop: float | None, folder: Path
+) -> None:
     for owner in owners:
         for attribute in ("tokenizer", "processor"):
             found: Any = getattr(owner, attribute, None)
             if hasattr(found, "save_pretrained"):
-                is_for_images = (
-                    image_size and getattr(found, "do_resize", False) and getattr(found, "size", None)
-                )
-                (_resized(found, image_size) if image_size and is_for_images else found).save_pretrained(
-                    folder
-                )
+                _for_images(found, owner, image_size, crop).save_pretrained(folder)

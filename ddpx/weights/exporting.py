@@ -26,6 +26,7 @@ from ddpx.weights.record import Model, Record
 
 WHOLE_MODULE = "."
 _CONFIG, _GENERATION, _REST = "config.json", "generation_config.json", "rest/model.safetensors"
+_IMAGES = "preprocessor_config.json"
 Writers = dict[str, Callable[[BinaryIO], object]]
 
 
@@ -49,7 +50,7 @@ def export(
         lora: Merge the adapters, which is the default, or write them alone.
         base: Where the base model is now, for a checkpoint that leaves it out.
         module: The module that a checkpoint is of, if the command line did not write it. It may be on "meta".
-        data: What has a module's `tokenizer`, `processor`, `classes`, `image_size` or `stop_tokens`.
+        data: What has a module's `tokenizer`, `processor`, `classes`, `stop_tokens` and the like.
         model_config: Beside a checkpoint, its run's folder of that name, which has the tokenizer.
     """
     if lora not in (None, "merge", "adapter"):
@@ -74,6 +75,9 @@ def export(
             else:
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ddpx-")))
                 record.write_folder(folder, described := record.describe(module, data), module, data)
+                for prefix, saved in record.adapters_in(section, source).items():
+                    if prefix in described.adapters:  # The module may have merged them since.
+                        described.adapters[prefix].idle = saved.idle
             writers = _Export(stored | absent, described, model, folder).writers(lora, absent, base)
             destination.write(target, writers)
             return target / list(writers)[-1]
@@ -114,6 +118,17 @@ def _copy(source: storage.Place) -> Callable[[BinaryIO], object]:
     return lambda file: file.write(source.read_bytes())
 
 
+def _templates(templates: str | dict[str, str] | None) -> Writers:
+    """Under the names that transformers reads."""
+    named = {"default": templates} if isinstance(templates, str) else templates or {}
+    return {
+        "chat_template.jinja"
+        if name == "default"
+        else f"additional_chat_templates/{Path(name).name}.jinja": _text(text)
+        for name, text in named.items()
+    }
+
+
 def _skeleton(model: Model) -> Any:
     with tempfile.TemporaryDirectory(prefix="ddpx-") as folder:
         Path(folder, _CONFIG).write_text(model.files.get(_CONFIG, ""), encoding="utf-8")
@@ -150,7 +165,7 @@ class _Export:
             return prefix
         if len(preferred := self._record.preferred) > 1:
             keys = " or ".join(f"model={each.removesuffix('.')}" for each in preferred)
-            raise DDPXError(f"The run trained several models. Name one with {keys}.")
+            raise DDPXError(f"The module has several models. Name one with {keys}.")
         return preferred[0] if preferred else ""
 
     def writers(self, lora: str | None, unchanged: Collection[str], base: Any) -> Writers:
@@ -161,6 +176,11 @@ class _Export:
             raise DDPXError(f"lora={lora}, but the model has no adapters.")
         files = record.preprocessors_in(self._folder, self._prefix) if self._folder else {}
         writers = {name: _copy(each) for name, each in files.items()}
+        if self._record.vocabulary and files:  # The folder has those of the run's latest start.
+            writers = {name: each for name, each in writers.items() if not name.endswith(".jinja")}
+            writers |= _templates(self._record.chat_template)
+        if _IMAGES in self._model.files and not (self._folder and (self._folder / _IMAGES).exists()):
+            writers[_IMAGES] = _text(self._model.files[_IMAGES])
         if _GENERATION in self._model.files:
             writers[_GENERATION] = _text(self._model.files[_GENERATION])
         metadata = self._take_metadata()
@@ -179,7 +199,9 @@ class _Export:
 
     def _take_metadata(self) -> dict[str, str]:
         """`Classify` normalizes its images itself."""
-        found: dict[str, Any] = {"classes": self._record.classes, "image_size": self._record.image_size}
+        found: dict[str, Any] = {
+            key: getattr(self._record, key) for key in ("classes", "image_size", "crop_pct")
+        }
         if (
             {name for name in self._stored if not name.startswith("model.")}
             == {"mean", "std"}
@@ -224,6 +246,13 @@ class _Export:
             keys = " or ".join(f"model={each.removesuffix('.')}" for each in self._adapted)
             raise DDPXError(f"Several models have adapters. Name one with {keys}.")
         known = under(prefix := self._adapted[0], dict.fromkeys(map(unwrapped_name, unchanged)))
+        if (recorded := self._record.adapters[prefix].base) and prefix in self._record.models:
+            place = Base(**recorded).moved_to(base) if base else Base(**recorded)
+            if changed := place.changes_since(self._record.models[prefix].base_config):
+                raise DDPXError(
+                    f"The adapter would give other results on {place}, whose config now has {changed}. "
+                    "Use lora=merge, or name a copy of the run's base with base=FOLDER."
+                )
         try:
             for name in known:
                 self._stored[prefix + name].read()

@@ -15,6 +15,7 @@ from ddpx.errors import DDPXError
 from ddpx.log import log
 from ddpx.weights import adapters, configs, published
 from ddpx.weights.adapters import Adapters
+from ddpx.weights.base import Base
 from ddpx.weights.models import adapted_models, library_models, library_of, unwrapped_name, without_peft
 
 VERSION = 2
@@ -33,6 +34,8 @@ class Model:
     architecture: str | None = None
     # The texts of its config files, by name.
     files: dict[str, str] = dataclasses.field(default_factory=dict)
+    # The text of the config that it was loaded from, which code may have changed afterwards.
+    base_config: str | None = None
 
 
 @dataclasses.dataclass
@@ -45,6 +48,10 @@ class Record:
     preferred: list[str] = dataclasses.field(default_factory=list)
     classes: list[str] | None = None
     image_size: list[int] | None = None
+    crop_pct: float | None = None
+    # Of the module's or its data's tokenizer: a digest, and the template or the templates by name.
+    vocabulary: str | None = None
+    chat_template: str | dict[str, str] | None = None
 
     def as_json(self) -> str:
         return json.dumps({"format_version": VERSION} | dataclasses.asdict(self), indent=1)
@@ -80,14 +87,17 @@ def _described(model: nn.Module, data: Any, is_trained: bool) -> Model:
             )
             return Model(library, is_trained)
         files = {file.name: file.read_text(encoding="utf-8") for file in Path(folder).iterdir()}
-    return Model(library, is_trained, published.architecture_of(model), files)
+    base = Base.of(model) if library == "transformers" else None
+    return Model(
+        library, is_trained, published.architecture_of(model), files, base.config() if base else None
+    )
 
 
 def describe(module: nn.Module, data: Any = None, optimized: Iterable[nn.Parameter] | None = None) -> Record:
     """`data` is the data module. A trained model has a parameter that is `optimized` and not frozen."""
     trained = {
         id(each) for each in (module.parameters() if optimized is None else optimized) if each.requires_grad
-    }
+    } or set(map(id, module.parameters()))  # All may have been frozen afterwards, for inference.
     found = library_models(module)
     plain = {
         f"{name}.": child
@@ -96,7 +106,12 @@ def describe(module: nn.Module, data: Any = None, optimized: Iterable[nn.Paramet
         and not any(f"{name}.".startswith(p) or p.startswith(f"{name}.") for p in found)
     }
     models = {unwrapped_name(prefix): each for prefix, each in (found | plain).items()}
-    record = Record(classes=configs.classes_of(data))
+    record = Record(classes=configs.classes_of(data), crop_pct=configs.crop_of(data))
+    if (tokenizer := configs.tokenizer_of(module, data)) is not None:
+        record.vocabulary, record.chat_template = (
+            configs.vocabulary_digest(tokenizer),
+            tokenizer.chat_template,
+        )
     for prefix, model in models.items():
         is_trained = any(id(each) in trained for each in model.parameters())
         record.models[prefix] = _described(model, data, is_trained)
@@ -107,13 +122,35 @@ def describe(module: nn.Module, data: Any = None, optimized: Iterable[nn.Paramet
     return record
 
 
+def refuse_other_base(record: Record, module: nn.Module, data: Any) -> None:
+    """A checkpoint's weights mean something else under another config or vocabulary."""
+    for prefix, model in library_models(module).items():
+        earlier = record.models.get(unwrapped_name(prefix))
+        if earlier and (base := Base.of(model)) and (changed := base.changes_since(earlier.base_config)):
+            raise DDPXError(
+                f"The config of {base} is not the one that the checkpoint was trained with: {changed}. "
+                "Put that back, or start a new run from these weights with init_from."
+            )
+    tokenizer = configs.tokenizer_of(module, data)
+    if (
+        record.vocabulary
+        and tokenizer is not None
+        and configs.vocabulary_digest(tokenizer) != record.vocabulary
+    ):
+        raise DDPXError(
+            "The tokenizer has another vocabulary than the checkpoint was trained with. "
+            "The run's own is in its folder model_config."
+        )
+
+
 def write_folder(folder: Path, record: Record, module: nn.Module, data: Any = None) -> None:
     """`model_config/`: the record, and the tokenizers and processors, which are too large to go in it."""
     models = {unwrapped_name(prefix): each for prefix, each in library_models(module).items()}
     for prefix, model in models.items():
-        configs.write_preprocessors([model], configs.image_size_of(model, data), _own_folder(folder, prefix))
+        size = configs.image_size_of(model, data)
+        configs.write_preprocessors([model], size, record.crop_pct, _own_folder(folder, prefix))
     others = [] if "model." in models else [getattr(module, "model", None)]
-    configs.write_preprocessors([*others, data, module], record.image_size, folder)
+    configs.write_preprocessors([*others, data, module], record.image_size, record.crop_pct, folder)
     (folder / FILE).write_text(record.as_json(), encoding="utf-8")
 
 
@@ -186,15 +223,30 @@ def _as_of(record: Record, settings: dict[str, Any]) -> Record:
     record = copy.deepcopy(record)
     for each in record.adapters.values():
         each.foreign_start = settings.get("init_from")
-        if (
-            settings.get("model._target_") == "ddpx.recipes.finetune.pretrained_lm"
-            and settings["model.lora_rank"]
-        ):
-            each.scales = {}
-            each.configs["default"]["lora_alpha"] = (
-                settings.get("model.lora_alpha") or 2 * settings["model.lora_rank"]
-            )
+        if alpha := _alpha(settings):
+            each.scales, each.configs["default"]["lora_alpha"] = {}, alpha
     return record
+
+
+def _alpha(settings: dict[str, Any]) -> float | None:
+    if (
+        settings.get("model._target_") != "ddpx.recipes.finetune.pretrained_lm"
+        or not settings["model.lora_rank"]
+    ):
+        return None
+    return settings.get("model.lora_alpha") or 2 * settings["model.lora_rank"]
+
+
+def settings_in(section: dict[str, Any]) -> dict[str, Any]:
+    """The config of the run that wrote a checkpoint, by dotted keys."""
+    return json.loads(section.get("settings", "{}")).get("config", {})
+
+
+def adapters_in(section: dict[str, Any], checkpoint: Any) -> dict[str, Adapters]:
+    """As far as the checkpoint itself says."""
+    if KEY not in section and (alpha := _alpha(settings_in(section))):
+        return {"model.": Adapters({"default": {"lora_alpha": alpha}}, ["default"], {})}
+    return of_checkpoint(section, checkpoint, None).adapters
 
 
 def of_checkpoint(section: dict[str, Any], checkpoint: Any, folder: storage.Place | None) -> Record:
@@ -205,4 +257,4 @@ def of_checkpoint(section: dict[str, Any], checkpoint: Any, folder: storage.Plac
         return Record()
     values = _parsed((folder / FILE).read_bytes(), folder / FILE) if (folder / FILE).exists() else {}
     record = _of_version_2(values) if values.get("format_version") == 2 else _of_version_1(values, folder)
-    return _as_of(record, json.loads(section.get("settings", "{}")).get("config", {}))
+    return _as_of(record, settings_in(section))

@@ -14,7 +14,7 @@ from ddpx.checkpoint.reading import Path
 from ddpx.checkpoint.weights import Weights
 from ddpx.errors import DDPXError
 from ddpx.parallel.fsdp.tensor import swap
-from ddpx.weights import changes, published
+from ddpx.weights import changes, fitting_adapters, published, record
 from ddpx.weights.models import bare_name, library_models, library_of, listed, plain_name, without_peft
 
 # Under this name the command line shows it on the first rank alone.
@@ -100,9 +100,7 @@ def _unequal_ties(loaded: dict[str, Tensor], stored: Weights) -> list[str]:
     ]
 
 
-def _load(task: nn.Module, stored: Weights, source: Path) -> None:
-    module, stored = max(_readings(task, stored), key=_fit)
-    wanted = _tensors(module)
+def _load(module: nn.Module, wanted: dict[str, Tensor], stored: Weights, source: Path) -> None:
     stored = _with_copies(wanted, stored)
     head = _new_head(module, wanted, stored)
     loaded = {name: tensor for name, tensor in wanted.items() if name in stored and name not in head}
@@ -176,7 +174,7 @@ def load(module: nn.Module, source: Path, *, base: Path | None = None) -> None:
 
     Args:
         module: A model, or a module that holds one. It may be sharded, or on the meta device.
-        source: A checkpoint, a state dict, a safetensors file or a published model's folder. It may be a URL.
+        source: A checkpoint, a state dict, a safetensors file, or a model's or adapter's folder or URL.
         base: Where the base model is now, for a checkpoint that leaves it out.
     """
 
@@ -184,6 +182,15 @@ def load(module: nn.Module, source: Path, *, base: Path | None = None) -> None:
         places = [*([base] if base else []), *changes.bases_of(module).values()]
         with weights.opened(source) as stored:
             whole = stored | changes.left_out(stored.section, str(source), places).get("state_dict", {})
-            _load(module, {plain_name(name): each for name, each in whole.items()}, source)
+            whole = {plain_name(name): each for name, each in whole.items()}
+            if (config := fitting_adapters.config_beside(source)) is not None:
+                target, wanted = fitting_adapters.places_for(module, config, whole, source)
+            else:
+                target, whole = max(_readings(module, whole), key=_fit)
+                wanted = _tensors(target)
+                fitting_adapters.refuse_other_scales(
+                    target, record.adapters_in(stored.section, source), source
+                )
+            _load(target, wanted, whole, source)
 
     storage.again_if_replaced(read)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ddpx.collectives import job
 from ddpx.parallel.fsdp.tensor import ShardedTensor
+from ddpx.weights import adapters
 
 
 def held(tensor: Tensor) -> Tensor:
@@ -31,16 +32,17 @@ def digests(state: dict[str, Any]) -> dict[str, str]:
 
 def copied_state(module: nn.Module, is_first_rank: bool) -> dict[str, Tensor]:
     """A state dict on the host, for a checkpoint. Only the first rank saves what is not sharded."""
-    state, copies = module.state_dict(keep_vars=True), {}
-    for name, tensor in state.items():
-        if not isinstance(tensor, Tensor):
-            continue
-        if id(tensor) not in copies:  # Tied weights stay one tensor.
-            copies[id(tensor)] = (
-                tensor,
-                _copy(tensor) if is_first_rank or isinstance(tensor, ShardedTensor) else tensor,
-            )
-        state[name] = copies[id(tensor)][1]
+    with adapters.unmerged(module):
+        state, copies = module.state_dict(keep_vars=True), {}
+        for name, tensor in state.items():
+            if not isinstance(tensor, Tensor):
+                continue
+            if id(tensor) not in copies:  # Tied weights stay one tensor.
+                copies[id(tensor)] = (
+                    tensor,
+                    _copy(tensor) if is_first_rank or isinstance(tensor, ShardedTensor) else tensor,
+                )
+            state[name] = copies[id(tensor)][1]
     return state
 
 

@@ -14,10 +14,14 @@ import pytest
 import timm
 import torch
 import transformers
+from ddpx.recipes import causal_lm
+from ddpx.recipes.image_folder import ImageFolder, square_crop
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 from ddpx import DDPXError, export, storage, weights
+from ddpx.weights import values
 from tests.harness import assert_close
 from tests.zoo import exports, without_ddpx
 from tests.zoo.exports import Holder, perturb, save_checkpoint
@@ -32,6 +36,7 @@ ADAPTERS = {
     ),
     "modules to save": peft.LoraConfig(**QUERIES, modules_to_save=["lm_head", "norm"]),
     "tokens": peft.LoraConfig(**QUERIES, trainable_token_indices=[1, 5]),
+    "tied": peft.LoraConfig(r=2, target_modules=["q_proj", "embed_tokens"], ensure_weight_tying=True),
     "ia3": peft.IA3Config(target_modules=["v_proj", "down_proj"], feedforward_modules=["down_proj"]),
     "loha": peft.LoHaConfig(**QUERIES),
     "vera": peft.VeraConfig(**QUERIES),
@@ -65,6 +70,61 @@ def test_each_kind_of_adapter_exports(base, kind, lora):
     model = adapted(base, ADAPTERS[kind])
     weights.export(save_checkpoint(model, "last.ckpt"), "out", lora=lora)
     assert_gives_the_logits("out", model)
+    if lora == "adapter":
+        weights.load(Holder(other := adapted(base, ADAPTERS[kind])), "out")
+        assert_gives_the_logits("out", other)
+
+
+@pytest.mark.parametrize("kind", ["dora", "modules to save", "tokens"])
+@pytest.mark.parametrize("state", ["merge_adapter", "disable_adapter_layers"])
+def test_a_frozen_module_with_idle_adapters_exports_what_it_computes(base, kind, state):
+    getattr((model := adapted(base, ADAPTERS[kind])).base_model, state)()
+    weights.export(module := Holder(model).requires_grad_(False), "out")
+    assert_gives_the_logits("out", model)
+    with pytest.raises(DDPXError, match="merged or disabled"):
+        weights.export(module, "adapter", lora="adapter")
+
+
+def test_the_scored_weights_of_merged_adapters_are_kept_unmerged(base):
+    before = copy.deepcopy((model := adapted(base)).state_dict())
+    model.merge_adapter()
+    merged = copy.deepcopy(model.state_dict())
+    assert_close(values.copied_state(model, True), before)
+    assert_close(model.state_dict(), merged)
+
+
+def test_adapters_start_no_model_that_would_scale_them_otherwise(base):
+    save_checkpoint(model := adapted(base, peft.LoraConfig(**QUERIES, lora_alpha=32)), "last.ckpt")
+    model.save_pretrained("adapter")
+    for source in ("last.ckpt", "adapter", "adapter/adapter_model.safetensors"):
+        with pytest.raises(DDPXError, match="with lora_alpha=32, and the model has lora_alpha=8"):
+            weights.load(Holder(adapted(base)), source)
+        weights.load(other := adapted(base, peft.LoraConfig(**QUERIES, lora_alpha=32)), source)
+        assert_gives_the_logits("adapter", other)
+    other.base_model.model.model.layers[0].self_attn.q_proj.set_scale("default", 0.5)
+    with pytest.raises(DDPXError, match=r"scale of .*q_proj"):
+        weights.load(other, "last.ckpt")
+    with pytest.raises(DDPXError, match=r"with lora_alpha=1\.0,"):
+        weights.load(Holder(adapted(base)), Path(__file__).parent / "format_1/checkpoints/best.ckpt")
+    with pytest.raises(DDPXError, match="is an adapter, and the model has none"):
+        weights.load(without_ddpx.load(LLAMA, base), "adapter")
+    with pytest.raises(
+        DDPXError, match=rf"={base} init_from=adapter .*alpha=32 model.lora_targets=\[q_proj\]"
+    ):
+        causal_lm.pretrained(name="adapter", spec=8)
+
+
+def test_a_base_with_another_config_takes_no_adapter(base):
+    save_checkpoint(model := adapted(base), "last.ckpt")
+    config = json.loads((file := base / "config.json").read_text())
+    file.write_text(json.dumps(config | {"rms_norm_eps": 0.1}))
+    with pytest.raises(DDPXError, match=r"now has rms_norm_eps=0.1 \(was 1e-06\)"):
+        weights.export("last.ckpt", "out", lora="adapter")
+    weights.export("last.ckpt", "out")
+    assert_gives_the_logits("out", model)
+    del config["mlp_bias"]  # As an earlier release of transformers would write it.
+    file.write_text(json.dumps(config | {"transformers_version": "4.0.0"}))
+    weights.export("last.ckpt", "adapter", lora="adapter")
 
 
 def test_a_head_that_merging_unties_says_so_and_fits_no_tied_model(base):
@@ -214,6 +274,32 @@ def test_image_models_export_with_the_size_and_the_classes_of_the_data(tmp_path)
         )
         assert images["pixel_values"].shape == (1, 3, 40, 40), kind
         assert transformers.AutoConfig.from_pretrained(folder).id2label == {0: "cat", 1: "dog"}
+
+
+@pytest.mark.parametrize("size", [32, 64])
+def test_an_export_prepares_an_image_as_validation_did(tmp_path, size):
+    noise = torch.randint(256, (9, 12, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    (image := Image.fromarray(noise.numpy()).resize((120, 90))).save(file := tmp_path / "image.png")
+    data = ImageFolder(root=None, batch_size=1, num_workers=0, image_size=size)
+    scored = square_crop(str(file), size, None) / 255
+    config = transformers.ResNetConfig(depths=[1], hidden_sizes=[8])
+    for kind in ("timm", "ViT", "ConvNext", "MobileViT"):
+        if kind == "timm":
+            model = timm.create_model("test_resnet")
+        else:
+            model = transformers.ResNetForImageClassification(config)
+            model.processor = getattr(transformers, f"{kind}ImageProcessor")()
+        model.normalization = [0.5] * 3, [0.25] * 3
+        weights.export(model, folder := tmp_path / kind, data=data)
+        if kind == "timm":
+            settings = timm.data.resolve_data_config(
+                model=without_ddpx.load("timm", folder), use_test_size=True
+            )
+            pixels = timm.data.create_transform(**settings)(image)
+        else:
+            pixels = transformers.AutoImageProcessor.from_pretrained(folder)(image)["pixel_values"][0]
+        # Pillow and torch round differently, by one level.
+        assert (pixels * 0.25 + 0.5 - scored).abs().max() < 1.5 / 255, kind
 
 
 @pytest.mark.parametrize("moment", [0, 1, 2, 6, 7])

@@ -37,7 +37,7 @@ def score(run, checkpoint=None, base=None, **overrides):
     """What `ddpx.evaluate` has its rank do."""
     found, folder = SavedRun.find(run, checkpoint), RunFolder(Path("evaluating"))
     folder.path.mkdir(exist_ok=True)
-    request = {"checkpoint": str(found.checkpoint), "to": "result.json", "predictions": None, "base": base}
+    request = evaluate._request(found, {"to": "result.json", "base": base}, overrides)
     folder.evaluation_request.write_text(json.dumps(request))
     evaluation.evaluate(evaluate._config(found, {"trainer.devices": 1} | overrides, base), folder)
     return pytest.approx(json.loads(Path("result.json").read_text())["metrics"]["val/loss"], rel=1e-5)
@@ -160,11 +160,51 @@ def earlier_formats():
     assert summary(train("old", *LORA, "model.pretrained=base", "trainer.max_steps=10"))["steps"] == 10
 
 
+@contextlib.contextmanager
+def edited(path, old, new):
+    text = Path(path).read_text()
+    assert old in text
+    Path(path).write_text(text.replace(old, new))
+    yield
+    Path(path).write_text(text)
+
+
+def changed_base():
+    shutil.copy(SAMPLES / "format_1/chats.jsonl", ".")
+    keys = (*LORA, "model.pretrained=base")
+    best = summary(train("run", *keys, "trainer.max_steps=1"))["best"]["value"]
+    Path("elsewhere").mkdir()
+    with contextlib.chdir("elsewhere"):
+        assert best == score("../run", "best")
+    with (
+        edited("base/config.json", "1e-06", "0.1"),
+        pytest.raises(DDPXError, match=r"rms_norm_eps=0.1 \(was"),
+    ):
+        score("run")
+    with edited("base/tokenizer.json", "<user>", "<human>"), pytest.raises(DDPXError, match="another vocab"):
+        score("run")
+    with edited("base/chat_template.jinja", "<end>", " <end>"):
+        assert best == score("run", "best")
+        with pytest.raises(DDPXError, match="chat template has changed"):
+            train("run", *keys, "trainer.max_steps=2")
+        shutil.copy("base/chat_template.jinja", "other.jinja")
+    other = {"data.chat_template": "other.jinja"}
+    assert best != score("run", "best", **other)
+    result = summary(
+        train("run", *keys, "trainer.max_steps=2", "data.chat_template=other.jinja", "keep_best=false")
+    )
+    assert best == score("run", "best")
+    for name, template in (("best", "base/chat_template.jinja"), ("last", "other.jinja")):
+        assert export.main(["run=run", f"checkpoint={name}", f"to={name}"]) == 0
+        assert Path(name, "chat_template.jinja").read_text() == Path(template).read_text()
+    assert result["metrics"]["val/loss"] == score("run")
+
+
 def scenarios(_, base):
     """By name, the error of each that failed."""
 
     failures = {}
-    for scenario in (averaging, with_lora, earlier_formats):
+    for scenario in (averaging, with_lora, earlier_formats, changed_base):
         shutil.copytree(base, f"{scenario.__name__}/base")
         try:
             with contextlib.chdir(scenario.__name__):
@@ -180,7 +220,7 @@ def failures(tmp_path_factory):
     return run_ranks(scenarios, 1, write_chat_model(tmp_path_factory.mktemp("base")), join=False)[0]
 
 
-@pytest.mark.parametrize("name", ["averaging", "with_lora", "earlier_formats"])
+@pytest.mark.parametrize("name", ["averaging", "with_lora", "earlier_formats", "changed_base"])
 def test_a_run_evaluates_and_exports_the_weights_that_it_scored(failures, name):
     assert name not in failures, failures[name]
 

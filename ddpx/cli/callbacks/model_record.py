@@ -10,8 +10,9 @@ from lightning import Callback, LightningModule, Trainer
 
 from ddpx.checkpoint.reading import KEY
 from ddpx.cli.saved_run import MODEL_CONFIG
+from ddpx.errors import DDPXError
 from ddpx.log import log
-from ddpx.weights import record
+from ddpx.weights import configs, record
 
 
 def _with_record(text: str, own: Callable[[dict[str, Any]], None], checkpoint: dict[str, Any]) -> None:
@@ -22,6 +23,31 @@ def _with_record(text: str, own: Callable[[dict[str, Any]], None], checkpoint: d
 class ModelRecord(Callback):
     def __init__(self, run: Path) -> None:
         self._folder = run / MODEL_CONFIG
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        section = checkpoint.get(KEY, {})
+        data: Any = getattr(trainer, "datamodule", None)
+        record.refuse_other_base(
+            earlier := record.of_checkpoint(section, "the checkpoint", None), module, data
+        )
+        # A template that the config names, now or then, is the user's own choice.
+        is_the_bases = not (
+            record.settings_in(section).get("data.chat_template", True)
+            or getattr(data, "chat_template", True)
+        )
+        tokenizer = configs.tokenizer_of(module, data)
+        if (
+            is_the_bases
+            and earlier.vocabulary
+            and tokenizer is not None
+            and tokenizer.chat_template != earlier.chat_template
+        ):
+            raise DDPXError(
+                "The tokenizer's chat template has changed since the checkpoint. Name the one to go on with "
+                f"in data.chat_template. The run's own is {MODEL_CONFIG}/chat_template.jinja in its folder."
+            )
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         if not trainer.is_global_zero:

@@ -28,6 +28,16 @@ def _absolute(path: str) -> str:
     return path if "://" in path else os.path.abspath(os.path.expanduser(path))
 
 
+def _absolute_if_folder(name: str) -> str:
+    """A model's or tokenizer's folder, as against a name that a library or the hub knows."""
+    scheme = "local-dir:" if name.startswith("local-dir:") else ""  # timm's.
+    folder = _absolute(name.removeprefix(scheme))
+    files = (
+        os.path.join(folder, each) for each in ("config.json", "tokenizer_config.json", "tokenizer.json")
+    )
+    return scheme + folder if any(map(os.path.isfile, files)) else name
+
+
 def _listed(value: Any) -> Any:
     return value if value is None or isinstance(value, list) else [value]
 
@@ -41,6 +51,7 @@ Share = Annotated[float, Field(gt=0, le=1)]
 # Hydra reads a folder named 2024 as a number.
 Text = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: str(v) if type(v) is int else v)]
 Location = Annotated[Text, AfterValidator(_absolute)]
+Pretrained = Annotated[Text, AfterValidator(_absolute_if_folder)]
 Target = dict[str, Any]
 
 
@@ -174,15 +185,19 @@ class _NamedModel(Section):
     name: Text
 
 
-class _LargeModel(_NamedModel):
+class _LanguageModel(Section):
+    name: Pretrained
+
+
+class _LargeModel(_LanguageModel):
     layers: Count | None = None
 
 
 class _PretrainedImages(Section):
-    pretrained: Text
+    pretrained: Pretrained
 
 
-class _PretrainedLM(_NamedModel):
+class _PretrainedLM(_LanguageModel):
     lora_rank: Count | None = None
     lora_alpha: Positive | None = None
     lora_dropout: Fraction = 0.0
@@ -208,7 +223,7 @@ class _ImageFolder(_SplitData):
 
 
 class _PackedText(_SplitData):
-    tokenizer: Text
+    tokenizer: Pretrained
     sequence_length: Annotated[int, Field(ge=2)]
     val_fraction: Annotated[float, Field(gt=0, lt=1)]
 
@@ -220,7 +235,7 @@ class _Stream(_SplitData):
 
 
 class _Documents(_Stream):
-    tokenizer: Text
+    tokenizer: Pretrained
     chat_template: Location | None
     text_column: Text
     columns: dict[str, Text | None] | None = None
@@ -249,7 +264,7 @@ TARGETS: dict[str, type[Section]] = {
     "ddpx.recipes.models.convnet": _SmallModel,
     "ddpx.recipes.models.small_resnet": _SmallModel,
     "ddpx.recipes.models.torchvision_classifier": _NamedModel,
-    "ddpx.recipes.causal_lm.pretrained": _NamedModel,
+    "ddpx.recipes.causal_lm.pretrained": _LanguageModel,
     "ddpx.recipes.large_lm.language_model": _LargeModel,
     "ddpx.recipes.large_lm.TextOrNoise": _PackedText,
     "ddpx.recipes.pretrained.image_classifier": _PretrainedImages,

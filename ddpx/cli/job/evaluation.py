@@ -10,6 +10,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 import ddpx
 from ddpx import storage, weights
+from ddpx.checkpoint.reading import KEY
 from ddpx.cli.callbacks.metrics_file import MetricsFile
 from ddpx.cli.config import build
 from ddpx.cli.config.schema import Config
@@ -21,6 +22,7 @@ from ddpx.errors import DDPXError
 from ddpx.lightning.internals import Loops
 from ddpx.recipes.data import RecipeData
 from ddpx.storage import secrets
+from ddpx.weights import configs, record
 
 EVALUATION_VERSION = 1
 
@@ -31,7 +33,7 @@ def _to_write(location: str) -> storage.Place:
     return place
 
 
-def _noting_the_step(task: lightning.LightningModule) -> dict[str, Any]:
+def _noting_the_step(task: lightning.LightningModule, data: Any) -> dict[str, Any]:
     """Of the checkpoint as it is loaded. A live run may have replaced the file by the end."""
     noted: dict[str, Any] = {}
     tasks_own = task.on_load_checkpoint
@@ -39,6 +41,9 @@ def _noting_the_step(task: lightning.LightningModule) -> dict[str, Any]:
     def note(checkpoint: dict[str, Any]) -> None:
         noted["steps"] = checkpoint.get("global_step")
         tasks_own(checkpoint)
+        record.refuse_other_base(
+            record.of_checkpoint(checkpoint.get(KEY, {}), "the checkpoint", None), task, data
+        )
 
     task.on_load_checkpoint = note  # type: ignore[method-assign]
     return noted
@@ -49,11 +54,13 @@ def evaluate(config: Config, folder: RunFolder) -> None:
     replicas = int(config.trainer.devices) * int(config.trainer.num_nodes)
     lightning.seed_everything(config.seed, workers=True, verbose=False)
     data = build.build_data(config)
+    if "chat_template" in request and (tokenizer := configs.tokenizer_of(None, data)) is not None:
+        tokenizer.chat_template = request["chat_template"]
     if isinstance(data, RecipeData):
         data.load(replicas, will_train=False)
     task = build.build_task(config, data, replicas)
     weights.store_changes(task, base=request.get("base"))
-    loaded = _noting_the_step(task)
+    loaded = _noting_the_step(task, data)
     writers = [Predictions(_to_write(request["predictions"]))] if request["predictions"] else []
     users = build.instantiate(config.callbacks, "callbacks").values()  # They may log metrics.
     trainer = trainers.trainer_of(
