@@ -8,6 +8,7 @@ import yaml
 
 from ddpx import DDPXError, evaluate
 from ddpx.cli.config import build
+from ddpx.cli.config.checks import upgraded
 from ddpx.cli.config.compose import load
 from ddpx.cli.folder.run_folder import RunFolder
 from ddpx.cli.saved_run import SavedRun
@@ -133,3 +134,9 @@ def test_a_target_is_checked_against_its_signature(overrides, message):
     config = load(overrides)
     with pytest.raises(DDPXError, match=message):
         build.build_task(config, build.build_data(config))
+
+
+@pytest.mark.parametrize("task", ["causal_lm.CausalLM", "large_lm.LargeCausalLM"])
+def test_a_stored_task_loses_the_tokenizer_that_it_no_longer_takes(task):
+    kept = {"_target_": f"ddpx.recipes.{task}"}
+    assert upgraded({"task": kept | {"tokenizer": "gpt2"}}) == {"task": kept}

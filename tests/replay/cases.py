@@ -97,6 +97,7 @@ _LINKS = [
     ("in_cache(V)", "H()", "H.holder.value = V|H.cache_clear(); H.holder.value = V"),
     ("weakly(weakref.ref, V)", "H().value", "H().value = V"),
     ("functools.partial(first, value=V)", "H()", "H.keywords['value'] = V"),
+    ("functools.partial(first, value=V)", "functools.partial(H)()", "H.keywords['value'] = V"),
     ("Plain(V).get", "H()", "H.__self__.value = V"),
     ("[V].__getitem__", "H(0)", "H.__self__[0] = V"),
     ("np.array([Plain(V)])", "H[0].value", "H[0] = Plain(V)"),

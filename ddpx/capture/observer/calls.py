@@ -186,9 +186,13 @@ class Calls:
             base is object or category_of(cls) is Category.CONTAINER or type(makers[0]) is types.FunctionType
         ):
             return PASSES
-        if base in (functools.partial, types.SimpleNamespace, types.MethodType):
+        if base is functools.partial and args and issubclass(type(args[0]), functools.partial):
+            self.guard.shallow(args[0].keywords)  # The new one copies them.
+        if base in (functools.partial, types.MethodType):
             return None
-        if issubclass(base, dict) and all(issubclass(type(each), dict) for each in args):
+        if issubclass(base, dict | types.SimpleNamespace) and all(
+            issubclass(type(each), dict) for each in args
+        ):
             self._move(args)
             return None
         return self._call_pure(base, args, kwargs)

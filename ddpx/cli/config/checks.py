@@ -1,11 +1,13 @@
 """Refuse a bad config, by the key's name, without importing torch if the keys are the usual ones."""
 
+import contextlib
 import difflib
 import importlib.util
 import inspect
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+from hydra.utils import get_object
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from ddpx.backends import registry
@@ -76,11 +78,12 @@ def upgraded(stored: Any) -> Any:
     if not isinstance(stored, dict):
         return stored
     kept = {key: value for key, value in stored.items() if key not in schema.REMOVED}
-    if (
-        isinstance(task := kept.get("task"), dict)
-        and task.get("_target_") == "ddpx.recipes.causal_lm.CausalLM"
-    ):
-        kept["task"] = {key: value for key, value in task.items() if key != "tokenizer"}
+    task = kept.get("task")
+    if "export_at_end" not in kept and isinstance(task, dict) and "tokenizer" in task:
+        # It was `CausalLM`'s. A user's task may import only in the job's ranks, which come here again.
+        with contextlib.suppress(ImportError, ValueError, KeyError):
+            if "tokenizer" not in inspect.signature(get_object(task["_target_"])).parameters:
+                kept["task"] = {key: value for key, value in task.items() if key != "tokenizer"}
     return kept
 
 
