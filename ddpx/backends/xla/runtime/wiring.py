@@ -38,7 +38,7 @@ def _words_at(addresses: np.ndarray) -> np.ndarray:
     if not len(addresses):
         return addresses
     low, high = int(addresses.min()), int(addresses.max())
-    memory = np.frombuffer((ctypes.c_char * 0).from_address(low), np.int64)
+    memory = np.frombuffer(memoryview((ctypes.c_char * 8).from_address(low)), np.int64)
     return np.lib.stride_tricks.as_strided(memory, ((high - low) // 8 + 1,), (8,))[(addresses - low) // 8]
 
 
