@@ -48,6 +48,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> _typing.Any:
+    if name == "weights":
+        return _importlib.import_module("ddpx.weights")
     if name not in _HOMES:
         raise AttributeError(f"module 'ddpx' has no attribute {name!r}")
     return getattr(_importlib.import_module(f"ddpx.{_HOMES[name]}"), name)

@@ -1,4 +1,4 @@
-"""What a back end gives the rest of ddpx. No code above this contract knows which one it has."""
+"""What a back end gives the rest of ddpx. Training reaches a back end through this contract alone."""
 
 import contextlib
 import math

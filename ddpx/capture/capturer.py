@@ -17,7 +17,7 @@ class Inputs(Protocol):
     """What the observer has found that a step reads. A replay gives the graph its tensors in this order."""
 
     def snapshots(self) -> list[Any]:
-        """For each tensor so far, what `Capture.before` said of it."""
+        """The state before the step of each input so far, as `Capture.before` gave it."""
 
     def position_of(self, tensor: Tensor) -> int:
         """The position of a tensor from before the step. One that Python never read is specialized on."""
@@ -94,7 +94,7 @@ class Capture(ABC):
 
 
 class Capturer(ABC):
-    """One for each step."""
+    """What a back end gives `capture/` to turn the calls of one step function into graphs."""
 
     # Whether draws from torch's CPU generator are part of the graph, as they are where the CPU is the device.
     captures_host_draws = False

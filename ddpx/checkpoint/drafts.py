@@ -39,7 +39,7 @@ class OnDisk:
 
 
 class AtUrl:
-    """A folder inside the checkpoint's, which `latest` comes to name."""
+    """A store cannot rename, so a save goes to a subfolder, whose name is then written to `latest`."""
 
     poll_seconds = 0.2
 

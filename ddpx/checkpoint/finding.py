@@ -12,7 +12,7 @@ from ddpx.log import log
 
 
 def outline_of(checkpoint: storage.Place) -> dict[str, Any]:
-    """Of either kind, with tensors that hold nothing."""
+    """A checkpoint, single or sharded, without reading its tensors' values."""
     return (folder_reading if is_folder(checkpoint) else reading).read_outline(checkpoint)
 
 

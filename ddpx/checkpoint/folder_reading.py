@@ -89,7 +89,7 @@ class Save:
                     raise self._damaged(f"{name} has {found[name].st_size} bytes of {size}")
 
     def check_sums(self, *names: str) -> None:
-        """Of these files, or else of all."""
+        """Check the checksums of these files, or of all if none is named."""
         with self._reading():
             for name in names or self._sums:
                 if checksum(self._files / name) != self._sums.get(name):
@@ -135,7 +135,7 @@ class Save:
             raise DDPXError(f"Cannot load the checkpoint {self.folder}: {name}: {error}.") from error
 
     def fill(self, tensors: dict[str, Tensor]) -> None:
-        """They are given by their stored keys."""
+        """Read into these tensors, each of which is given under its key in the checkpoint."""
         from torch.distributed.checkpoint import DefaultLoadPlanner
 
         (planner := DefaultLoadPlanner(False, False)).set_up_planner(tensors, self._index)

@@ -66,8 +66,8 @@ def _open_draft(target: storage.Place, group: Group | None) -> Draft:
             bool(fault) or draft_of(target, token).notes.is_dir(), "saving a checkpoint"
         )
         if not all(sees):
-            cure = "Use one that all do, a URL, or single_file=True"
-            fault = f"rank {sees.index(False)} does not share that disk. {cure}"
+            hint = "Use one that all do, a URL, or single_file=True"
+            fault = f"rank {sees.index(False)} does not share that disk. {hint}"
     if fault:
         raise DDPXError(f"Could not write the checkpoint {target}: {fault}. Any earlier one is unchanged.")
     return draft_of(target, token)
@@ -80,7 +80,7 @@ def begin(
     target: storage.Place,
     group: Group | None,
 ) -> Callable[[], None]:
-    """Every rank calls this, and then the result. `names` are those of each optimizer's parameters."""
+    """Return what finishes the save. Every rank calls both. `names` are each optimizer's parameters'."""
     keys = _keys(checkpoint, names)
     rank, size, read = (group.index, group.size, group.backend.read) if group else (0, 1, list)
     paths: list[tuple[str, ...]] = []

@@ -45,7 +45,7 @@ class TornError(DDPXError):
 
 
 class MissingError(DDPXError, FileNotFoundError):
-    """Code written for Lightning catches the latter."""
+    """Also a FileNotFoundError, which is what code written for Lightning catches."""
 
 
 def plain_data() -> list[Any]:
@@ -59,7 +59,7 @@ def plain_data() -> list[Any]:
 
 
 def allowing_plain_data() -> contextlib.AbstractContextManager[Any]:
-    """On leaving, torch forgets all that it was given, even what it had known before."""
+    """Allow `plain_data()` in a block. torch forgets its list afterwards, so only new types are on it."""
     known = torch.serialization.get_safe_globals()
     return torch.serialization.safe_globals([each for each in plain_data() if each not in known])
 
@@ -176,7 +176,7 @@ def _again_if_replaced(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def _pickled_part(file: BinaryIO, path: Path) -> bytes:
-    """The one small part, which describes all the others."""
+    """The archive's pickle, which is small and describes every tensor in it."""
     archive = zipfile.ZipFile(file)
     part = next((each for each in archive.infolist() if each.filename.endswith(_PICKLE)), None)
     if part is None:
@@ -242,7 +242,7 @@ def read(path: Path, weights_only: bool = True, may_map: bool = False) -> dict[s
 
 
 def is_folder(path: Path) -> bool:
-    """And so, if it is a checkpoint, a sharded one."""
+    """A sharded checkpoint is a folder, and any other is a file."""
     try:
         return storage.at(path).is_dir()
     except OSError as error:

@@ -49,7 +49,7 @@ def without_secrets(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def remove(path: storage.Place) -> None:
-    """A folder loses its name first, so that no half of it is ever found."""
+    """Remove a checkpoint. A sharded one is first made unfindable, so that no run resumes from half."""
     if isinstance(path, storage.Remote):
         if path.is_dir():
             (path / LATEST).unlink(missing_ok=True)

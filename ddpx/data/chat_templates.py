@@ -167,12 +167,12 @@ class ChatTemplate:
             if mark not in found and conversation.messages[index]["role"] == "assistant":
                 found |= marks(index + 1)
             if mark not in found:
-                cure, key = "Set data.chat_template to one that renders it", name.rpartition("].")[2]
+                hint, key = "Set data.chat_template to one that renders it", name.rpartition("].")[2]
                 if conversation.messages[index].get(key) in (0, 1):
-                    cure += f". If it says whether to learn the turn, set data.columns={{weight:{key}}}"
+                    hint += f". If it says whether to learn the turn, set data.columns={{weight:{key}}}"
                 if key.isidentifier() and key != "tool_calls":
-                    cure += f". To do without it, set data.columns={{{key}:null}}"
-                raise row.fault(f"the chat template leaves out its {name}. {cure}")
+                    hint += f". To do without it, set data.columns={{{key}:null}}"
+                raise row.fault(f"the chat template leaves out its {name}. {hint}")
 
     def render(self, row: Row, conversation: Conversation) -> Iterator[Rendered]:
         """An answer is what the template adds to the prompt for it.

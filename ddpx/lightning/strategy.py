@@ -15,7 +15,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from ddpx import api, compile_stats
-from ddpx.checkpoint import folder_writing, sharing
+from ddpx.checkpoint import folder_writing, scatter
 from ddpx.checkpoint.reading import KEY, is_folder, read, require_state_dict
 from ddpx.checkpoint.writing import snapshot
 from ddpx.collectives import job
@@ -221,7 +221,7 @@ class DDPXStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
                 lambda: folder_writing.begin(checkpoint, own, self._optimized_names(), target, self._group)
             )
         else:
-            checkpoint = sharing.whole_on_first_rank(checkpoint, self.is_global_zero)
+            checkpoint = scatter.whole_on_first_rank(checkpoint, self.is_global_zero)
             if self.is_global_zero:
                 on_host = snapshot(checkpoint, own, self._group.backend.read if self._group else list)
                 self.checkpoint_io.save_checkpoint(on_host, filepath, storage_options)
@@ -261,10 +261,10 @@ class DDPXStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
         loaded: Any
         place = self._own_io.place(checkpoint_path) if spec and self.checkpoint_io is self._own_io else None
         if spec and place and self.broadcast(self.is_global_zero and is_folder(place)):
-            loaded = sharing.parts_of_folder(place, weights_only is not False, spec)
+            loaded = scatter.parts_of_folder(place, weights_only is not False, spec)
         else:
             loaded = self._read_whole(checkpoint_path, weights_only) if self.is_global_zero else None
-            loaded = sharing.parts_of_whole(loaded, spec) if spec else self.broadcast(loaded)
+            loaded = scatter.parts_of_whole(loaded, spec) if spec else self.broadcast(loaded)
         if isinstance(loaded, DDPXError):
             raise loaded
         if self._session is not None and self._session.is_fitting:

@@ -40,7 +40,7 @@ class PackedEntry(WrapperTensor):
             return whole[self.span].view(self.shape)
 
     def assign(self, value: Tensor) -> None:
-        """From the host, with no graph."""
+        """Write one entry by way of the host, so that no graph is compiled for it."""
         (whole,) = self._backend.read([self.whole])
         self.within(whole).copy_(value)
         self._backend.write(self.whole, whole)

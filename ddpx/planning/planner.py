@@ -48,9 +48,9 @@ def export_steps(folder: Path) -> None:
 
 
 def _export(folder: Path) -> None:
-    from ddpx.planning import export
+    from ddpx.planning import jax_bundle
 
-    export.write(folder)
+    jax_bundle.write(folder)
 
 
 def _plan(job: Job, target: Target) -> Plan:

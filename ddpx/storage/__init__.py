@@ -55,9 +55,9 @@ def at(location: Any, storage_options: Mapping[str, Any] | None = None) -> Place
     try:
         filesystem, key = calls.connected(_connector(url, storage_options or {}))
     except ImportError as error:
-        cure = f"In the ddpx checkout run `pip install '.[{_EXTRAS.get(protocol)}]'`."
+        hint = f"In the ddpx checkout run `pip install '.[{_EXTRAS.get(protocol)}]'`."
         raise DDPXError(
-            f"{text} needs a client for {protocol}. {cure if protocol in _EXTRAS else error}"
+            f"{text} needs a client for {protocol}. {hint if protocol in _EXTRAS else error}"
         ) from error
     except DDPXError:
         raise

@@ -94,9 +94,9 @@ def test_the_host_is_ahead_by_a_time_and_not_by_a_count(monkeypatch):
 
 
 def export_one(_, folder):
-    from ddpx.planning import export
+    from ddpx.planning import jax_bundle
 
-    export.write(folder, ["decoder"])
+    jax_bundle.write(folder, ["decoder"])
 
 
 def test_exported_steps_run_under_jax_alone_and_a_wrong_one_fails(tmp_path):

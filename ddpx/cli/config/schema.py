@@ -47,7 +47,7 @@ Natural = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-Share = Annotated[float, Field(gt=0, le=1)]
+Portion = Annotated[float, Field(gt=0, le=1)]
 # Hydra reads a folder named 2024 as a number.
 Text = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: str(v) if type(v) is int else v)]
 Location = Annotated[Text, AfterValidator(_absolute)]
@@ -77,11 +77,11 @@ class Trainer(Section):
     accumulate_grad_batches: Count
     gradient_clip_val: Positive | None
     sync_batchnorm: bool
-    limit_train_batches: Count | Share | None
-    limit_val_batches: Natural | Share | None
-    limit_test_batches: Natural | Share | None
+    limit_train_batches: Count | Portion | None
+    limit_val_batches: Natural | Portion | None
+    limit_test_batches: Natural | Portion | None
     check_val_every_n_epoch: Count | None
-    val_check_interval: Count | Share | None
+    val_check_interval: Count | Portion | None
     log_every_n_steps: Count
     enable_progress_bar: bool
 
@@ -173,7 +173,7 @@ class _Schedule(Section):
 
 class _StepSchedule(_Schedule):
     stages: Count
-    gamma: Share
+    gamma: Portion
 
 
 class _SmallModel(Section):

@@ -29,7 +29,7 @@ class _Bound(NamedTuple):
 
 class XlaGraph(Graph):
     def __init__(self, launch: Launch, step: XlaTrace, inputs: Inputs, seed: Callable[[], int]) -> None:
-        """`seed` gives that of the present call."""
+        """`seed()` returns the random seed of the call that is being replayed."""
         if not launch.are_outputs_claimed():
             raise Unsupported(
                 "leaves a tensor for code outside it, as for an optimizer. Move that code inside"

@@ -39,7 +39,7 @@ def run(work: _Work) -> None:
         raise error
 
 
-def make_way() -> None:
+def drain() -> None:
     """End the calling thread's own team, if it has one. OpenMP starts another when it is needed."""
     if _leader is not None and (pause := _pause_function()) is not None:
         pause(_OMP_PAUSE_SOFT)

@@ -51,7 +51,7 @@ class Cpu(Device):
         cpu_entry.route()
 
     def before_step(self) -> None:
-        team.make_way()
+        team.drain()
 
     def memory_stats(self) -> dict[str, int]:
         return hardware.process_memory()
