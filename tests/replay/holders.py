@@ -116,7 +116,8 @@ def in_class(value):
 
 
 def in_class_attribute(value):
-    unbound = staticmethod(value) if isinstance(value, types.FunctionType) else value
+    would_bind = isinstance(value, types.FunctionType | functools.partial)  # The latter from Python 3.14 on.
+    unbound = staticmethod(value) if would_bind else value
     return type("Derived", (type("Base", (), {"value": unbound}),), {})()
 
 
