@@ -106,7 +106,8 @@ class FineTune(LargeCausalLM):
         super().configure_model()
         data = getattr(self._trainer, "datamodule", None)
         if is_new:
-            length = data.spec if isinstance(data, Documents) else _USUAL_LENGTH
+            positions = getattr(self._plain_model.config, "max_position_embeddings", None) or _USUAL_LENGTH
+            length = data.spec if isinstance(data, Documents) else min(positions, _USUAL_LENGTH)
             self._why_not_packed = why_not_packed(self._plain_model, length)
             if self._why_not_packed:
                 log.info("Documents are not packed for this model, since %s.", self._why_not_packed)

@@ -98,7 +98,9 @@ def fit_alone(_):
     assert not [patch.name for patch in LEDGER.values() if patch.is_applied and patch.span != Span.PROCESS]
     # Those that stay stand between torch and XLA tensors alone.
     assert (left := {name for name in replaced(before) if not name.startswith("_xla_")}) == (
-        {"_maybe_wrap_tensor", "_clear_pending_irs", "_run_cached_graph"} if is_xla() else set()
+        {"_maybe_wrap_tensor", "_clear_pending_irs", "_run_cached_graph", "_get_graph_hash"}
+        if is_xla()
+        else set()
     ), left
     assert settings() == were
     assert_close(stock_results("auto", 1), expected, 0)
