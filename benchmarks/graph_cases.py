@@ -59,7 +59,7 @@ def _save_small_language_model(folder: str) -> None:
 def _recipe(name: str) -> Job:
     overrides = [f"recipe={name}", "data.batch_size=2"]
     if "tokenizer" in (compose.load(overrides).data or {}):
-        overrides.append(f"model.name={_LANGUAGE_MODEL}")
+        overrides += [f"model.name={_LANGUAGE_MODEL}", "data.sequence_length=32"]
     config = compose.load(overrides)
     data = build.build_data(config)
     task = build.build_task(config, data, 2)
