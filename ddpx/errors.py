@@ -1,7 +1,7 @@
-"""The exceptions that ddpx raises, and the parts of a URL that no message may show."""
+"""The exceptions that ddpx raises, and how a message lists names and hides the secrets of a URL."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 HIDDEN = "<secret>"
 # A password may hold `@`, or `/` as in a database's URL. A name alone is a token only on the web. A part that
@@ -33,3 +33,9 @@ class DDPXError(RuntimeError):
 
     def __str__(self) -> str:
         return redacted(super().__str__())
+
+
+def listed(names: Iterable[str], most: int = 20) -> str:
+    """The first few, and how many more there are."""
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

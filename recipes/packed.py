@@ -82,15 +82,13 @@ def why_not_packed(model: Any, length: int) -> str | None:
     """None if a packed pair of documents gives each the logits that it has alone."""
     if model.device.type == "meta":  # A plan has no weights to try.
         return None
+    windows = (getattr(model.config.get_text_config(), name, None) for name in _LOCAL_ATTENTION)
+    window = min((each for each in windows if each and each < length), default=None)
     modes = {each: each.training for each in model.modules()}
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             _require_causal(model.eval())
-            cause = _try_packing(model, length)
+            return f"it attends to {window} tokens at most" if window else _try_packing(model, length)
     finally:
         for each, is_training in modes.items():
             each.training = is_training
-    windows = (getattr(model.config.get_text_config(), name, None) for name in _LOCAL_ATTENTION)
-    if window := min((each for each in windows if each and each < length), default=None):
-        return f"it attends to {window} tokens at most"
-    return cause

@@ -10,10 +10,10 @@ import ddpx
 from ddpx import storage
 from ddpx.data.loader import StreamLoader
 from ddpx.data.rows import Row
-from ddpx.data.sources import Source, dataset_shards, files_at, listed
+from ddpx.data.sources import MOST_NAMED, Source, dataset_shards, files_at
 from ddpx.data.spool import Spool
 from ddpx.data.stream import Samples, Stream
-from ddpx.errors import DDPXError
+from ddpx.errors import DDPXError, listed
 
 from .data import RecipeData, run_seed
 
@@ -66,7 +66,7 @@ class StreamData(RecipeData):
             )
         held_out = set(map(_identity, val))
         if overlap := [each.name for each in found["train"] if _identity(each) in held_out]:
-            log.info("In data.val, and so not trained on: %s", listed(overlap))
+            log.info("In data.val, and so not trained on: %s", listed(overlap, MOST_NAMED))
         if len(overlap) == len(found["train"]):
             raise DDPXError(f"All the files of {self.source} are in data.val, which leaves none to train on.")
         return [each for each in found["train"] if _identity(each) not in held_out], val or found["val"]

@@ -15,6 +15,7 @@ from ddpx.errors import DDPXError
 # Links between a call and its result, which most templates rightly leave to the order of the messages.
 _BOOKKEEPING = ("role", "id", "tool_call_id", "tool_call_ids")
 _MARK = re.compile(r"ddpxmark(\d+)x")
+_MARKED_QUESTION = {"role": "user", "content": "ddpxmark0x"}
 _WORD = re.compile(r"\w+")
 
 
@@ -24,10 +25,11 @@ class Rendered(NamedTuple):
     answers: list[tuple[int, int]]
 
 
-def says(text: str, content: str, start: int = 0) -> bool:
+def says(text: str, content: str) -> bool:
     """Whether `text` has the words of `content` in order. Templates trim, indent and escape."""
-    if text.find(content.strip(), start) >= 0:
+    if content.strip() in text:
         return True
+    start = 0
     for word in _WORD.finditer(content):
         if (start := text.find(word[0], start)) < 0:
             return False
@@ -93,13 +95,16 @@ class ChatTemplate:
         except Exception as error:  # A template raises what it likes.
             raise row.fault(f"the chat template refuses it ({error})") from error
 
-    def _text_after(self, answer: Message) -> str | None:
-        """What the template writes after the mark in this answer. None if it does not get that far."""
+    def _after_the_mark(self, messages: list[Message], prompt: bool = False) -> str | None:
+        """What the template writes after the mark in these messages. None if it does not get that far."""
         try:
-            *before, ending = _MARK.split(self._apply([{"role": "user", "content": "Hello"}, answer]))
+            *before, ending = _MARK.split(self._apply(messages, add_generation_prompt=prompt))
         except Exception:  # Rows of this kind are refused as they come.
             return None
         return ending if before else None
+
+    def _text_after(self, answer: Message) -> str | None:
+        return self._after_the_mark([{"role": "user", "content": "Hello"}, answer])
 
     @cached_property
     def _takes_arguments_as_text(self) -> bool:
@@ -113,18 +118,13 @@ class ChatTemplate:
         return [each for each in found if added[each].special] or found
 
     def _after_a_question(self, prompt: bool) -> str:
-        try:
-            text = self._apply([{"role": "user", "content": "ddpxmark0x"}], add_generation_prompt=prompt)
-        except Exception:  # Rows are refused as they come.
-            return ""
-        return _MARK.split(text)[-1] if _MARK.search(text) else ""
+        return self._after_the_mark([_MARKED_QUESTION], prompt) or ""
 
     @cached_property
     def _between_turns(self) -> str:
         """What the template writes between a question and any answer."""
         prompted = self._after_a_question(True)
-        turns = [{"role": "user", "content": "ddpxmark0x"}, {"role": "assistant", "content": "a"}]
-        answered = _MARK.split(self._apply(turns))[-1] if prompted else ""
+        answered = self._after_the_mark([_MARKED_QUESTION, {"role": "assistant", "content": "a"}]) or ""
         return prompted[: _common_length(prompted, answered)].strip()
 
     def has_rendered(self, prompt: str) -> bool:
@@ -195,7 +195,7 @@ class ChatTemplate:
             answered = (
                 whole if index == len(messages) - 1 else self._render(row, messages[: index + 1], options)
             )
-            start = earliest = _common_length(prompt, answered)
+            start = _common_length(prompt, answered)
             if start < len(prompt):  # Only what opens the answer may differ, as by an open <think>.
                 earliest = _common_length(self._render(row, messages[:index], options), prompt)
                 if start < len(prompt[:earliest].rstrip()):

@@ -12,8 +12,9 @@ from ddpx.data import conversations
 from ddpx.data.chat_templates import ChatTemplate, Rendered, says
 from ddpx.data.conversations import Conversation, Names
 from ddpx.data.rows import Row, is_empty
-from ddpx.data.sources import listed
+from ddpx.data.sources import MOST_NAMED
 from ddpx.data.tokens import CannotSplitError, tokens_and_spans, tokens_of
+from ddpx.errors import listed
 
 log = logging.getLogger(__name__)
 IGNORED = -100
@@ -65,7 +66,7 @@ class DocumentReader:
         new = [name for name in row.fields if name not in self._known]
         if new and len(self._known) < _MOST_COLUMNS_NAMED:
             self._known.update(new)
-            log.info("Columns that are not read, from %s on: %s.", row.where, listed(new))
+            log.info("Columns that are not read, from %s on: %s.", row.where, listed(new, MOST_NAMED))
 
     def documents(self, row: Row) -> Iterator[Document]:
         self._name_unread_columns(row)

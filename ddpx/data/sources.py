@@ -16,7 +16,7 @@ from ddpx.data.formats import KINDS, NoRowError, arrow_rows, kind_of, read_rows,
 from ddpx.data.rows import Row
 from ddpx.data.splits import TEST, TRAIN, VAL
 from ddpx.data.text_files import read_pieces
-from ddpx.errors import DDPXError
+from ddpx.errors import DDPXError, listed
 from ddpx.host.imports import require
 from ddpx.storage import secrets
 
@@ -28,7 +28,7 @@ _ABOUT_THE_DATA = re.compile(
     re.IGNORECASE,
 )
 _MOST_FILES_OPENED_TO_TELL = 100
-_MOST_FILES_NAMED = 10
+MOST_NAMED = 10
 # For shards that are not whole files. It only balances the readers.
 _ASSUMED_BYTES = 2**28
 
@@ -43,14 +43,9 @@ class Source(NamedTuple):
 Splits = dict[str, list[Source]]
 
 
-def listed(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_FILES_NAMED
-    return ", ".join(names[:_MOST_FILES_NAMED]) + (f" and {more:,} more" if more > 0 else "")
-
-
 def _account(location: str, used: dict[str, list[str]], left_out: dict[str, list[str]]) -> str:
-    lines = [f"  {split}: {listed(names)}" for split, names in used.items() if names]
-    lines += [f"  left out, {reason}: {listed(names)}" for reason, names in left_out.items() if names]
+    groups = used | {f"left out, {reason}": names for reason, names in left_out.items()}
+    lines = [f"  {label}: {listed(names, MOST_NAMED)}" for label, names in groups.items() if names]
     return "\n".join([f"Files of {location}:", *lines])
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ddpx.collectives.group import Group
-from ddpx.errors import DDPXError
+from ddpx.errors import DDPXError, listed
 from ddpx.optim.partition import ParameterPartition
 from ddpx.parallel import replicas
 from ddpx.parallel.buckets import Buffers, pack, plan_buckets
@@ -88,8 +88,7 @@ class ShardingStrategy(ParameterPartition):
                 if somewhere and not here:
                     parameter.grad = torch.zeros_like(parameter)
         elif unused := [name for (name, _), used in zip(trained, has_gradient, strict=True) if not used]:
-            listed = ", ".join(unused[:5]) + (f" and {len(unused) - 5} more" if len(unused) > 5 else "")
             raise DDPXError(
-                f"On rank {self.group.rank}, the loss did not use {listed}. "
+                f"On rank {self.group.rank}, the loss did not use {listed(unused, 5)}. "
                 "If that is meant, set find_unused_parameters=True, or freeze them."
             )

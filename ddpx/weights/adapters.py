@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from ddpx.checkpoint.weights import Stored, Weights
-from ddpx.errors import DDPXError
+from ddpx.errors import DDPXError, listed
 from ddpx.host.imports import require
 from ddpx.log import log
 from ddpx.weights.base import Base
-from ddpx.weights.models import adapted_models, bare_name, library_of, listed, unwrapped_name
+from ddpx.weights.models import adapted_models, bare_name, library_of, unwrapped_name
 
 _CONVOLUTIONS = ("Conv1d", "Conv2d", "Conv3d")
 _INSTEAD = "Use lora=adapter."

@@ -9,9 +9,9 @@ from typing import Any
 
 from ddpx.checkpoint import weights
 from ddpx.checkpoint.weights import Weights
-from ddpx.errors import DDPXError
+from ddpx.errors import DDPXError, listed
 from ddpx.weights import published
-from ddpx.weights.models import listed, without_peft
+from ddpx.weights.models import without_peft
 
 _CONFIG = "config.json"
 # Settings that do not change what a model computes from given weights.

@@ -15,13 +15,13 @@ from ddpx import storage
 from ddpx.checkpoint import weights
 from ddpx.checkpoint.reading import Path as Location
 from ddpx.checkpoint.weights import Stored, Weights
-from ddpx.errors import DDPXError
+from ddpx.errors import DDPXError, listed
 from ddpx.log import log
 from ddpx.parallel.fsdp.tensor import ShardedTensor
 from ddpx.weights import changes, destination, published, record, values
 from ddpx.weights.adapters import Adapted
 from ddpx.weights.base import Base
-from ddpx.weights.models import listed, under, unwrapped_name
+from ddpx.weights.models import under, unwrapped_name
 from ddpx.weights.record import Model, Record
 
 WHOLE_MODULE = "."

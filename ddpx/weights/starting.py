@@ -12,10 +12,10 @@ from ddpx import storage
 from ddpx.checkpoint import weights
 from ddpx.checkpoint.reading import Path
 from ddpx.checkpoint.weights import Weights
-from ddpx.errors import DDPXError
+from ddpx.errors import DDPXError, listed
 from ddpx.parallel.fsdp.tensor import swap
 from ddpx.weights import changes, fitting_adapters, published, record
-from ddpx.weights.models import bare_name, library_models, library_of, listed, plain_name, without_peft
+from ddpx.weights.models import bare_name, library_models, library_of, plain_name, without_peft
 
 # Under this name the command line shows it on the first rank alone.
 log = logging.getLogger("ddpx.recipes.starting")
