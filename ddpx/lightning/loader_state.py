@@ -13,7 +13,7 @@ from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ddpx.lightning.cursors import Cursor
+from ddpx.lightning.cursors import Cursor, epoch_of
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _SCALARS = (bool, int, float, str, type(None))
@@ -57,7 +57,7 @@ def _set_state(generator: Any, state: Any) -> None:
 def _is_an_order(value: Any) -> bool:
     """Indexes, or buckets of them. A list of anything else may be the data."""
     if isinstance(value, np.ndarray | torch.Tensor):
-        return "int" in str(value.dtype)
+        return "int" in str(value.dtype) and value.ndim > 0
     while type(value) is list and value and type(value[0]) is list:
         value = value[0]
     return type(value) is list and (not value or type(value[0]) is int)
@@ -117,7 +117,9 @@ class LoaderState:
                     continue
                 self._generators.update(_generators(name := f"{number} {index}", owner, seen))
                 is_stock = type(owner).__module__.startswith(("torch.", "torchdata.", "lightning"))
-                if id(owner) in map(id, samplers) and hasattr(owner, "__dict__") and not is_stock:
+                hides_its_epoch = id(owner) in map(id, cursor.epoch_owners) and epoch_of(owner) is None
+                is_tracked = id(owner) in map(id, samplers) or hides_its_epoch
+                if is_tracked and hasattr(owner, "__dict__") and not is_stock:
                     self._samplers[name] = _Sampler(owner)
 
     def saved(self, with_orders: bool) -> dict[str, Any]:

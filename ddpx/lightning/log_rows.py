@@ -112,8 +112,8 @@ class Rows:
             for name, count in counts.items()
         }
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: dict[str, Any], keeps_unscheduled: bool) -> None:
         for log in self._logs:
             if (saved := state.get(log.rows_name())) is not None:
-                kept = set(range(saved["count"])).difference(*(range(*each) for each in saved["dropped"]))
-                log.keep_rows(kept.__contains__)
+                dropped = [] if keeps_unscheduled else [range(*each) for each in saved["dropped"]]
+                log.keep_rows(set(range(saved["count"])).difference(*dropped).__contains__)

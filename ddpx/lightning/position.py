@@ -119,15 +119,20 @@ class Tracker:
     def position(self) -> Position:
         if self._before_batch is not None and self.is_in_batch:
             return self._before_batch[0]
-        pending: tuple[str, ...] = ()
-        if self._calling and not self._is_winding_down:
-            # A progress bar has nothing to finish in another process.
-            later = {id(owner) for owner in self._calling[1:] if not isinstance(owner, ProgressBar)}
-            pending = tuple(name for name, owner in names_of(self.trainer).items() if id(owner) in later)
+        pending = () if self._is_winding_down else self._pending()
         batches = self._epoch.batch_progress
         stage = self._stage if self._before_batch is None else Stage.LOGGED
         counts = batches.current.ready, batches.total.ready
         return Position(stage, self._epoch_number, *counts, batches.is_last_batch, pending)
+
+    def _pending(self) -> tuple[str, ...]:
+        # A progress bar has nothing to finish in another process.
+        later = {id(owner) for owner in self._calling[1:] if not isinstance(owner, ProgressBar)}
+        return tuple(name for name, owner in names_of(self.trainer).items() if id(owner) in later)
+
+    def last_hooks(self) -> tuple[str, ...] | None:
+        """While a stop ends an epoch early, those whose `on_train_epoch_end` is still to come."""
+        return self._pending() if self._is_winding_down and self._stage is Stage.BETWEEN_BATCHES else None
 
     def move_to(self, position: Position) -> None:
         """Set Lightning's counters as they are in a loop that is about to do what follows `position`."""
@@ -285,8 +290,9 @@ class Tracker:
 class Reentry:
     """Runs a fit loop from a position."""
 
-    def __init__(self, tracker: Tracker, position: Position) -> None:
+    def __init__(self, tracker: Tracker, position: Position, last_hooks: tuple[str, ...] | None) -> None:
         self._tracker, self._position, self._trainer = tracker, position, tracker.trainer
+        self._last_hooks = last_hooks
         self._fit, self._epoch = self._trainer.fit_loop, self._trainer.fit_loop.epoch_loop
 
     def turn_restarting_off(self) -> None:
@@ -294,12 +300,16 @@ class Reentry:
             loop.on_iteration_done()
 
     @property
+    def has_steps_left(self) -> bool:
+        return not self._fit.skip
+
+    @property
     def has_work(self) -> bool:
         """Even with no step left to take, the last one may still have to be validated."""
         trainer, position = self._trainer, self._position
-        if not self._fit.skip:
+        if self.has_steps_left or self._last_hooks is not None:
             return True
-        can_run = trainer.limit_train_batches != 0 and self._fit.max_batches != 0 and not trainer.should_stop
+        can_run = trainer.limit_train_batches != 0 and self._fit.max_batches != 0
         is_over = position.stage in (Stage.BEFORE_EPOCH, Stage.EPOCH_START) or (
             position.stage is Stage.BETWEEN_BATCHES and not position.has_read_all
         )
@@ -337,10 +347,8 @@ class Reentry:
             changes.set(config, "strict", False)
 
     @contextlib.contextmanager
-    def _only_pending(self) -> Iterator[None]:
-        pending = {
-            id(each) for name, each in names_of(self._trainer).items() if name in self._position.pending
-        }
+    def _only_calling(self, names: tuple[str, ...]) -> Iterator[None]:
+        pending = {id(each) for name, each in names_of(self._trainer).items() if name in names}
         with Changes() as changes:
             changes.set(self._tracker, "is_called", lambda hook, owner: id(owner) in pending)
             yield
@@ -348,19 +356,21 @@ class Reentry:
     def _finish_epoch(self) -> None:
         fit, trainer, stage = self._fit, self._trainer, self._position.stage
         if stage is Stage.EPOCH_START:
-            with self._only_pending():
+            with self._only_calling(self._position.pending):
                 fit.on_advance_start()
         if (bar := trainer.progress_bar_callback) is not None:
             bar.on_train_epoch_start(trainer, trainer.lightning_module)
         if stage is Stage.EPOCH_END:
-            with self._only_pending():
-                return fit.on_advance_end()
+            with self._only_calling(self._position.pending):
+                fit.on_advance_end()
+            return
         with Changes() as changes:
             if stage is not Stage.EPOCH_START:
                 changes.set(self._epoch, "reset", lambda: None)
                 changes.set(self._epoch, "on_run_start", self._finish_batch)
             fit.advance()
-        return fit.on_advance_end()
+        with contextlib.nullcontext() if self._last_hooks is None else self._only_calling(self._last_hooks):
+            fit.on_advance_end()
 
     def _finish_batch(self, fetcher: Any) -> None:
         epoch, trainer, stage = self._epoch, self._trainer, self._position.stage
@@ -388,7 +398,7 @@ class Reentry:
         trainer.validating = True
         loop._module_mode.capture(trainer.lightning_module)
         trainer.lightning_module.eval()
-        with torch.no_grad(), self._only_pending():
+        with torch.no_grad(), self._only_calling(self._position.pending):
             self._tracker.run_hook(Stage.VALIDATION_END)
             loop._on_evaluation_model_train()
         trainer.training = True

@@ -5,19 +5,21 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from ddpx.collectives.group import Group
 from ddpx.errors import DDPXError
 from ddpx.lightning import accumulated
+from ddpx.lightning.early_stopping import EarlyStops
 from ddpx.lightning.internals import Loops
 from ddpx.lightning.loaders import Loaders, for_another_rank
 from ddpx.lightning.log_rows import Rows
 from ddpx.lightning.position import Position, Reentry, Stage, Tracker, names_of
+from ddpx.log import log
 
 RESUME_VERSION = 2
 # What a validation changes, of a rank's state.
-_FROM_VALIDATION = ("callback_metrics", "early_stopping", "validation")
+_FROM_VALIDATION = ("callback_metrics", "early_stopping", "given_patience", "stop_checks", "validation")
 
 
 @dataclasses.dataclass
@@ -39,6 +41,7 @@ class Resume:
         self._tracker = Tracker(loops, self._unscheduled)
         self._loaders = Loaders(loops, group.backend)
         self._rows = Rows(loops, group.index == 0)
+        self._early_stops = EarlyStops(loops)
         # A checkpoint's section until Lightning has loaded its counters, and then its state until it is used.
         self._section: dict[str, Any] | None = None
         self._saved: _Saved | None = None
@@ -69,10 +72,12 @@ class Resume:
 
     @property
     def _has_gradients(self) -> bool:
-        """Whether the last batch left its gradients for a later update."""
+        """Whether the last batch left gradients for a later update, since some optimizer did not step."""
         if self._tracker.is_in_batch:
             return self._had_gradients
-        return self._step_before_batch == self._trainer.global_step
+        if self._step_before_batch is None:
+            return False
+        return self._trainer.global_step - self._step_before_batch < max(len(self._trainer.optimizers), 1)
 
     def _before_validation(self) -> None:
         if not self._trainer.sanity_checking:
@@ -97,9 +102,6 @@ class Resume:
 
     # Saving
 
-    def _callbacks(self, kind: type) -> dict[str, Any]:
-        return {name: each for name, each in names_of(self._trainer).items() if isinstance(each, kind)}
-
     def _switches(self) -> dict[str, Any]:
         """What hooks commonly set at an epoch's start, and no `state_dict` holds."""
         return {
@@ -110,11 +112,8 @@ class Resume:
 
     def _small_state(self) -> dict[str, Any]:
         switches, at_start = self._switches(), self._switches_at_start
-        return {
+        return self._early_stops.state() | {
             "callback_metrics": self._loops.callback_metrics(),
-            "early_stopping": {
-                key: each.state_dict() for key, each in self._callbacks(EarlyStopping).items()
-            },
             "validation": self._loaders.validation_state(),
             # Only those that the run changed, so that the user may change the others.
             "switches": {
@@ -144,8 +143,12 @@ class Resume:
             own = dict(own) if "data" in own else self._own_state(position) | own
             own["savers"] = {
                 name: self._loops.saver_state(saver, is_saving=saver is self._tracker.caller)
-                for name, saver in self._callbacks(ModelCheckpoint).items()
+                for name, saver in names_of(self._trainer).items()
+                if isinstance(saver, ModelCheckpoint)
             }
+            if self._before_winding_down and self._early_stops.may_be_stopping:
+                # If the stop still holds on resuming, what it set off is finished instead of undone.
+                own["if_stopped"] = self._own_state(position) | {"last_hooks": self._tracker.last_hooks()}
             shared: accumulated.Gradients = {}
             if self._has_gradients:
                 own["gradients"], shared = accumulated.gradients(self._module, self._group)
@@ -205,29 +208,40 @@ class Resume:
             self._section = None
             self._loaders.start_afresh()
         if (saved := self._saved) is None:
-            return stock()
-        loop = Reentry(self._tracker, saved.position)
+            stock()
+            return
+        is_stopped = self._is_stopped_early(saved.own)
+        if is_stopped and "if_stopped" in saved.own:
+            saved.own = saved.own | saved.own["if_stopped"]
+            self._early_stops.restore(saved.own)
+        loop = Reentry(self._tracker, saved.position, saved.own.get("last_hooks"))
         loop.turn_restarting_off()
         self._loaders.set_up_again(saved.own["data"], saved.own.get("validation"))
+        if self._trainer.should_stop and not loop.has_steps_left:  # A hook has called the run off.
+            return
+        self._trainer.should_stop |= is_stopped
         if loop.has_work:
-            self._rows.restore(saved.rows)
+            self._rows.restore(saved.rows, keeps_unscheduled=is_stopped)
             loop.run(lambda: self._restore(saved), has_metrics="logged" in saved.own)
-        return None
+
+    def _is_stopped_early(self, own: dict[str, Any]) -> bool:
+        is_stopped = any(self._group.gather_objects(self._early_stops.restore(own), "resuming"))
+        if is_stopped and self._group.index == 0:
+            log.info("EarlyStopping has ended this run. To train on, raise its patience or remove it.")
+        return is_stopped
 
     def _restore(self, saved: _Saved) -> None:
         own, module, self._saved = saved.own, self._module, None
-        owners = {
+        owners: dict[str, dict[str, Any]] = {
             "accumulate_grad_batches": {"": self._trainer},
             "training": dict(module.named_modules()),
             "requires_grad": dict(module.named_parameters()),
         }
         for kind, changed in own.get("switches", {}).items():
-            for name in changed.keys() & owners[kind].keys():  # type: ignore[attr-defined]
-                setattr(owners[kind][name], kind, changed[name])  # type: ignore[index]
+            for name in changed.keys() & owners[kind].keys():
+                setattr(owners[kind][name], kind, changed[name])
+        self._early_stops.restore(own)  # Again, since `on_train_start` may have reset a callback.
         callbacks = names_of(self._trainer)
-        for name, state in own.get("early_stopping", {}).items():
-            if name in callbacks:  # A resumed run may have been given more patience.
-                callbacks[name].load_state_dict(state | {"patience": callbacks[name].patience})
         for name, state in own.get("savers", {}).items():
             if name in callbacks:
                 vars(callbacks[name]).update(state)

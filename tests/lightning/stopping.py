@@ -44,13 +44,13 @@ class Numbers(Dataset):
 
 
 class Plain(IterableDataset):
-    epoch = 0
+    shift = 0
 
     def set_epoch(self, epoch):
-        self.epoch = epoch
+        self.shift = epoch  # Under a name that ddpx cannot know.
 
     def __iter__(self):
-        return (each + self.epoch + noise() for each in random.sample(range(9), 2 * BATCHES))
+        return (each + self.shift + noise() for each in random.sample(range(9), 2 * BATCHES))
 
 
 class Spanning(IterableDataset):

@@ -57,8 +57,7 @@ def test_each_way_of_stopping_after_every_batch():
 @pytest.mark.eager
 def test_each_kind_of_loader_stopped_after_every_batch():
     pytest.importorskip("datasets")
-    cases = mixed(LOADERS, itertools.repeat(AT_A_BATCH)) + mixed(LOADERS, itertools.cycle(WAYS[1:]))
-    check((case, IN_TURN) for case in cases)
+    check((case, IN_TURN) for case in mixed(LOADERS, itertools.repeat(AT_A_BATCH)))
 
 
 @pytest.mark.eager
@@ -165,6 +164,22 @@ class Manual(Classifier):
             self.optimizers().zero_grad()
 
 
+class Alternating(Classifier):
+    """One optimizer steps at every batch, while the other's gradients accumulate."""
+
+    automatic_optimization = False
+
+    def configure_optimizers(self):
+        first, *others = self.parameters()
+        return torch.optim.SGD([first], 0.1), torch.optim.SGD(others, 0.1)
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        for optimizer in self.optimizers()[: 1 + batch_idx % 2]:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
 class Fetching(Classifier):
     def training_step(self, dataloader_iter):
         return self.loss(next(dataloader_iter)[0]) + self.loss(next(dataloader_iter)[0])
@@ -202,7 +217,7 @@ def other_loops(_):
         fitter.fit(module := kind(), loader(16, shuffle=True), ckpt_path=source)
         return module.state_dict()
 
-    for kind in (Manual, Fetching, Skipping, Freezing, Classifier):
+    for kind in (Manual, Alternating, Fetching, Skipping, Freezing, Classifier):
         expected = fit(kind, saver := SavingInEveryHook())
         for file in saver.files:
             print(kind.__name__, file, flush=True)

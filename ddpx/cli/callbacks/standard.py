@@ -97,23 +97,31 @@ class LastValidation(Callback):
     """Notes which weights were last validated."""
 
     step: int | None = None
-    _step_in_checkpoint: int | None = None
+
+    def __init__(self) -> None:
+        self._in_checkpoint: dict[str, Any] = {}
+
+    @staticmethod
+    def _key(trainer: Trainer) -> str:
+        """A run that goes on after a stop does not get the scores of that stop's extra validation."""
+        return "validated_step_at_stop" if trainer.should_stop else "validated_step"
 
     def on_save_checkpoint(
         self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        # Only ddpx's strategy gives a resumed run the scores, and not those of a stop's extra validation.
-        if isinstance(trainer.strategy, DDPXStrategy) and not trainer.should_stop:
-            checkpoint.setdefault(KEY, {})["validated_step"] = self.step
+        if isinstance(trainer.strategy, DDPXStrategy):  # No other gives a resumed run the scores.
+            checkpoint.setdefault(KEY, {})[self._key(trainer)] = self.step
 
     def on_load_checkpoint(
         self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         if isinstance(trainer.strategy, DDPXStrategy):
-            self._step_in_checkpoint = checkpoint.get(KEY, {}).get("validated_step")
+            self._in_checkpoint = {
+                key: each for key, each in checkpoint.get(KEY, {}).items() if type(each) is int
+            }
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.step = self._step_in_checkpoint
+        self.step = self._in_checkpoint.get(self._key(trainer))
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.step = trainer.global_step
