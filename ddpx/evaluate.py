@@ -23,11 +23,13 @@ from ddpx import storage
 from ddpx.cli import saved_run, supervise
 from ddpx.cli.config import compose, placement
 from ddpx.cli.config.checks import check, upgraded
+from ddpx.cli.config.overrides import flattened, nested
 from ddpx.cli.config.schema import Config
 from ddpx.cli.folder.run_folder import RunFolder
-from ddpx.errors import DDPXError
+from ddpx.errors import HIDDEN, DDPXError
 from ddpx.host import hardware
 from ddpx.membership import identity
+from ddpx.storage import secrets
 
 _KEYS = ("run", "checkpoint", "predictions", "to", "base")
 # What concerns training alone, or the machine that trained.
@@ -108,7 +110,9 @@ def _config(run: saved_run.SavedRun, overrides: dict[str, Any], base: str | None
     for key in ("fast_dev_run", "overfit_batches", "enable_checkpointing"):
         values["trainer"].pop(key, None)
     values["device"] = values["device"] if hardware.device_count(values["device"]) else "auto"
-    values = saved_run.nested(_RESET | overrides, into=values)
+    given, stored = flattened(overrides), flattened(values)
+    values = nested(_RESET | overrides, into=values)
+    nested({key: secrets.mark(each) for key, each in given.items() if stored.get(key) == HIDDEN}, into=values)
     # Other images must get the labels that the model learned, whichever folders they are in.
     if (values.get("data") or {}).get("_target_", "").endswith("image_folder.ImageFolder"):
         values["data"].setdefault("classes", run.classes())

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import yaml
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 from ddpx import storage
-from ddpx.cli.config import arguments, compose, hiding
+from ddpx.cli.config import compose, hiding, overrides
+from ddpx.cli.config.overrides import nested
 from ddpx.cli.supervise import Stopped
 from ddpx.cli.sweeps import sweep
 from ddpx.errors import DDPXError
@@ -24,17 +24,13 @@ MODEL_CONFIG = "model_config"
 _NAMED = (None, "best", "last", "final")
 
 
-def _marked(key: str, value: Any) -> Any:
-    """Marks for the secrets, which `${oc.env:NAME}` may give here as it does in training."""
-    is_option = secrets.OPTIONS in key.split(".")
-
-    def resolve(leaf: Any, is_option: bool) -> Any:
-        if isinstance(leaf, str) and (is_option or "://" in leaf):
-            return OmegaConf.create({"value": leaf}).value
-        return leaf
-
+def _marked(argument: str) -> Any:
+    """An override's value, with marks for the secrets. `${oc.env:NAME}` may give one, as in training."""
     hiding.register()
-    return secrets.hidden(secrets.map_leaves(value, resolve, is_option), is_option)
+    with compose.plain_errors():
+        value = overrides.parse(overrides.quoted(hiding.in_argument(argument))).value()
+        (resolved,) = OmegaConf.to_container(OmegaConf.create([value]), resolve=True)  # type: ignore[misc]
+    return secrets.hidden_settings(resolved, tuple(overrides.key_of(argument).split(".")))
 
 
 def split_arguments(given: Sequence[str], keys: Sequence[str]) -> tuple[dict[str, str], dict[str, Any]]:
@@ -47,30 +43,13 @@ def split_arguments(given: Sequence[str], keys: Sequence[str]) -> tuple[dict[str
             raise DDPXError(f"Cannot read the argument {argument!r}. Write KEY=VALUE, or see --help.")
         if key in keys:
             own[key] = value[1:-1] if value[0] == value[-1] and value[0] in "'\"" else value
-            continue
-        if secrets.OPTIONS in key or "://" in value:  # Such a value may be beyond Hydra's grammar.
-            argument = hiding.in_argument(argument)
-        with compose.plain_errors():
-            parsed = OverridesParser.create().parse_override(arguments.quoted(argument)).value()
-            others[key.lstrip("+")] = _marked(key.lstrip("+"), parsed)
-    own = secrets.hidden(secrets.unnumbered(own))
+        else:
+            others[overrides.key_of(argument)] = _marked(argument)
+    own = secrets.hidden_settings(secrets.unnumbered(own))
     if any(map(storage.is_url, own.values())):  # The run cannot be read without them.
         options = nested({key: others.pop(key) for key in list(others) if key.startswith(secrets.OPTIONS)})
         storage.configure(own.values(), options.get(secrets.OPTIONS, {}))
     return own, others
-
-
-def nested(dotted: dict[str, Any], into: dict[str, Any] | None = None) -> dict[str, Any]:
-    values = {} if into is None else into
-    for key, value in dotted.items():
-        *parents, last = key.split(".")
-        section = values
-        for name in parents:
-            if not isinstance(section.get(name), dict):
-                section[name] = {}
-            section = section[name]
-        section[last] = value
-    return values
 
 
 @dataclass(frozen=True)
@@ -105,7 +84,7 @@ class SavedRun:
 
     def config(self) -> dict[str, Any] | None:
         """An earlier release saved the secrets of URLs, and those still serve."""
-        return secrets.hidden(secrets.unnumbered(self._stored_config()))
+        return secrets.hidden_settings(secrets.unnumbered(self._stored_config()))
 
     def _stored_config(self) -> dict[str, Any] | None:
         if self.home is not None:
@@ -127,9 +106,9 @@ class SavedRun:
     def own_config(self) -> dict[str, Any] | None:
         """The config that the checkpoint was trained with, which a later resume may have changed."""
         settings = self.section.get("settings")
-        return (
-            secrets.hidden(secrets.unnumbered(nested(json.loads(settings)["config"]))) if settings else None
-        )
+        if not settings:
+            return None
+        return secrets.hidden_settings(secrets.unnumbered(nested(json.loads(settings)["config"])))
 
     def model_config(self) -> storage.Place | None:
         """`gpt_text` runs of the first releases have these files in `model/`, beside the weights."""

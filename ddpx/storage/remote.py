@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from fsspec import AbstractFileSystem
 
-from ddpx.errors import redacted
+from ddpx.errors import redacted_url
 from ddpx.storage import calls
 from ddpx.storage.ranges import FEWEST_BYTES, Ranges
 
@@ -79,7 +79,7 @@ class Remote:
 
     @property
     def name(self) -> str:
-        return posixpath.basename(redacted(self.key))
+        return posixpath.basename(redacted_url(self.key))
 
     @property
     def parent(self) -> "Remote":

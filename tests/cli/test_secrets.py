@@ -2,7 +2,9 @@
 
 # ruff: noqa: F811
 import base64
+import itertools
 import json
+import os
 import subprocess
 import sys
 
@@ -10,10 +12,11 @@ import fsspec
 import hydra
 import pytest
 import torch
+from omegaconf import OmegaConf, open_dict
 
 from ddpx import DDPXError, evaluate, export, storage
 from ddpx.checkpoint import reading, writing
-from ddpx.cli.config import arguments, build, compose, recipe_files
+from ddpx.cli.config import arguments, build, compose, hiding, recipe_files
 from ddpx.cli.saved_run import SavedRun
 from ddpx.errors import redacted
 from ddpx.storage import secrets
@@ -25,7 +28,7 @@ MODULE = """
 import logging, fsspec, lightning as L, torch
 
 class Model(L.LightningModule):
-    def __init__(self, url, token, fails=False):
+    def __init__(self, url, token, password, db, fails=False):
         super().__init__()
         self.save_hyperparameters()
         self.net = torch.nn.Linear(1, 1)
@@ -50,7 +53,8 @@ class Model(L.LightningModule):
     val_dataloader = train_dataloader
 """
 RECIPE = """
-task: {_target_: with_secrets.Model, url: null, token: '${storage_options.token}', fails: false}
+task: {_target_: with_secrets.Model, url: null, token: '${storage_options.token}', fails: false,
+  password: null, db: 'mysql://me:${task.password}@host'}
 metric: {name: x}
 storage_options: {token: MARKER-in-a-recipe}
 strategy: {backend: eager}
@@ -66,19 +70,80 @@ def no_secrets_yet(monkeypatch):
 @pytest.mark.parametrize(
     ("text", "shown"),
     [
-        ("sftp://me:p@ss@host/a@b", "sftp://<secret>@host/a@b"),
-        ("postgresql+psycopg://me:p/a?s#s@host:1/db", "postgresql+psycopg://<secret>@host:1/db"),
+        ("sftp://me:p@ss@host/a", "sftp://<secret>@host/a"),
+        ("ftp://me:two words@host/a", "ftp://<secret>@host/a"),
+        ("postgresql+psycopg://me:p/as#s@host:1/db", "postgresql+psycopg://<secret>@host:1/db"),
         ("redis://:pw@host", "redis://<secret>@host"),
         ("HTTPS://token@host/file?sig", "HTTPS://<secret>@host/file?<secret>"),
         ("zip://a.txt::ftp://me:pw@host/b.zip", "zip://a.txt::ftp://<secret>@host/b.zip"),
         ("Cannot read az://box/a?sv=1&sig=b/c%3D: gone.", "Cannot read az://box/a?<secret>: gone."),
         *((same, same) for same in ("abfs://box@account/a", "hf://datasets/a@main/b?.csv", "s3://a/b:c@d")),
-        *((same, same) for same in ("http://host:80/a@b", "http://[::1]:80/a@b", "/runs/what?a=b")),
+        *((same, same) for same in ("http://host:80/a", "http://[::1]:80/a@b", "/runs/what?a=b")),
     ],
 )
 def test_a_urls_secrets_are_hidden_and_come_back(text, shown):
     assert redacted(text) == str(DDPXError(text)) == secrets.unnumbered(secrets.hidden(text)) == shown
     assert secrets.revealed(secrets.hidden(secrets.hidden(text))) == text
+
+
+def test_a_path_with_an_at_sign_is_kept_where_ddpx_opens_it_and_hidden_in_messages():
+    assert secrets.hidden(url := "hdfs://host:8020/acc@1.ckpt") == url
+    assert str(DDPXError("No mysql://bob:1234/xyz@host/db.")) == "No mysql://<secret>@host/db."
+
+
+def composed(*given):
+    recipe_files.register()
+    with hydra.initialize_config_module(compose.MODULE, version_base="1.3"):
+        return hydra.compose("config", list(map(arguments.as_override, given)), return_hydra_config=True)
+
+
+def saved_of(config):
+    """What Hydra and the run would save."""
+    hydras = OmegaConf.to_yaml(config)
+    with open_dict(config):
+        del config.hydra, config.logger
+    return hydras + str(resolved := compose.resolve(config).model_dump()), resolved
+
+
+def test_a_password_may_hold_any_text():
+    parts = ["12/", " ", "@", "?", "#", ":", "=", "'", '"', ",", "[", "{", "\\", "é"]
+    for first, second in itertools.permutations(parts, 2):
+        for scheme in ("mysql", "https"):
+            url = f"{scheme}://bob:{first}MARKER{second}MARKER@host/a?key=MARKER{first}MARKER"
+            assert "MARKER" not in (shown := secrets.hidden_settings(url)) + hiding.referring(url), url
+            assert secrets.revealed(shown) == url
+            os.environ["DDPX_SECRETS"] = "[]"
+
+
+URL = "db://bob:MARKER@host/0"
+
+
+@pytest.mark.parametrize(
+    ("task", "argument", "expected"),
+    [
+        ("{a: MARKER, out: 'db://bob:${task.a}@host/${seed}'}", "", URL),
+        ("{a: null, out: 'db://bob:${.a}@host/0'}", "task.a=MARKER", URL),
+        ("{a: {}, out: 'db://bob:${task.a.b[0]}@host/0'}", "+task.a={b:[MARKER]}", URL),
+        ("{a: MARKER}", "+task.out='db://bob:${oc.select:task.a,none}@host/0'", URL),
+        ("{a: '${oc.env:HELD}', b: 'bob:${.a}', out: 'db://${task.b}@host/0'}", "", URL),
+        ("{a: {x: MARKER}, b: x, out: 'db://bob:${task.a.${task.b}}@host/0'}", "", URL),
+        ("{a: bob, b: host, out: 'db://${.a}:MARKER@${.b}/0'}", "", URL),
+        ("{a: 'https://host/a', out: '${.a}?sig=MARKER'}", "", "https://host/a?sig=MARKER"),
+        ("{a: MARKER, b: 'db://${oc.env:UNSET,x}:${.a}@host', out: 'is ${.a}'}", "", "is MARKER"),
+        ("{out: MARKER}", "storage_options.key=${task.out}", "MARKER"),
+        ("{out: {key: MARKER, pin: 12}, storage_options: '${.out}'}", "", {"key": "MARKER", "pin": 12}),
+        ("{storage_options: {a: '${oc.env:HELD}'}, out: '${.storage_options.a}'}", "", "MARKER"),
+    ],
+)
+def test_a_key_that_a_secret_is_taken_from_is_a_secret(tmp_path, monkeypatch, task, argument, expected):
+    monkeypatch.setenv("HELD", "MARKER")
+    (recipe := tmp_path / "mine.yaml").write_text(f"task: {{_target_: builtins.dict, {task[1:]}")
+    saved, values = saved_of(composed(f"recipe={recipe}", *argument.split()))
+    assert "MARKER" not in saved and values["seed"] == 0
+    given = {name: secrets.revealed(each, f"task.{name}") for name, each in values["task"].items()}
+    assert given["out"] == expected
+    if task.startswith("{a: MARKER, out"):  # It is too short to be searched for in text.
+        assert "MARKER" not in str(secrets.removed(given))
 
 
 @pytest.mark.parametrize(
@@ -91,6 +156,7 @@ def test_a_urls_secrets_are_hidden_and_come_back(text, shown):
         ("+task.storage_options={a:'MARKER\\'s'}", {"a": "MARKER's"}),
         ("storage_options.key=${oc.env:HELD}", "MARKER"),
         ("init_from=ftp://me:MARKER,2@host/a", "ftp://me:MARKER,2@host/a"),
+        ("init_from=ftp://me:12/MARKER 2@host/a", "ftp://me:12/MARKER 2@host/a"),
         ("init_from=https://host/a?b=MARKER&c=d", "https://host/a?b=MARKER&c=d"),
         ("init_from='ftp://me:MARKER@host/${seed}'", "ftp://me:MARKER@host/0"),
         ("init_from=ftp://me:${oc.env:HELD}@host/a", "ftp://me:MARKER@host/a"),
@@ -113,12 +179,9 @@ def test_hydra_and_the_config_see_no_secret_however_it_is_written(monkeypatch, a
 
 
 def test_of_hydras_own_keys_only_a_plugins_get_a_secret():
-    recipe_files.register()
-    given = ["storage_options.key=MARKER", "+hydra.job.env_set.DB=mysql://me:MARKER@host/db"]
-    with hydra.initialize_config_module(compose.MODULE, version_base="1.3"):
-        composed = hydra.compose("config", list(map(arguments.as_override, given)), return_hydra_config=True)
-    assert composed.hydra.job.env_set.DB == "mysql://me:MARKER@host/db"
-    assert "MARKER" not in f"{composed.hydra.job.override_dirname}{composed.storage_options.key}"
+    config = composed("storage_options.key=MARKER", "+hydra.job.env_set.DB=mysql://me:MARKER@host/db")
+    assert config.hydra.job.env_set.DB == "mysql://me:MARKER@host/db"
+    assert "MARKER" not in f"{config.hydra.job.override_dirname}{config.storage_options.key}"
 
 
 def test_a_long_list_of_signed_urls_reaches_another_process():
@@ -139,6 +202,17 @@ def test_a_callbacks_urls_are_saved_without_their_password_and_get_it_back(web, 
     writing.write({"callbacks": state}, tmp_path / "a.ckpt")
     assert b"MARKER" not in (tmp_path / "a.ckpt").read_bytes()
     assert reading.read(tmp_path / "a.ckpt")["callbacks"] == state
+
+
+def test_a_sweep_hides_a_key_that_only_one_of_its_recipes_takes_a_secret_from(tmp_path):
+    (tmp_path / "plain.yaml").write_text("task: {_target_: mine.Model, a: null}")
+    (tmp_path / "db.yaml").write_text("task: {_target_: mine.Model, a: null, b: 'db://me:${.a}@host'}")
+    # The seed is refused, so no job starts.
+    sweep = ["-m", "recipe=plain.yaml,db.yaml", "task.a=MARKER1,MARKER2", "seed=-1", "hydra.sweep.dir=out"]
+    printed = run(*TRAIN, *sweep, cwd=tmp_path, status=1)
+    assert len(rows(tmp_path / "out/results.csv")) == 4
+    written = [each.read_text() for each in tmp_path.glob("out/**/*") if each.is_file()]
+    assert "MARKER" not in "".join([printed, *written])
 
 
 def test_a_job_and_a_sweep_leave_no_marker_and_the_run_goes_on_given_the_secrets_again(
@@ -168,6 +242,7 @@ def test_a_job_and_a_sweep_leave_no_marker_and_the_run_goes_on_given_the_secrets
 
     # A sweep, whose first job is then resumed alone.
     job = [f"--config-dir={inputs.parent}", f"recipe={inputs}/recipe.yaml", "+account=mine", url, *keys[1:]]
+    job += ["task.password=MARKER"]
     sweep = ["-m", *job, "hydra/launcher=local", "hydra.sweep.dir=sweep", "task.fails=false,true"]
     command(*TRAIN, *sweep, "run_dir=s3://bucket/secret", status=1)
     done, failed = rows(work / "sweep/results.csv")
@@ -177,7 +252,7 @@ def test_a_job_and_a_sweep_leave_no_marker_and_the_run_goes_on_given_the_secrets
     assert "Resuming from" in printed[-1] and "Changed since" not in printed[-1]
 
     evaluating = [sys.executable, "-m", "ddpx.evaluate", "run=s3://bucket/secret/0", *keys]
-    assert "x=3.0000" in command(*evaluating, url, "task.token=none")
+    assert "x=3.0000" in command(*evaluating, url, "task.token=none", "task.password=MARKER", "task.db=none")
     monkeypatch.setitem(fsspec.config.conf, "s3", {})
     monkeypatch.setenv("FSSPEC_S3", "{}")
     assert export.main(["run=s3://bucket/secret/0", f"to={work}/model", *keys]) == 0

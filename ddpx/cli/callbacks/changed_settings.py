@@ -9,6 +9,7 @@ from lightning import Callback, LightningModule, Trainer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from ddpx.checkpoint.reading import KEY
+from ddpx.cli.config.overrides import flattened
 from ddpx.cli.config.schema import Config
 from ddpx.errors import DDPXError
 from ddpx.storage import secrets
@@ -19,13 +20,6 @@ _WITH_SETTINGS = ("optimizer", "scheduler", "lr_batch_size")
 _SHAPING_A_SCHEDULE = (*_WITH_SETTINGS, "task", "trainer", "data")
 # Each needs state of its own from the first step.
 _FIXED_FOR_A_RUN = ("class", "amsgrad", "centered")
-
-
-def flattened(node: Any, prefix: str = "") -> dict[str, Any]:
-    if not isinstance(node, dict):
-        return {prefix: node}
-    parts = (flattened(value, f"{prefix}.{key}".lstrip(".")) for key, value in node.items())
-    return {key: value for part in parts for key, value in part.items()}
 
 
 def recorded(config: Config) -> dict[str, Any]:
@@ -79,7 +73,7 @@ class ChangedSettings(Callback):
         self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         self._checkpoint, self._before = checkpoint, json.loads(checkpoint.get(KEY, {}).get("settings", "{}"))
-        self._before = secrets.unnumbered(secrets.hidden(self._before))  # An earlier release saved secrets.
+        self._before = secrets.unnumbered(secrets.hidden_settings(self._before))  # Old runs saved secrets.
         self._changed = _differing(self._before.get("config", self._now["config"]), self._now["config"])
         for name, callback in self._callbacks.items():
             saved = checkpoint.get("callbacks", {}).get(callback.state_key, {})

@@ -29,8 +29,9 @@ def build_task(config: Config, data: Any, replicas: int = 1) -> LightningModule:
     if config.optimizer is not None:
         optimizer = {**config.optimizer, "_partial_": True}
         if config.lr_batch_size and config.data:
-            global_batch = config.data["batch_size"] * replicas * config.trainer.accumulate_grad_batches
-            optimizer["lr"] *= global_batch / config.lr_batch_size
+            batch_size, rate = secrets.revealed([config.data["batch_size"], optimizer["lr"]])
+            global_batch = batch_size * replicas * config.trainer.accumulate_grad_batches
+            optimizer["lr"] = rate * (global_batch / config.lr_batch_size)
         parts["optimizer"] = instantiate(optimizer, "optimizer")
     if config.scheduler is not None:
         parts["scheduler"] = instantiate({**config.scheduler, "_partial_": True}, "scheduler")
@@ -57,9 +58,7 @@ def instantiate(node: Any, key: str, data: Any = None, /, **parts: Any) -> Any:
         return keywords
     name, deferred = keywords.pop("_target_"), keywords.pop("_partial_", False)
     target = _locate(name, key)
-    if not name.startswith(
-        "ddpx."
-    ):  # The shipped ones leave that to `storage.at`, and so never see a secret.
+    if not name.startswith("ddpx."):  # The shipped ones leave that to `storage.at`, and see no secret.
         keywords = {each: secrets.revealed(value, f"{key}.{each}") for each, value in keywords.items()}
     signature = inspect.signature(target)
     if "spec" in signature.parameters and "spec" not in keywords:

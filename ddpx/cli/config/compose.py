@@ -1,6 +1,5 @@
 """From overrides to a checked config, with Hydra's errors put in plain words."""
 
-import copy
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 
 from ddpx.cli.config import arguments, recipe_files
 from ddpx.cli.config.checks import check, require, suggestion
+from ddpx.cli.config.overrides import key_of
 from ddpx.cli.config.schema import REMOVED, Config
 from ddpx.errors import DDPXError
 from ddpx.storage import secrets
@@ -40,7 +40,7 @@ def _start_pretrained(composed: DictConfig, overrides: Sequence[str]) -> None:
         del model["pretrained"]
         if name is None or name is False:
             return
-        keys = {each.lstrip("+").partition("=")[0] for each in overrides}
+        keys = set(map(key_of, overrides))
         if not target.startswith("ddpx.recipes.models."):
             replaced = ["name"] if name is not True else []
             model.update(dict.fromkeys(replaced, name))
@@ -59,20 +59,12 @@ def _start_pretrained(composed: DictConfig, overrides: Sequence[str]) -> None:
         raise DDPXError(f"model.{ignored[0]} has no effect on model.pretrained={name}. Leave it out.")
 
 
-def _mark_options(composed: DictConfig) -> None:
-    """First, so that a key that refers to one gets only its mark. A URL must stay one."""
-    if isinstance(options := composed.get(secrets.OPTIONS), DictConfig):
-        hide = lambda leaf, _: leaf if "://" in str(leaf) else secrets.hidden(leaf, True)  # noqa: E731
-        options.merge_with(secrets.map_leaves(OmegaConf.to_container(options, resolve=True), hide))
-
-
 def resolve(composed: DictConfig, overrides: Sequence[str] = ()) -> Config:
     with plain_errors():
         _start_pretrained(composed, overrides)
-        _mark_options(composed := copy.deepcopy(composed))  # A launcher may save the original.
         values = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     values.pop("rehearsal", None)
-    return check(secrets.hidden(values))
+    return check(secrets.hidden_settings(values))
 
 
 @contextmanager

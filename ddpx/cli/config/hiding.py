@@ -2,17 +2,18 @@
 
 import re
 import sys
+from collections.abc import Collection
 from typing import Any
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException
 from omegaconf import Node, OmegaConf
 
-from ddpx.errors import HIDDEN, redacted
+from ddpx.cli.config import overrides
+from ddpx.errors import HIDDEN, redacted, redacted_setting
 from ddpx.storage import secrets
+from ddpx.storage.secrets import OPTIONS, Key
 
-_INTERPOLATION = re.compile(r"(\$\{.*\})")
+# With up to five more inside one another.
+INTERPOLATION = re.compile(r"(\$" + r"\{(?:[^{}]|" * 5 + r"\{[^{}]*\}" + r")*\}" * 5 + ")")
 _REFERENCE = re.compile(r"\$\{secret:\d+\}")
 
 
@@ -23,78 +24,75 @@ def _resolve(number: int, *, _node_: Node) -> Any:
         return f"secret{number}"
     if key.startswith("hydra."):
         return secret
-    return secrets.hidden(secret) if "://" in str(secret) else mark  # A URL must stay one.
+    return secrets.hidden_settings(secret) if "://" in str(secret) else mark  # A URL must stay one.
 
 
 def register() -> None:
     OmegaConf.register_new_resolver("secret", _resolve, replace=True)
 
 
-def _reference(secret: Any) -> str:
-    """An interpolation in the secret names where a secret is, and stays."""
-    parts = _INTERPOLATION.split(secret) if isinstance(secret, str) else [secret]
-    marks = (
-        part if index % 2 or part in ("", HIDDEN) else secrets.mark(part) for index, part in enumerate(parts)
+def reference(secret: Any) -> str:
+    """The `${secret:N}` that stands for a value."""
+    return re.sub(r"<secret(\d+)>", r"${secret:\1}", secrets.mark(secret))
+
+
+def _hide_literals(secret: Any) -> str:
+    """Hide all but the interpolations, or their placeholders, which only name where a secret is."""
+    if not isinstance(secret, str):
+        return reference(secret)
+    parts = re.split(f"(\0|{INTERPOLATION.pattern[1:-1]})", secret)
+    return "".join(part if index % 2 or not part else reference(part) for index, part in enumerate(parts))
+
+
+def _hide_in_urls(text: str) -> str:
+    # An interpolation's colons and quotes are no part of the URL, and its arguments may be URLs themselves.
+    inner = (
+        re.sub(r"""[^'"{}]+""", lambda found: redacted_setting(found[0], reference), each)
+        for each in INTERPOLATION.findall(text)
     )
-    return re.sub(r"<secret(\d+)>", r"${secret:\1}", "".join(marks))
+    flat = INTERPOLATION.sub("\0", text)
+    scheme = "://" if flat.startswith("\0") and "://" not in flat else ""  # It may give the URL's start.
+    hidden = redacted_setting(scheme + flat, _hide_literals).removeprefix(scheme)
+    return re.sub("\0", lambda _: next(inner, ""), hidden)
 
 
-def referring(values: Any, is_option: bool = False) -> Any:
+def referring(values: Any, key: Key = ()) -> Any:
     """Unresolved values, with `${secret:N}` in the place of each secret."""
 
-    def refer(leaf: Any, is_option: bool) -> Any:
+    def refer(leaf: Any, key: Key) -> Any:
         if isinstance(leaf, str):  # It may be a copy of what an earlier command saved.
             leaf = _REFERENCE.sub(HIDDEN, secrets.unnumbered(leaf))
-        if is_option and type(leaf) in (str, int, float) and leaf != "???":
-            return _reference(leaf)
-        if not isinstance(leaf, str):
-            return leaf
-        # An interpolation's colons and quotes are no part of the URL, and it may hold a URL itself.
-        inner = "".join(_INTERPOLATION.findall(leaf))
-        flat = leaf.replace(inner, "\0") if inner else leaf
-        hidden = redacted(flat, lambda secret: _reference(secret.replace("\0", inner)))
-        return hidden.replace("\0", redacted(inner, _reference))
+        if OPTIONS in key and type(leaf) in secrets.TYPES and leaf != "???":
+            return _hide_literals(leaf)
+        return _hide_in_urls(leaf) if isinstance(leaf, str) else leaf
 
-    return secrets.map_leaves(values, refer, is_option)
-
-
-def _plain(element: Any) -> Any:
-    if isinstance(element, dict):
-        return {key: _plain(each) for key, each in element.items()}
-    if isinstance(element, list):
-        return list(map(_plain, element))
-    return element.text if isinstance(element, QuotedString) else element
-
-
-def _written(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_written(each)}" for key, each in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{','.join(map(_written, value))}]"
-    if isinstance(value, str):
-        return QuotedString(value, Quote.double if "'" in value else Quote.single).with_quotes()
-    return "null" if value is None else str(value)
+    return secrets.map_leaves(values, refer, key)
 
 
 def in_argument(argument: str) -> str:
-    key, equals, text = argument.partition("=")
-    is_option = secrets.OPTIONS in key.lstrip("+~").split(".")
-    if not equals or "://" in key:  # No override, but Hydra's error would quote it.
+    key, text = overrides.key_of(argument), argument.partition("=")[2]
+    if "=" not in argument or "://" in key:  # No override, but Hydra's error would quote it.
         return redacted(argument)
-    if argument.startswith("-") or not (is_option or "://" in text or secrets.OPTIONS in text):
+    if argument.startswith("-") or not any(each in argument for each in (OPTIONS, "://", "${")):
         return argument
-    try:
-        override = OverridesParser.create().parse_override(argument)
-        values = _plain(
-            list(override.sweep_iterator()) if override.is_sweep_override() else [override.value()]
-        )
-    except HydraException:
-        values = [text]
+    values = overrides.values_of(argument)
     # A comma in a password would make a sweep of its halves, in neither of which it shows as one.
-    if len(values) > 1 and text.count("://") == 1 and text[0] not in "'\"" and redacted(text) != text:
-        values = values if redacted(str(values)) != str(values) else [text]
-    hidden = referring(values, is_option)
-    return argument if hidden == values else f"{key}={','.join(map(_written, hidden))}"
+    if len(values) > 1 and text.count("://") == 1 and text[0] not in "'\"":
+        is_split = redacted(text) != text and all(redacted(str(each)) == str(each) for each in values)
+        values = [text] if is_split else values
+    hidden = referring(values, tuple(key.split(".")))
+    return argument if hidden == values else overrides.with_values(argument, hidden)
+
+
+def at_keys(argument: str, keys: Collection[Key]) -> str:
+    """Hide what an override gives these keys."""
+
+    def hide(leaf: Any, key: Key) -> Any:
+        return _hide_literals(leaf) if key in keys and type(leaf) in secrets.TYPES else leaf
+
+    values, key = overrides.values_of(argument), tuple(overrides.key_of(argument).split("."))
+    hidden = [secrets.map_leaves(each, hide, key) for each in values]
+    return argument if hidden == values else overrides.with_values(argument, hidden)
 
 
 class _Scrubbing:

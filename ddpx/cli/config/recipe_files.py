@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from hydra._internal import hydra
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_search_path import ConfigSearchPath
@@ -15,10 +16,9 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ddpx.cli.config import hiding
+from ddpx.cli.config import hiding, secret_keys
 from ddpx.data.text_files import read_pieces
 from ddpx.errors import DDPXError
-from ddpx.storage.secrets import OPTIONS
 
 _GROUPS = ("model", "data", "optimizer", "scheduler", "strategy", "logger", "debug")
 
@@ -54,8 +54,11 @@ def _how_to_choose(group: str, option: Any) -> str:
 
 def _defaults(given: Any, path: Path) -> list[Any]:
     """Hydra wants a list, even of one."""
-    entries = [{key: value} for key, value in given.items()] if isinstance(given, dict) else given
-    entries = entries if isinstance(entries, list) else [] if entries is None else [entries]
+    entries = [] if given is None else given
+    if isinstance(entries, dict):
+        entries = [{key: value} for key, value in entries.items()]
+    elif not isinstance(entries, list):
+        entries = [entries]
     for entry in entries:
         if not isinstance(entry, str | dict):
             raise DDPXError(f"{path} has {entry!r} in its defaults, which names no recipe or option.")
@@ -135,8 +138,7 @@ class _Files(FileConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         loaded = super().load_config(config_path)
         values = OmegaConf.to_container(loaded.config)
-        is_option = OPTIONS in config_path.split("/")[:-1]
-        if (hidden := hiding.referring(values, is_option)) != values:
+        if (hidden := hiding.referring(values, tuple(config_path.split("/")[:-1]))) != values:
             loaded.config = OmegaConf.create(hidden)
         return loaded
 
@@ -149,3 +151,4 @@ def register() -> None:
     Plugins.instance().register(_Options)
     Plugins.instance().register(_SearchOptions)
     SourcesRegistry.instance().types[_Files.scheme()] = _Files
+    hydra.ConfigLoaderImpl = secret_keys.HidingLoader  # type: ignore[misc]
