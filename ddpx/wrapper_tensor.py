@@ -11,14 +11,40 @@ from ddpx.errors import DDPXError
 __replay_scope__ = "trusted"
 
 
+_METADATA_METHODS = """
+    size dim ndimension numel nelement element_size stride storage_offset is_contiguous is_floating_point
+    is_complex is_signed is_conj is_neg is_inference get_device __len__ __hash__ __dir__ requires_grad_
+    detach_ retain_grad register_hook register_post_accumulate_grad_hook
+"""
+_METADATA = frozenset(getattr(Tensor, name) for name in _METADATA_METHODS.split())
+_VIEW_PROPERTIES = frozenset(getattr(Tensor, name) for name in ("data", "T", "mT", "H", "mH", "real", "imag"))
+
+
+def needs_no_values(func: Any) -> bool:
+    """Whether a function that `__torch_function__` was given is only about a tensor's metadata."""
+    if getattr(func, "__name__", None) in ("__get__", "__set__", "__delete__"):
+        return getattr(func.__self__, "field", func.__self__) not in _VIEW_PROPERTIES
+    return func in _METADATA
+
+
+def storage_of(tensor: Tensor) -> Any:
+    """An object that is the same for all tensors that share memory, and lives as long as the memory."""
+    with torch._C.DisableTorchFunction():
+        return tensor.untyped_storage() if torch._C._has_storage(tensor) else tensor
+
+
+def has_strides(tensor: Tensor) -> bool:
+    """False where views are emulated by functionalization, as on XLA, and say nothing about memory."""
+    return not torch._is_functional_tensor(tensor)
+
+
 class AroundField(property):
-    """A field of `Tensor` with another setter, which differs only for wrapper tensors.
+    """A field of `Tensor` with ddpx's own accessors. Replay's observer treats it as the field itself."""
 
-    Replay's observer accounts for it as for the field itself.
-    """
-
-    def __init__(self, field: Any, assign: Callable[[Tensor, Any], None]) -> None:
-        super().__init__(field.__get__, assign)
+    def __init__(
+        self, field: Any, get: Callable[[Tensor], Any], assign: Callable[[Tensor, Any], None]
+    ) -> None:
+        super().__init__(get, assign)
         self.field = field
 
 

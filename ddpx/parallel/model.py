@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ddpx.collectives.group import Group
 from ddpx.optim import updates
 from ddpx.parallel import replicas
-from ddpx.parallel.activation_checkpointing import recompute
+from ddpx.parallel.activation_checkpointing.blocks import recompute
 from ddpx.parallel.fsdp import initialization
 from ddpx.parallel.fsdp.full_sharding import FullSharding, shard_on_host
 from ddpx.parallel.fsdp.shard_spec import ShardSpec

@@ -1,6 +1,5 @@
-"""What a model's own layers and attributes ask of DDP, and its state under activation checkpointing."""
+"""What a model's own layers and attributes ask of DDP, and activation checkpointing."""
 
-import copy
 import functools
 import traceback
 
@@ -13,6 +12,7 @@ from torch.distributed.optim import _apply_optimizer_in_backward
 import ddpx
 from tests.harness import assert_close, compiled, is_xla, run_ranks
 from tests.lightning.modules import Classifier, compare_with_ddp, loader, trainer
+from tests.parallel import checkpointed
 
 
 def gradients(model, x):
@@ -65,41 +65,13 @@ def what_cannot_be_honoured_is_refused(rank, device):
         ddpx.DistributedDataParallel(layer)
 
 
-class Stateful(nn.Module):
-    """Its result depends on state that each call advances, in each way that a layer can."""
-
-    def __init__(self):
-        super().__init__()
-        self.linear, self.norm = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)), nn.BatchNorm1d(3)
-        self.register_buffer("written", torch.ones(()))
-        self.register_buffer("replaced", torch.zeros(3))
-        self.calls = 0
-
-    def forward(self, x):
-        self.calls += 1
-        self.written.data.add_(0.5)
-        self.replaced = 0.5 * self.replaced + x.detach().mean(0)
-        return (self.linear(self.norm(x) + self.replaced) * self.written.clone() * (1 / self.calls)).tanh()
-
-
-def recomputation_sees_the_state_that_the_forward_pass_did(rank, device):
-    reference = nn.Sequential(Stateful(), Stateful())
-    own, run = copy.deepcopy(reference).to(device), compiled(gradients)
-    model = ddpx.DistributedDataParallel(own, activation_checkpointing=[Stateful])
-    for x in torch.randn(7, 4, 3):
-        assert_close(run(model, x.to(device)), gradients(reference, x), 1e-4)
-        assert_close(*([each.grad for each in one.parameters()] for one in (own, reference)), 1e-4)
-    assert_close(own.state_dict(), reference.state_dict())
-    assert own[0].calls == 7
-
-
 SCENARIOS = [
     a_subclass_of_sync_batch_norm_runs_its_own_forward,
     a_layer_normalizes_over_its_own_process_group,
     a_rank_may_have_no_rows,
     buffers_that_are_not_broadcast_start_as_each_ranks_own,
     what_cannot_be_honoured_is_refused,
-    recomputation_sees_the_state_that_the_forward_pass_did,
+    *checkpointed.SCENARIOS,
 ]
 
 

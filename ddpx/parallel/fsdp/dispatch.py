@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ddpx.errors import DDPXError
 from ddpx.parallel.fsdp.probe import Alias, Findings, follow, keeps_statistics, probe
+from ddpx.wrapper_tensor import needs_no_values
 
 aten = torch.ops.aten
 
@@ -24,12 +25,6 @@ def _methods(names: str) -> frozenset[Any]:
 
 
 _LEAVES = (Tensor, int, float, str, torch.dtype, torch.device, type(None))
-_NEED_NO_VALUES = _methods("""
-    size dim ndimension numel nelement element_size stride storage_offset is_contiguous is_floating_point
-    is_complex is_signed is_conj is_neg is_inference get_device __len__ __hash__ __dir__ requires_grad_
-    detach_ retain_grad register_hook register_post_accumulate_grad_hook
-""")
-_VIEW_PROPERTIES = _methods("T mT H mH real imag")
 _ADDRESSES = _methods("data_ptr untyped_storage _typed_storage storage __dlpack__")
 # No operator shows that these write.
 _THROUGH_A_POINTER = _methods("apply_ map_ map2_")
@@ -55,8 +50,7 @@ _BETWEEN_PARTS = {aten.add_, aten.sub_, aten.lerp_}
 
 def call(kind: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """`kind` is `ShardedTensor`, whose module imports this one."""
-    is_property = func.__name__ in ("__get__", "__set__", "__delete__")
-    if func in _NEED_NO_VALUES or (is_property and func.__self__ not in _VIEW_PROPERTIES):
+    if needs_no_values(func):
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
     return _Call(kind, func, args, kwargs).run()
@@ -263,9 +257,8 @@ class _Call:
             return False
         if alike and others[0] is not alike[0]:
             return False
-        with torch.no_grad():
+        with torch.no_grad(), target.writing():
             self._with(self.kind.local_shard)
-        target.note_write()
         return True
 
     # Calls that are about the tensor itself

@@ -3,6 +3,7 @@
 The function runs on meta tensors, and each operator's schema says what it aliases and what it changes.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -51,12 +52,15 @@ def follow(path: ViewPath, tensor: Tensor) -> Tensor:
     return tensor
 
 
+@functools.cache
 def keeps_statistics(operator: Any) -> bool:
     """Whether it writes running statistics, which batch norm's schemas do not declare."""
     return any(each.name == "running_mean" for each in operator._schema.arguments)
 
 
 def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    if not operator._schema.is_mutable and not keeps_statistics(operator):
+        return []
     arguments = operator._schema.arguments
     given = dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
     written = [given.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write]

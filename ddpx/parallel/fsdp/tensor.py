@@ -5,7 +5,7 @@ The shard is what storage is to a plain tensor: views and ties share it, and ass
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -13,11 +13,10 @@ from torch import Tensor, nn
 
 from ddpx import trace
 from ddpx.errors import DDPXError
-from ddpx.parallel.fsdp import aliases, dcp, dispatch
+from ddpx.parallel.fsdp import aliases, dcp, dispatch, writes
 from ddpx.parallel.fsdp.probe import ViewPath, follow
 from ddpx.parallel.fsdp.shard_spec import ShardSpec
-from ddpx.patches import Changes, Span, patch
-from ddpx.wrapper_tensor import AroundField, WrapperTensor
+from ddpx.wrapper_tensor import WrapperTensor
 
 
 class BlockUnsharder(Protocol):
@@ -29,6 +28,8 @@ class BlockUnsharder(Protocol):
     addressed: list[Tensor] | None
 
     def reshard(self) -> None: ...
+
+    def pack(self, tensor: Tensor) -> Callable[[], Tensor]: ...
 
     def finish_averaging(self) -> None: ...
 
@@ -69,7 +70,7 @@ class ShardedTensor(WrapperTensor):
 
     @classmethod
     def of(cls, shard: Tensor, shape: Any, spec: ShardSpec) -> "ShardedTensor":
-        _assigning_data.keep()
+        writes.data_field.keep()
         # A plan's shards are on "meta" until they are uploaded.
         made = cls.shaped(shape, shard.dtype, torch.device("cpu") if shard.is_meta else shard.device)
         made.spec, made.shards = spec, {"value": shard, "grad": None}
@@ -153,13 +154,17 @@ class ShardedTensor(WrapperTensor):
 
     def write(self, shard: Tensor) -> None:
         own, backend = self.local_shard(), self.spec.backend
-        if backend.holds(own):
-            backend.write(own, shard.to(own.dtype))
-        else:
-            own.detach().copy_(shard)
-        self.note_write()
+        with self.writing():
+            if backend.holds(own):
+                backend.write(own, shard.to(own.dtype))
+            else:
+                own.detach().copy_(shard)
 
-    def note_write(self) -> None:
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Around every write to the shard."""
+        writes.announce(self.shards["value"])
+        yield
         if self.shares_version or self.is_parameter:
             torch.autograd.graph.increment_version(self.base)
         self._note_new_values()
@@ -364,22 +369,14 @@ def turn_into(tensor: Tensor, sharded: ShardedTensor) -> None:
     vars(tensor).update(attributes)
 
 
-@patch(
-    "`Tensor.data`, from the first sharded tensor",
-    Span.PROCESS,
-    "torch would give a plain tensor the memory of a sharded one, which has none. They can outlive a run",
-)
-def _assigning_data(changes: Changes) -> None:
-    stock: Any = torch._C.TensorBase.data
+def _assign_to_plain(tensor: Tensor, value: Tensor) -> bool:
+    if isinstance(value, ShardedTensor):
+        trace.prevent_replay("assigns a sharded tensor to a plain one's data. Do that outside the step")
+        turn_into(tensor, value.data)  # type: ignore[arg-type]
+    return isinstance(value, ShardedTensor)
 
-    def assign(tensor: Tensor, value: Tensor) -> None:
-        if isinstance(value, ShardedTensor):
-            trace.prevent_replay("assigns a sharded tensor to a plain one's data. Do that outside the step")
-            turn_into(tensor, value.data)  # type: ignore[arg-type]
-        else:
-            stock.__set__(tensor, value)
 
-    changes.set(Tensor, "data", AroundField(stock, assign))
+writes.assigners.append(_assign_to_plain)
 
 
 def turn_plain(parameter: ShardedTensor, whole: Tensor) -> None:

@@ -205,10 +205,10 @@ class Unsharder:
         if not torch.is_grad_enabled() or torch._C._autograd._top_saved_tensors_default_hooks(False):
             yield
             return
-        with torch.autograd.graph.saved_tensors_hooks(self._pack, lambda unpack: unpack()):
+        with torch.autograd.graph.saved_tensors_hooks(self.pack, lambda unpack: unpack()):
             yield
 
-    def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
+    def pack(self, tensor: Tensor) -> Callable[[], Tensor]:
         base = tensor if tensor._base is None else tensor._base
         if (origin := vars(base).get("gathered_from")) is None:
             kept = tensor if isinstance(tensor, WrapperTensor) else tensor.detach()
