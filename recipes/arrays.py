@@ -5,6 +5,7 @@ import logging
 import math
 import struct
 import zlib
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,23 +16,18 @@ from torch.utils.data import DataLoader, Dataset
 
 from ddpx.errors import DDPXError
 
-from .data import Draw, ImageSpec, RecipeData, cache_folder
+from .data import ImageSpec, Indexed, RecipeData, cache_folder
 
 log = logging.getLogger(__name__)
 
 
-class _Arrays(Dataset):
-    def __init__(self, images: np.ndarray, labels: np.ndarray, flip: bool = False) -> None:
-        self.images = torch.tensor(images, dtype=torch.uint8).unsqueeze(1)
-        self.labels, self.flip = labels.tolist(), flip
+def _sample(images: Tensor, labels: list[int], row: int, seed: int | None, flip: bool) -> tuple[Tensor, int]:
+    return images[row].flip(2) if flip and seed and seed % 2 else images[row], labels[row]
 
-    def __len__(self) -> int:
-        return len(self.labels)
 
-    def __getitem__(self, key: Draw | int) -> tuple[Tensor, int]:
-        row, seed = key if isinstance(key, Draw) else (key, 0)
-        image = self.images[row]
-        return image.flip(2) if self.flip and seed % 2 else image, self.labels[row]
+def _dataset(images: np.ndarray, labels: np.ndarray, flip: bool = False) -> Dataset:
+    pixels = torch.tensor(images, dtype=torch.uint8).unsqueeze(1)
+    return Indexed(range(len(labels)), partial(_sample, pixels, labels.tolist(), flip=flip))
 
 
 class Digits(RecipeData):
@@ -42,16 +38,13 @@ class Digits(RecipeData):
     def __init__(self, *, batch_size: int, num_workers: int = 0) -> None:
         super().__init__(source="The digits set", batch_size=batch_size, num_workers=num_workers)
 
-    def example_batch(self) -> tuple[Tensor, Tensor]:
-        return self.spec.blank_batch(self.batch_size)
-
     def read(self) -> dict[str, Dataset]:
         from sklearn.datasets import load_digits  # Takes a second that Fashion-MNIST need not pay.
 
         digits = load_digits()
         images, labels = digits.images * 15, digits.target  # Pixels run from 0 to 16.
         held = np.arange(len(labels)) % 5 == 0
-        return {"train": _Arrays(images[~held], labels[~held]), "val": _Arrays(images[held], labels[held])}
+        return {"train": _dataset(images[~held], labels[~held]), "val": _dataset(images[held], labels[held])}
 
 
 class FashionMNIST(RecipeData):
@@ -63,17 +56,14 @@ class FashionMNIST(RecipeData):
         super().__init__(source=root or "Fashion-MNIST", batch_size=batch_size, num_workers=num_workers)
         self.root = root
 
-    def example_batch(self) -> tuple[Tensor, Tensor]:
-        return self.spec.blank_batch(self.batch_size)
-
     def read(self) -> dict[str, Dataset]:
         folder = self._folder()
         images, labels = self._pair(folder, "train")
         cut = len(labels) - max(1, len(labels) // 12)
         return {
-            "train": _Arrays(images[:cut], labels[:cut], flip=True),
-            "val": _Arrays(images[cut:], labels[cut:]),
-            "test": _Arrays(*self._pair(folder, "t10k")),
+            "train": _dataset(images[:cut], labels[:cut], flip=True),
+            "val": _dataset(images[cut:], labels[cut:]),
+            "test": _dataset(*self._pair(folder, "t10k")),
         }
 
     def test_dataloader(self) -> DataLoader:

@@ -8,13 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+import ddpx
 from ddpx.errors import DDPXError
 
 from .task import Task
 
+# Their logits are the head's product and nothing more. Others scale or cap them.
+_PLAIN_HEADS = ("llama", "mistral", "qwen2", "qwen3", "gpt2", "gpt_neox", "phi3", "olmo2")
+
 
 def _refuse_adapter(name: str) -> None:
-    """It makes no request. Of a name on the hub, it sees what an attempt to load has fetched."""
+    """Looks only at local files. A name on the hub has them once an attempt to load it has been made."""
     from transformers.utils import find_adapter_config_file
 
     try:
@@ -38,9 +42,8 @@ def load_pretrained(auto_class: str, name: str, **options: Any) -> Any:
     """Load a model or tokenizer from a folder or from the Hugging Face hub."""
     import transformers
 
-    if (
-        name.startswith(("/", ".")) and not Path(name).exists()
-    ):  # transformers would find fault with the name.
+    # transformers would complain that it is no valid name on the hub.
+    if name.startswith(("/", ".")) and not Path(name).exists():
         raise DDPXError(f"{auto_class} cannot load {name!r}: there is no such folder.")
     is_model = auto_class.startswith(("AutoModel", "AutoConfig"))
     if is_model:
@@ -73,26 +76,54 @@ def pretrained(*, name: str, spec: int) -> nn.Module:
     return model.train()
 
 
+def _router_loss(model: Any, output: Any) -> Tensor | None:
+    """The loss that balances experts, times its weight, if the model's config asks for one."""
+    if not isinstance(loss := output.get("aux_loss"), Tensor):
+        return None
+    owners, names = (model, model.config.get_text_config()), ("router_aux_loss_coef", "aux_loss_coef")
+    weights = (getattr(each, name, None) for each in owners for name in names)
+    return loss * next(each for each in weights if each is not None)
+
+
 class CausalLM(Task):
-    """Predicts each next token."""
+    """Predicts each next token. A model that is made in `configure_model` need not fit one device."""
 
-    model: Any
+    def configure_model(self) -> None:
+        if self.model is None:
+            self.model = self._make_model()
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    @property
+    def plain_model(self) -> Any:
+        """peft changes the layers in place, so its wrapper has nothing to add."""
+        return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+
+    def summed_loss(self, inputs: dict[str, Any], labels: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The sum of the labelled tokens' losses, and the router's loss if there is one."""
+        model = self.plain_model
+        head = model.get_output_embeddings()
+        if model.config.model_type in _PLAIN_HEADS and type(head) is nn.Linear:
+            hidden = model.base_model(**inputs).last_hidden_state
+            return ddpx.linear_cross_entropy(hidden, head.weight, labels, head.bias, reduction="sum"), None
+        output = model(**inputs)
+        total = functional.cross_entropy(
+            output.logits.float().flatten(0, 1), labels.flatten(), reduction="sum"
+        )
+        return total, _router_loss(model, output)
+
+    def forward(self, tokens: Any) -> Tensor:
         """The mean loss of a token."""
-        # With no cache, or with a mask, transformers reads values to choose a path, which stalls the device.
-        logits = self.model(input_ids=tokens[:, :-1], use_cache=True).logits
-        return functional.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
+        labels = tokens[:, 1:]
+        return self.summed_loss({"input_ids": tokens[:, :-1], "use_cache": False}, labels)[0] / labels.numel()
 
-    def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         loss = self(batch)
         self.log("train/loss", loss, prog_bar=True)
         return loss
 
-    def validation_step(self, batch: Tensor, batch_idx: int) -> None:
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
         self.log_mean("val/loss", self(batch), len(batch))
 
-    def predict_step(self, batch: Tensor, batch_idx: int) -> dict[str, Tensor]:
+    def predict_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
         return {"loss": torch.stack([self(sequence[None]) for sequence in batch])}
 
     def on_validation_epoch_end(self) -> None:

@@ -21,7 +21,6 @@ class Classify(Task):
 
     def __init__(
         self,
-        *,
         model: nn.Module,
         spec: ImageSpec,
         optimizer: Callable[..., Optimizer],

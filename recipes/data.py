@@ -1,7 +1,7 @@
 """The base of the shipped data modules: loaders whose order and augmentation survive a resume."""
 
 import os
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from lightning import LightningDataModule
-from torch import Tensor
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from ddpx.errors import DDPXError
@@ -33,16 +32,27 @@ class ImageSpec:
     def channels(self) -> int:
         return len(self.mean)
 
-    def blank_batch(self, size: int) -> tuple[Tensor, Tensor]:
-        images = torch.zeros(size, self.channels, self.height, self.width, dtype=torch.uint8)
-        return images, torch.zeros(size, dtype=torch.int64)
-
 
 class Draw(NamedTuple):
     """The key of a training sample: which one, and the seed of its augmentation."""
 
     row: int
     seed: int
+
+
+@dataclass(eq=False)
+class Indexed(Dataset):
+    """Makes each sample from its row and the seed of its augmentation, which is None in evaluation."""
+
+    rows: range
+    sample: Callable[[int, int | None], Any]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, key: Draw | int) -> Any:
+        index, seed = key if isinstance(key, Draw) else (key, None)
+        return self.sample(self.rows[index], seed)
 
 
 class DrawSampler(DistributedSampler):
@@ -98,6 +108,9 @@ def printable(text: str) -> str:
 class RecipeData(LightningDataModule):
     """Subclasses read their splits in `read`. The training split is indexed by `Draw`, the others by row."""
 
+    # What the model must fit: an `ImageSpec`, or for text the number of positions.
+    spec: Any
+
     def __init__(self, *, source: str, batch_size: int, num_workers: int) -> None:
         super().__init__()
         self.source, self.batch_size, self.num_workers = source, batch_size, num_workers
@@ -109,8 +122,10 @@ class RecipeData(LightningDataModule):
         raise NotImplementedError
 
     def example_batch(self) -> Any:
-        """A training batch of the right shapes and types, made with no data on disk."""
-        raise NotImplementedError
+        """A training batch of the right shapes and types, made with no data. The default is of images."""
+        spec, size = self.spec, self.batch_size
+        images = torch.zeros(size, spec.channels, spec.height, spec.width, dtype=torch.uint8)
+        return images, torch.zeros(size, dtype=torch.int64)
 
     def describe(self, sample: Any) -> str:
         parts = (torch.as_tensor(each) for each in tree_leaves(sample))
@@ -157,10 +172,7 @@ class RecipeData(LightningDataModule):
         return StatefulDataLoader(self._splits["train"], sampler=sampler, drop_last=True, **self._options())
 
     def epoch(self) -> int:
-        """On a resume, Lightning starts the loader before it gives the sampler this number.
-
-        It is `current_epoch` too, except after a checkpoint from an epoch's end.
-        """
+        """The epoch to start. `current_epoch` is one behind after a checkpoint from an epoch's end."""
         trainer: Any = self.trainer
         return 0 if trainer.overfit_batches else trainer.fit_loop.epoch_progress.current.processed
 

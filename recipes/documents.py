@@ -89,10 +89,10 @@ class Documents(StreamData):
             raise DDPXError(f"data.columns names {min(missing)}, and {self.source} has no such column.")
         return splits
 
-    def unpack(self) -> None:
-        """Give each document a sequence of its own, for a model that cannot keep packed ones apart."""
-        if self.samples.packs:
-            self.samples.packs = False
+    def arrange(self, packs: bool, position_limit: int | None = None) -> None:
+        """Lay the documents out as the model needs them. `Sequences` describes the arguments."""
+        if (packs, position_limit) != (self.samples.packs, self.samples.position_limit):
+            self.samples.packs, self.samples.position_limit = packs, position_limit
             if self._splits:
                 self._splits["val"] = Spool(self.held_out_rows(), self.samples)
 
@@ -117,5 +117,5 @@ class Documents(StreamData):
         return tokens | {"batch_factor": factor, "update_factor": factor.clone()}
 
     def predict_dataloader(self) -> DataLoader:
-        samples = _Located(self.samples.reader, self.spec, self.samples.packs, has_warned=True)
+        samples = _Located(**vars(self.samples) | {"has_warned": True})
         return DataLoader(Spool(self.held_out_rows(), samples), **self._options())

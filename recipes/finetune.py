@@ -7,28 +7,27 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torchmetrics import Metric
 
-import ddpx
 from ddpx.data.documents import IGNORED
 from ddpx.errors import DDPXError
 from ddpx.host.imports import require
 
+from . import packed
+from .causal_lm import CausalLM
 from .documents import Documents
-from .large_lm import PLAIN_HEADS, LargeCausalLM, language_model
-from .packed import inputs_of, why_not_packed
+from .large_lm import language_model
+from .packed import Batch
 
 log = logging.getLogger(__name__)
-Batch = dict[str, Any]
 # To try packing at, where the data does not say.
 _USUAL_LENGTH = 512
 
 
 def _refuse_unused_targets(model: Any, targets: list[str], name: str) -> None:
-    """peft is content if any one matches. It takes the names of experts' layers for their fused weights'."""
+    """peft raises only if no target matches. It may map experts' layers to their fused parameters."""
     adapted = [f".{each}" for each in model.base_model.targeted_module_names]
     unused = [each for each in targets if not any(layer.endswith(f".{each}") for layer in adapted)]
     if unused and not model.base_model.targeted_parameter_names:
@@ -54,18 +53,19 @@ def pretrained_lm(
     if lora_rank is None:
         return model
     peft = require("peft", "finetune")
-    settings = {"r": lora_rank, "lora_alpha": lora_alpha or 2 * lora_rank, "lora_dropout": lora_dropout}
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora_rank,
+        lora_alpha=lora_alpha or 2 * lora_rank,
+        lora_dropout=lora_dropout,
+        target_modules=lora_targets or "all-linear",
+    )
     try:
-        model = peft.get_peft_model(
-            model,
-            peft.LoraConfig(task_type="CAUSAL_LM", target_modules=lora_targets or "all-linear", **settings),
-        )
+        model = peft.get_peft_model(model, config)
     except ValueError as error:
         raise DDPXError(f"model.lora_targets={lora_targets}: {error}") from error
     _refuse_unused_targets(model, lora_targets or [], name)
-    log.info(
-        "LoRA trains %s of %s parameters.", *(f"{count:,}" for count in model.get_nb_trainable_parameters())
-    )
+    log.info("LoRA trains {:,} of {:,} parameters.".format(*model.get_nb_trainable_parameters()))
     return model.train()
 
 
@@ -87,89 +87,78 @@ class _MeanOverTokens(Metric):
         return self.total / self.tokens
 
 
-class FineTune(LargeCausalLM):
+class FineTune(CausalLM):
     """The loss is the mean over all labelled tokens of an update, on all replicas."""
 
     def __init__(
         self,
-        *,
         model: Callable[[], nn.Module],
         optimizer: Callable[..., Optimizer],
         scheduler: partial[LRScheduler] | None = None,
     ) -> None:
-        super().__init__(model=model, optimizer=optimizer, scheduler=scheduler)
+        super().__init__(model, optimizer, scheduler)
         self.held_out_loss = _MeanOverTokens()
-        self._why_not_packed: str | None = None
+        self._batching, self._length = packed.Batching(), 0
+        self._kernels_tried_for: tuple[torch.device, str] | None = None
 
     def configure_model(self) -> None:
-        is_new = self.model is None
         super().configure_model()
         data = getattr(self._trainer, "datamodule", None)
-        if is_new:
-            positions = getattr(self._plain_model.config, "max_position_embeddings", None) or _USUAL_LENGTH
-            length = data.spec if isinstance(data, Documents) else min(positions, _USUAL_LENGTH)
-            self._why_not_packed = why_not_packed(self._plain_model, length)
-            if self._why_not_packed:
-                log.info("Documents are not packed for this model, since %s.", self._why_not_packed)
-        if self._why_not_packed and isinstance(data, Documents):
-            data.unpack()
+        if isinstance(data, Documents):
+            length = data.spec
+        else:
+            positions = getattr(self.plain_model.config, "max_position_embeddings", None) or _USUAL_LENGTH
+            length = self._length or min(positions, _USUAL_LENGTH)
+        if length != self._length:
+            self._batching, self._length = packed.try_batching(self.plain_model, length), length
+            if self._batching.why_not_packed:
+                log.info("Documents are not packed for this model, since %s.", self._batching.why_not_packed)
+            if not self._batching.takes_padding:
+                log.info("Padding would change this model's logits, so each document has a shape of its own.")
+        if isinstance(data, Documents):
+            data.arrange(not self._batching.why_not_packed, self._batching.position_limit)
 
-    def _inputs(self, batch: Batch) -> dict[str, Any]:
-        if self._why_not_packed and "position_ids" in batch:
-            raise DDPXError(
-                f"This model cannot take packed documents: {self._why_not_packed}. Give the Trainer the data "
-                "module, or call its unpack()."
-            )
-        return inputs_of(self._plain_model, batch)
+    def _try_kernels(self) -> None:
+        """The model is on its device only when a loop starts."""
+        setting = self.plain_model.device, self.trainer.precision
+        if self._batching.why_not_packed or setting == self._kernels_tried_for:
+            return
+        self._kernels_tried_for = setting
+        with self.trainer.precision_plugin.forward_context():
+            kernel = packed.try_kernels(self.plain_model, self._batching.position_limit or self._length)
+        if kernel:
+            log.info("Packed documents take the attention kernel %s, which needs no mask.", kernel)
 
-    def _token_losses(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        """And the loss that balances experts, with its weight, if the model's config asks for one."""
-        model, labels = self._plain_model, batch["labels"]
-        output = model(**self._inputs(batch))
-        losses = functional.cross_entropy(
-            output.logits.float().flatten(0, 1), labels.flatten(), reduction="none"
-        )
-        if not isinstance(balance := output.get("aux_loss"), Tensor):
-            return losses.view_as(labels), None
-        owners = model, model.config.get_text_config()
-        weights = (
-            getattr(each, name, None) for each in owners for name in ("router_aux_loss_coef", "aux_loss_coef")
-        )
-        return losses.view_as(labels), balance * next(each for each in weights if each is not None)
+    on_train_start = on_validation_start = on_predict_start = _try_kernels
 
-    @property
-    def _plain_model(self) -> Any:
-        """peft changes the layers in place, so its wrapper has nothing to add."""
-        return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+    def on_before_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
+        return packed.marked_for_kernel(self.plain_model, batch)
 
     def _losses(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        model = self._plain_model
-        head = model.get_output_embeddings()
-        if model.config.model_type not in PLAIN_HEADS or type(head) is not nn.Linear:
-            losses, balance = self._token_losses(batch)
-            return losses.sum(), balance
-        hidden = model.base_model(**self._inputs(batch)).last_hidden_state
-        return ddpx.linear_cross_entropy(
-            hidden, head.weight, batch["labels"], head.bias, reduction="sum"
-        ), None
+        calls = self._batching.calls(self.plain_model, batch)
+        totals, of_router = zip(*(self.summed_loss(*each) for each in calls), strict=True)
+        return torch.stack(totals).sum(), None if of_router[0] is None else torch.stack(of_router).mean()
 
-    def forward(self, batch: Batch) -> Tensor:  # type: ignore[override]
+    def forward(self, batch: Batch) -> Tensor:
         """The sum of the labelled tokens' losses."""
         return self._losses(batch)[0]
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:  # type: ignore[override]
-        total, balance = self._losses(batch)
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        total, of_router = self._losses(batch)
         self.log("train/loss", total * batch["batch_factor"], prog_bar=True, sync_dist=True)
-        if balance is None:
+        if of_router is None:
             return total * batch["update_factor"]
-        self.log("train/router_loss", balance, sync_dist=True)
-        return total * batch["update_factor"] + balance
+        self.log("train/router_loss", of_router, sync_dist=True)
+        return total * batch["update_factor"] + of_router
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> None:  # type: ignore[override]
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
         self.held_out_loss.update(self(batch), (batch["labels"] != IGNORED).sum())
         self.log("val/loss", self.held_out_loss, prog_bar=True)
 
-    def predict_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:  # type: ignore[override]
-        tokens = (batch["labels"] != IGNORED).sum(1)
-        loss = self._token_losses(batch)[0].sum(1) / tokens
-        return {"source": batch["source"], "loss": loss, "tokens": tokens}
+    def predict_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
+        totals, tokens = [], (batch["labels"] != IGNORED).sum(1)
+        for inputs, labels in self._batching.calls(self.plain_model, batch):
+            logits = self.plain_model(**inputs).logits.float().flatten(0, 1)
+            losses = nn.functional.cross_entropy(logits, labels.flatten(), reduction="none")
+            totals.append(losses.view_as(labels).sum(1))
+        return {"source": batch["source"], "loss": torch.cat(totals) / tokens, "tokens": tokens}

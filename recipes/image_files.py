@@ -18,44 +18,22 @@ Region = tuple[tuple[int, int, int, int], tuple[int, int]]
 
 _QUARTER_TURNS = (5, 6, 7, 8)
 _EXTENSIONS = (
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".ppm",
-    ".pgm",
-    ".tif",
-    ".tiff",
-    ".webp",
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp"),
 )
 _BITS_PER_SAMPLE, _SAMPLE_FORMAT, _UNSIGNED = 258, 339, 1
 # What NAS boxes, desktops and archivers leave among the images, in lower case. Most hold thumbnails.
-_DROPPINGS = (
-    "@eadir",
-    "@__thumb",
-    "@recycle",
-    "@recently-snapshot",
-    "@sharebin",
-    "@tmp",
-    "#recycle",
-    "#snapshot",
-    "$recycle.bin",
-    "system volume information",
-    "lost+found",
-    "__macosx",
-    "__pycache__",
+_SYSTEM_FOLDERS = (
+    *("@eadir", "@__thumb", "@recycle", "@recently-snapshot", "@sharebin", "@tmp", "#recycle", "#snapshot"),
+    *("$recycle.bin", "system volume information", "lost+found", "__macosx", "__pycache__"),
 )
 
 
 def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
-    """What a folder holds, less the droppings of file managers and notebooks, in one order on any disk."""
+    """A folder's entries, without hidden and system ones, in the same order on any file system."""
     try:
         with os.scandir(folder) as entries:
             kept = [
-                entry for entry in entries if entry.name[0] != "." and entry.name.lower() not in _DROPPINGS
+                each for each in entries if each.name[0] != "." and each.name.lower() not in _SYSTEM_FOLDERS
             ]
     except OSError as error:
         raise DDPXError(f"Cannot list {folder}: {error.strerror}.") from error
@@ -92,8 +70,10 @@ def list_images(folder: str, ancestors: tuple[str, ...] = ()) -> tuple[list[str]
             inner = list_images(entry.path, (*ancestors, real))
             images += inner[0]
             others += inner[1]
+        elif entry.name.lower().endswith(_EXTENSIONS):
+            images.append(entry.path)
         else:
-            (images if entry.name.lower().endswith(_EXTENSIONS) else others).append(entry.path)
+            others.append(entry.path)
     return images, others
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ from torchvision.transforms import RandomResizedCrop
 
 from ddpx.errors import DDPXError
 
-from .data import IMAGENET, Draw, ImageSpec, RecipeData
+from .data import IMAGENET, ImageSpec, Indexed, RecipeData
 from .image_files import Region, class_folders, list_images, read_region
 
 log = logging.getLogger(__name__)
@@ -50,33 +50,18 @@ def square_crop(path: str, size: int, seed: int | None, content: bytes | None = 
     return torch.from_numpy(pixels.copy())
 
 
-class _Files(Dataset):
-    def __init__(self, samples: _Samples, size: int) -> None:
-        # In arrays, since a forked worker ends up with a copy of every Python object that it reads.
-        self.paths = np.array([os.fsencode(path) for path, _ in samples])
-        self.labels = np.array([label for _, label in samples])
-        self.size = size
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def __getitem__(self, key: Draw | int) -> tuple[Tensor, int]:
-        row, seed = key if isinstance(key, Draw) else (key, None)
-        return square_crop(os.fsdecode(self.paths[row]), self.size, seed), int(self.labels[row])
+def _read(paths: np.ndarray, labels: np.ndarray, size: int, row: int, seed: int | None) -> tuple[Tensor, int]:
+    return square_crop(os.fsdecode(paths[row]), size, seed), int(labels[row])
 
 
-class _Noise(Dataset):
-    def __init__(self, spec: ImageSpec, length: int) -> None:
-        self.spec, self.length = spec, length
-        shape = (64, spec.channels, spec.height, spec.width)
-        self.images = torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+def _files(samples: _Samples, size: int) -> Dataset:
+    # In arrays, since a forked worker ends up with a copy of every Python object that it reads.
+    paths, labels = np.array([os.fsencode(path) for path, _ in samples]), np.array([n for _, n in samples])
+    return Indexed(range(len(samples)), partial(_read, paths, labels, size))
 
-    def __len__(self) -> int:
-        return self.length
 
-    def __getitem__(self, key: Draw | int) -> tuple[Tensor, int]:
-        row = key.row if isinstance(key, Draw) else key
-        return self.images[row % len(self.images)], row % self.spec.classes
+def _noise(images: Tensor, classes: int, row: int, seed: int | None) -> tuple[Tensor, int]:
+    return images[row % len(images)], row % classes
 
 
 class ImageFolder(RecipeData):
@@ -112,22 +97,22 @@ class ImageFolder(RecipeData):
             )
         return list(class_folders(self.root / "train")[0])
 
-    @property
+    @cached_property
     def spec(self) -> ImageSpec:
         return ImageSpec(classes=len(self.classes), height=self.image_size, width=self.image_size, **IMAGENET)
-
-    def example_batch(self) -> tuple[Tensor, Tensor]:
-        return self.spec.blank_batch(self.batch_size)
 
     def read(self) -> dict[str, Dataset]:
         held_out = self.val or (self.root / "val" if self.root and (self.root / "val").is_dir() else None)
         if held_out and not self.will_train:
-            return {"val": _Files(self._scan(held_out), self.image_size)}
+            return {"val": _files(self._scan(held_out), self.image_size)}
         if self.root is None:
             if self.val:
                 raise DDPXError("data.val is set, but data.root is not.")
             log.warning("No data.root: using synthetic images, so the accuracy means nothing.")
-            return {"train": _Noise(self.spec, 1_281_167), "val": _Noise(self.spec, 50_000)}
+            shape, generator = (64, 3, self.image_size, self.image_size), torch.Generator().manual_seed(0)
+            images = torch.randint(256, shape, dtype=torch.uint8, generator=generator)
+            noise = partial(_noise, images, len(self.classes))
+            return {"train": Indexed(range(1_281_167), noise), "val": Indexed(range(50_000), noise)}
         train = self._scan(self.root / "train")
         if held_out:
             val = self._scan(held_out)
@@ -135,7 +120,7 @@ class ImageFolder(RecipeData):
             val = train[::10]
             del train[::10]
             log.warning("%s has no val/ folder: holding out every tenth image (%d).", self.root, len(val))
-        return {"train": _Files(train, self.image_size), "val": _Files(val, self.image_size)}
+        return {"train": _files(train, self.image_size), "val": _files(val, self.image_size)}
 
     def _scan(self, split: Path) -> _Samples:
         labels = {name: label for label, name in enumerate(self.classes)}
@@ -152,13 +137,12 @@ class ImageFolder(RecipeData):
         if not samples:
             raise DDPXError(f"{split} holds no images.")
         if skipped:
+            count = len(skipped)
             log.warning(
-                "Skipping %d files that are not images in a class folder, such as %s.",
-                len(skipped),
-                skipped[0],
+                f"Skipping {count} files that are not images in a class folder, such as {skipped[0]}."
             )
         if missing := sorted(set(range(len(labels))) - {label for _, label in samples}):
             log.warning(
-                "%s has no images of %d classes, such as %s.", split, len(missing), self.classes[missing[0]]
+                f"{split} has no images of {len(missing)} classes, such as {self.classes[missing[0]]}."
             )
         return samples

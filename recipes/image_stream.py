@@ -49,10 +49,4 @@ class ImageStream(StreamData):
         super().__init__(**stream)
         self.spec = ImageSpec(classes=classes, height=image_size, width=image_size, **IMAGENET)
         self.crop_pct = centre_share(image_size)
-
-    @property
-    def samples(self) -> _Images:
-        return _Images(self.spec.classes, self.spec.height)
-
-    def example_batch(self) -> tuple[Tensor, Tensor]:
-        return self.spec.blank_batch(self.batch_size)
+        self.samples = _Images(classes, image_size)

@@ -34,11 +34,10 @@ def _of_torchvision(name: str, weights_name: str, spec: ImageSpec) -> nn.Module:
     if getattr(model, "aux_logits", False):
         model.aux_logits, model.AuxLogits = False, None
     if (had := len(weights.meta["categories"])) != spec.classes:
-        place, old = [each for each in model.named_modules() if isinstance(each[1], nn.Linear | nn.Conv2d)][
-            -1
-        ]
+        layers = [each for each in model.named_modules() if isinstance(each[1], nn.Linear | nn.Conv2d)]
+        head, old = layers[-1]
         sizes = (old.weight.shape[1], spec.classes)
-        model.set_submodule(place, nn.Linear(*sizes) if isinstance(old, nn.Linear) else nn.Conv2d(*sizes, 1))
+        model.set_submodule(head, nn.Linear(*sizes) if isinstance(old, nn.Linear) else nn.Conv2d(*sizes, 1))
         _say_head_is_new(name, had, spec)
     transform, (least, is_fixed) = weights.transforms(), torchvision_sizes(name)
     model.normalization = transform.mean, transform.std
@@ -77,12 +76,8 @@ def _of_transformers(name: str, spec: ImageSpec) -> nn.Module:
     normalizes = getattr(processor, "do_normalize", False)
     mean, std = (processor.image_mean, processor.image_std) if normalizes else ([0.0] * 3, [1.0] * 3)
     model.normalization = [each / scale for each in mean], [each / scale for each in std]
-    # The others interpolate their positions, or have none.
-    is_fixed = (
-        hasattr(config, "patch_size")
-        and hasattr(config, "num_attention_heads")
-        and "dino" not in config.model_type
-    )
+    is_transformer = hasattr(config, "patch_size") and hasattr(config, "num_attention_heads")
+    is_fixed = is_transformer and "dino" not in config.model_type  # DINO interpolates its positions.
     size = config.image_size if is_fixed else _LEAST_SIZE
     return fed_by(spec, model, name, (size, size) if isinstance(size, int) else size, is_fixed)
 
@@ -90,11 +85,8 @@ def _of_transformers(name: str, spec: ImageSpec) -> nn.Module:
 def _timms_name(name: str) -> str | None:
     if Path(name).is_dir():
         config = Path(name, "config.json")
-        return (
-            f"local-dir:{name}"
-            if config.exists() and "pretrained_cfg" in json.loads(config.read_bytes())
-            else None
-        )
+        is_timms = config.exists() and "pretrained_cfg" in json.loads(config.read_bytes())
+        return f"local-dir:{name}" if is_timms else None
     if name.startswith("timm/"):
         return f"hf-hub:{name}"
     return name if "/" not in name or re.match(r"(hf[-_]hub|local-dir):", name) else None

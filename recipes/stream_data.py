@@ -27,6 +27,7 @@ def _identity(source: Source) -> str:
 
 
 class StreamData(RecipeData):
+    samples: Samples
     count_terms: Callable[[Any], int] | None = None
 
     def __init__(
@@ -45,10 +46,6 @@ class StreamData(RecipeData):
             raise DDPXError("Both data.root and data.dataset are set. Choose one.")
         self.root, self.val, self.dataset, self.subset = root, val, dataset, subset
         self.val_fraction = val_fraction
-
-    @property
-    def samples(self) -> Samples:
-        raise NotImplementedError
 
     def _sources(self) -> tuple[list[Source], list[Source]]:
         columns = self.samples.columns

@@ -18,14 +18,17 @@ from .data import RecipeData
 class Task(LightningModule):
     def __init__(
         self,
-        model: nn.Module,
+        model: nn.Module | Callable[[], nn.Module],
         optimizer: Callable[..., Optimizer],
         scheduler: partial[LRScheduler] | None = None,
         free_gradients: bool = False,
     ) -> None:
         """With `free_gradients`, none are kept after an update, which saves a copy of the model in memory."""
         super().__init__()
-        self.model, self._frees_gradients = model, free_gradients
+        # A function that makes the model is left for a subclass's `configure_model`.
+        self.model: Any = model if isinstance(model, nn.Module) else None
+        self._make_model: Any = None if isinstance(model, nn.Module) else model
+        self._frees_gradients = free_gradients
         self._make_optimizer, self._make_scheduler = optimizer, scheduler
         # For a progress bar over a stream, whose length Lightning does not know.
         self.planned_steps: int | None = None

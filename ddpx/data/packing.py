@@ -52,12 +52,15 @@ def _packed(pieces: list[Document], length: int) -> list[list[Document]]:
 
 @dataclass
 class Sequences:
-    """What a stream of documents gives."""
+    """Turns a stream's rows into samples of one length."""
 
     reader: DocumentReader
     length: int
     # If not, a sequence holds one document, and has a mask of its padding in the place of positions.
     packs: bool = True
+    # For a model that scales all positions once one reaches this limit. A longer document gets a sequence
+    # of its own, and the padding's positions stay below it.
+    position_limit: int | None = None
     has_warned: bool = False
 
     @property
@@ -66,11 +69,8 @@ class Sequences:
 
     def pieces(self, rows: list[Row]) -> Iterator[Document]:
         for document in (each for row in rows for each in self.reader.documents(row)):
-            if (
-                len(document.tokens) > self.length
-                and not self.has_warned
-                and document.labels.min() == IGNORED
-            ):
+            is_cut = len(document.tokens) > self.length and document.labels.min() == IGNORED
+            if is_cut and not self.has_warned:
                 self.has_warned = True
                 log.warning(
                     "%s has %d tokens, more than data.sequence_length=%d. It and others go on in further "
@@ -81,7 +81,9 @@ class Sequences:
 
     def items(self, rows: list[Row]) -> list[list[Document]]:
         pieces = list(self.pieces(rows))
-        return _packed(pieces, self.length) if self.packs else [[each] for each in pieces]
+        limit = (self.position_limit or self.length) if self.packs else 0
+        short = [each for each in pieces if len(each.tokens) <= limit]
+        return _packed(short, self.length) + [[each] for each in pieces if len(each.tokens) > limit]
 
     def sample(self, item: list[Document], seed: int | None) -> dict[str, Any]:
         """Positions start again with each document, and with the padding."""
@@ -89,7 +91,8 @@ class Sequences:
         pieces = [*item, Document(np.zeros(room, np.int32), np.full(room, IGNORED), "")]
         columns = {"input_ids": [each.tokens for each in pieces], "labels": [each.labels for each in pieces]}
         if self.packs:
-            columns["position_ids"] = [np.arange(len(each.tokens)) for each in pieces]
+            padding = np.arange(room) % (self.position_limit or self.length)
+            columns["position_ids"] = [*(np.arange(len(each.tokens)) for each in item), padding]
         else:
             columns["attention_mask"] = [np.ones(self.length - room), np.zeros(room)]
         return {name: torch.from_numpy(np.concatenate(parts)).long() for name, parts in columns.items()}

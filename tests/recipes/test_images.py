@@ -112,7 +112,8 @@ def test_without_val_a_tenth_is_held_out(tmp_path, caplog):
         save(tmp_path / f"train/{index % 2}/{index}.png")
     splits = folder(tmp_path).read()
     assert (len(splits["train"]), labels(splits["val"])) == (18, [0, 1])
-    assert not set(splits["train"].paths) & set(splits["val"].paths)
+    train, val = (set(splits[name].sample.args[0]) for name in ("train", "val"))
+    assert not train & val
     assert "no val/ folder" in caplog.text
 
 

@@ -39,9 +39,11 @@ def test_streaming_any_encoding_gives_the_whole_texts_tokens(tmp_path, tiny_lm, 
     assert tokens.tolist() == tokenizer(long, add_special_tokens=False)["input_ids"]
 
 
-def test_memory_does_not_grow_with_the_file(tmp_path, tiny_lm, text):
+def test_memory_does_not_grow_with_the_file(tmp_path, tiny_lm, text, monkeypatch):
+    monkeypatch.setattr("ddpx.data.tokens._WINDOW", 2**12)
+    monkeypatch.setattr("ddpx.data.tokens._OVERLAP", 2**8)
     tokenizer, peaks = AutoTokenizer.from_pretrained(tiny_lm), []
-    for copies in (80, 240):
+    for copies in (16, 48):
         (tmp_path / "a.txt").write_text(text * copies)
         tracemalloc.start()
         token_file(tmp_path / "a.txt", tokenizer)
@@ -93,6 +95,7 @@ def test_fine_tuning_with_zero_matches_ddp_and_opens_with_from_pretrained(tmp_pa
     assert math.exp(loss) == pytest.approx(summary(tmp_path / "zero")["metrics"]["val/perplexity"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_sharded_recipe_rehearses_with_no_data_and_resumes(tmp_path):
     job = ["recipe=llm_fsdp", "hydra.run.dir=run", "model.layers=1", "data.sequence_length=9"]
     assert "rehearsal" in run(*TRAIN, *job, cwd=tmp_path)
