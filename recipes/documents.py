@@ -69,7 +69,7 @@ class Documents(StreamData):
         return tokenizer
 
     @cached_property
-    def samples(self) -> Sequences:
+    def samples(self) -> Sequences:  # type: ignore[override]
         return Sequences(DocumentReader(self.processor, self._names), self.spec)
 
     @property
@@ -79,12 +79,10 @@ class Documents(StreamData):
 
     def read(self) -> dict[str, Any]:
         splits, missing = super().read(), set(self._names.columns if self.will_train else ())
-        for source in self._stream.sources:
-            for row in itertools.islice(
-                source.read(self.samples.columns), _MOST_ROWS_SEARCHED if missing else 0
-            ):
+        for source in self._stream.sources if missing else ():
+            for row in itertools.islice(source.read(self.samples.columns), _MOST_ROWS_SEARCHED):
                 if not (missing := missing - row.fields.keys()):
-                    break
+                    return splits
         if missing:
             raise DDPXError(f"data.columns names {min(missing)}, and {self.source} has no such column.")
         return splits
@@ -101,8 +99,10 @@ class Documents(StreamData):
         for piece in (each for row in self.first_rows() for each in self.samples.pieces([row])):
             shown = [(int(piece.tokens[0]), False)]
             for label, following in itertools.zip_longest(piece.labels.tolist(), piece.tokens[1:].tolist()):
-                shown += [(label, True)] if label != IGNORED else []
-                shown += [(following, False)] if following not in (None, label) else []
+                if label != IGNORED:
+                    shown.append((label, True))
+                if following not in (None, label):
+                    shown.append((following, False))
             text = ""
             for is_learned, run in itertools.groupby(shown, lambda each: each[1]):
                 part = self.processor.decode([token for token, _ in run])
@@ -117,5 +117,6 @@ class Documents(StreamData):
         return tokens | {"batch_factor": factor, "update_factor": factor.clone()}
 
     def predict_dataloader(self) -> DataLoader:
-        samples = _Located(**vars(self.samples) | {"has_warned": True})
+        samples = _Located(**vars(self.samples))
+        samples.has_warned = True
         return DataLoader(Spool(self.held_out_rows(), samples), **self._options())

@@ -10,7 +10,7 @@ import ddpx
 from ddpx import storage
 from ddpx.data.loader import StreamLoader
 from ddpx.data.rows import Row
-from ddpx.data.sources import MOST_NAMED, Source, dataset_shards, files_at
+from ddpx.data.sources import MOST_NAMED, DataFile, dataset_shards, files_at
 from ddpx.data.spool import Spool
 from ddpx.data.stream import Samples, Stream
 from ddpx.errors import DDPXError, listed
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _MOST_BYTES_COUNTED = 2**28 - 1
 
 
-def _identity(source: Source) -> str:
+def _identity(source: DataFile) -> str:
     return source.name if storage.is_url(source.name) else os.path.realpath(source.name)
 
 
@@ -47,7 +47,7 @@ class StreamData(RecipeData):
         self.root, self.val, self.dataset, self.subset = root, val, dataset, subset
         self.val_fraction = val_fraction
 
-    def _sources(self) -> tuple[list[Source], list[Source]]:
+    def _sources(self) -> tuple[list[DataFile], list[DataFile]]:
         columns = self.samples.columns
         subset = self.subset if self.val == self.root else None
         val = files_at(self.val, by_split=False, columns=columns, subset=subset)["train"] if self.val else []

@@ -12,7 +12,7 @@ from ddpx.errors import DDPXError
 
 Message = dict[str, Any]
 
-# Each form starts from its first column.
+# For each form, the column that has its answers, and those that have its questions.
 _FORMS = {
     "messages": (),
     "conversations": (),
@@ -21,7 +21,7 @@ _FORMS = {
     "output": ("instruction", "input", "history"),
 }
 _OF_ANY_FORM = ("system", "system_prompt", "tools", "functions", "documents", "chat_template_kwargs")
-# These mean something in some public form. If one is not read, what is learned may make no sense without it.
+# Columns that other tools read. A row that has one is refused, since its answer may depend on it.
 _NOT_READ = ("context", "reasoning", "thinking", "response", "chosen", "rejected", "completions")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 _VERDICTS = ("label", "kto_tag", "weight")
@@ -139,8 +139,10 @@ class _Reader:
     def _add_message(self, given: dict[str, Any], origin: str, is_learned: bool) -> None:
         fields = self._names.renamed(given)
         role, content = fields.pop("role", None), fields.pop("content", None)
-        role = fields.pop("from", None) if role is None else role
-        content = fields.pop("value", None) if content is None else content
+        if role is None:
+            role = fields.pop("from", None)
+        if content is None:
+            content = fields.pop("value", None)
         fields = {key: value for key, value in fields.items() if not is_empty(value)}
         calls = fields.pop("tool_calls", None) or fields.pop("function_call", None)
         if not isinstance(role, str) or (content is None and not calls):
@@ -155,7 +157,8 @@ class _Reader:
                 calls, content = call, "".join(reasoning)
         if (weight := fields.pop("weight", 1)) not in (0, 1):
             raise self._row.fault(f"its {origin} has the weight {weight!r}, which is neither 0 nor 1")
-        fields |= {"tool_calls": self._calls(calls, origin)} if calls else {}
+        if calls:
+            fields["tool_calls"] = self._calls(calls, origin)
         role = self._names.ours.get(role, role)
         self._add(_ROLES.get(role, role), content, origin, is_learned and bool(weight))
         self.conversation.messages[-1] |= fields
@@ -263,7 +266,6 @@ def conversation_of(row: Row, names: Names) -> Conversation | None:
             return _Reader(row, names, form).read()
     for form, questions in _FORMS.items():
         if form in fields and "text" not in fields and all(each in fields for each in questions[:1]):
-            raise row.fault(
-                f"its {next(each for each in (*questions[:1], form) if is_empty(fields[each]))} is empty"
-            )
+            empty = next(each for each in (*questions[:1], form) if is_empty(fields[each]))
+            raise row.fault(f"its {empty} is empty")
     return None

@@ -22,7 +22,7 @@ class Chunk(NamedTuple):
 
     # For each sample, how many terms it adds to the loss.
     terms: list[int]
-    # The rank's reader that made it, and that reader's place after it. None for the samples that readers
+    # The rank's reader that made it, and that reader's cursor after it. None for the samples that readers
     # have left over at their ends, which come last.
     reached: tuple[int, list[int]] | None
 

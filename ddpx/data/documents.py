@@ -43,6 +43,7 @@ class DocumentReader:
         self._end: list[int] = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self._text_column = next((theirs for theirs, ours in names.ours.items() if ours == "text"), None)
         self._known = {"", *self.columns, *names.left_out}
+        self._has_named_prompt = False
 
     @property
     def columns(self) -> list[str]:
@@ -104,12 +105,14 @@ class DocumentReader:
             raise row.fault(f"its {self._text_column or 'text'} is {type(text).__name__}, not text")
         if not is_chosen:
             # Synthetic texts are published with the prompt that another model wrote them for.
+            if not is_empty(row.fields.get("prompt")) and not self._has_named_prompt:
+                self._has_named_prompt = True
+                log.info("Columns that are not read beside a text, from %s on: prompt.", row.where)
             self._refuse_unread(row, {"prompt"} if text else set(), [text])
         if not text or text.isspace():
             return
         tokens, (before, after) = tokens_of(self.tokenizer, text), self._around_a_text
-        # A text that was rendered beforehand has its own.
-        before = [] if tokens[: len(before)].tolist() == before else before
+        before = _unless_present(before, tokens)
         if self._end and text[-200:].rstrip().endswith(self.tokenizer.eos_token):
             after = []
         elif after[-1:] != self._end:
@@ -155,7 +158,7 @@ class DocumentReader:
 
     def _labelled(self, row: Row, rendered: Rendered, before: list[int]) -> Document:
         tokens, spans = tokens_and_spans(self.tokenizer, *rendered)
-        before = [] if tokens[: len(before)].tolist() == before else before
+        before = _unless_present(before, tokens)
         tokens = np.concatenate([before, tokens], dtype=np.int32, casting="unsafe")
         labels, length = np.full_like(tokens, IGNORED), 0
         for start, stop in np.array(spans) + len(before):
@@ -166,6 +169,11 @@ class DocumentReader:
                 # As a label alone, so that later turns see just what the template gives them.
                 labels[stop - 1], length = self._end[0], stop
         return Document(tokens[:length], labels[:length], row.where)
+
+
+def _unless_present(first: list[int], tokens: np.ndarray) -> list[int]:
+    """A text that was rendered beforehand has its own first tokens."""
+    return [] if tokens[: len(first)].tolist() == first else first
 
 
 def _texts(value: Any) -> list[str]:

@@ -15,7 +15,7 @@ _LONGEST_LITERAL = 16
 
 
 class _Cursor:
-    """A place in text that arrives in pieces. What lies before it is forgotten."""
+    """A position in text that arrives in pieces. What lies before it is forgotten."""
 
     def __init__(self, pieces: Iterator[str], name: str) -> None:
         self._pieces, self._name = pieces, name

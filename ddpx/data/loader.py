@@ -18,33 +18,28 @@ log = logging.getLogger(__name__)
 State = dict[str, Any]
 
 
-def _itself(batch: Any) -> Any:
-    return batch
-
-
 @dataclass
 class _Batches(IterableDataset):
-    """A loader asks its workers in turn from the first, which therefore takes the share that is next."""
+    """A loader always starts with its first worker, so that one acts as the reader whose `turn` it is."""
 
     stream: Stream
     key: list[int]
     batch_size: int
     rank: int
     ranks: int
-    places: list[StreamState]
+    cursors: list[StreamState]
     turn: int
     count_terms: Callable[[Any], int] | None
 
     def __iter__(self) -> Iterator[tuple[int, StreamState, list[int], Any]]:
-        worker, shares = get_worker_info(), len(self.places)
-        share = (self.turn + (worker.id if worker else 0)) % shares
-        items = self.stream.items(
-            self.key, self.rank * shares + share, self.ranks * shares, self.places[share]
-        )
+        worker, readers = get_worker_info(), len(self.cursors)
+        reader = (self.turn + (worker.id if worker else 0)) % readers
+        number = self.rank * readers + reader
+        items = self.stream.items(self.key, number, self.ranks * readers, self.cursors[reader])
         while batch := list(itertools.islice(items, self.batch_size)):
             samples = [self.stream.samples.sample(item, seed) for item, seed, _ in batch]
             terms = [self.count_terms(each) if self.count_terms else 0 for each in samples]
-            yield share, batch[-1][2], terms, default_collate(samples)
+            yield reader, batch[-1][2], terms, default_collate(samples)
 
 
 @dataclass(kw_only=True)
@@ -63,42 +58,37 @@ class StreamLoader:
     count_terms: Callable[[Any], int] | None = None
 
     def __post_init__(self) -> None:
-        self._shares = max(self.workers, 1)
+        self._readers = max(self.workers, 1)
         self._state: State = {}
         self._state_before = self._state
         self._loaded: State | None = None
 
     def count(self) -> int:
         """The batches of the first epoch, by reading it."""
-        readers = range(self.rank * self._shares, (self.rank + 1) * self._shares)
-        shares = (
-            self.stream.items([self.seed, 0], each, self.ranks * self._shares, StreamState())
-            for each in readers
-        )
-        samples = sum(of_all_ranks(sum(1 for share in shares for _ in share), self.ranks))
+        own = range(self.rank * self._readers, (self.rank + 1) * self._readers)
+        key, readers = [self.seed, 0], self.ranks * self._readers
+        items = sum(1 for each in own for _ in self.stream.items(key, each, readers, StreamState()))
+        samples = sum(of_all_ranks(items, self.ranks))
         return samples // (self.batch_size * self.ranks)
 
     def state_dict(self) -> State:
-        return self._loaded or (
-            self._state_before if self._state.get("done", 0) > self.trained() else self._state
-        )
+        is_ahead = self._state.get("done", 0) > self.trained()
+        return self._loaded or (self._state_before if is_ahead else self._state)
 
     def load_state_dict(self, state: State) -> None:
         self._loaded = state
 
     def _start(self) -> State:
-        """The state has every rank's places, since Lightning's own strategies save the first rank's alone."""
+        """The state has every rank's cursors, since Lightning's own strategies save only rank 0's."""
         loaded, self._loaded = self._loaded or {}, None
-        layout = [self.ranks, self._shares, len(self.stream.sources), self.stream.size, self.seed]
-        places = torch.zeros(
-            self.ranks, self._shares, len(StreamState._fields), dtype=torch.int64, device="cpu"
-        )
+        layout = [self.ranks, self._readers, len(self.stream.sources), self.stream.size, self.seed]
+        shape = self.ranks, self._readers, len(StreamState._fields)
         state = {
             "epoch": self.epoch(),
             "layout": layout,
             "done": 0,
-            # Each reader's place, the reader whose turn is next, and the samples used beyond those places.
-            "places": places,
+            # Each reader's cursor, the reader whose turn is next, and the samples used beyond those cursors.
+            "places": torch.zeros(shape, dtype=torch.int64, device="cpu"),
             "turns": [0] * self.ranks,
             "skip": [0] * self.ranks,
             # The terms of the present update's batches that are done.
@@ -107,9 +97,7 @@ class StreamLoader:
         if loaded.get("epoch") == self.epoch():
             if loaded["layout"] == layout:
                 return state | loaded
-            log.warning(
-                "The replicas, workers, files or seed have changed, so the epoch starts its data again."
-            )
+            log.warning("The replicas, workers, files or seed differ, so the epoch starts its data again.")
         return state
 
     def __iter__(self) -> Iterator[Any]:
@@ -129,14 +117,14 @@ class StreamLoader:
             self.count_terms,
         )
         left = {}
-        for share, place, terms, samples in DataLoader(
-            batches, None, num_workers=self.workers, collate_fn=_itself, generator=torch.Generator()
+        for reader, cursor, terms, samples in DataLoader(
+            batches, None, num_workers=self.workers, collate_fn=tuple, generator=torch.Generator()
         ):
             if len(terms) == self.batch_size:
-                yield Chunk(terms, (share, list(place))), samples
+                yield Chunk(terms, (reader, list(cursor))), samples
             else:
-                left[share] = Chunk(terms, None), samples
-        yield from (left[share] for share in sorted(left))
+                left[reader] = Chunk(terms, None), samples
+        yield from (left[reader] for reader in sorted(left))
 
     def _epoch(self, state: State) -> Iterator[Any]:
         dealer = Dealer(self._chunks(state), self.batch_size, self.rank, state["skip"])
@@ -144,7 +132,8 @@ class StreamLoader:
         # A mean over an update needs all of its batches planned first.
         together = self.accumulated if self.count_terms else 1
         while update := list(filter(None, itertools.islice(plans, together - state["done"] % together))):
-            state = state if state["done"] % together else state | {"terms": 0}
+            if state["done"] % together == 0:
+                state = state | {"terms": 0}
             terms = state["terms"] + sum(map(_terms, update))
             while update:
                 batch = dealer.batch(cuts := update.pop(0))
@@ -174,12 +163,12 @@ def _terms(cuts: list[Cut]) -> int:
 
 
 def _after(state: State, cuts: list[Cut]) -> State:
-    places, turns, skip = state["places"].clone(), list(state["turns"]), list(state["skip"])
+    cursors, turns, skip = state["places"].clone(), list(state["turns"]), list(state["skip"])
     for cut in cuts:
         skip[cut.source] += cut.stop - cut.start
         if cut.chunk.reached and cut.stop == len(cut.chunk.terms):
-            share, place = cut.chunk.reached
-            places.numpy()[cut.source, share] = place
-            turns[cut.source], skip[cut.source] = share + 1, 0
-    changed = {"places": places, "turns": turns, "skip": skip}
+            reader, cursor = cut.chunk.reached
+            cursors.numpy()[cut.source, reader] = cursor
+            turns[cut.source], skip[cut.source] = reader + 1, 0
+    changed = {"places": cursors, "turns": turns, "skip": skip}
     return state | changed | {"done": state["done"] + 1, "terms": state["terms"] + _terms(cuts)}

@@ -1,4 +1,4 @@
-"""A row of a data set, with the place that an error should name."""
+"""A row of a data set, with the file and line that an error should name."""
 
 from typing import Any, NamedTuple
 

@@ -33,14 +33,16 @@ MOST_NAMED = 10
 _ASSUMED_BYTES = 2**28
 
 
-class Source(NamedTuple):
+class DataFile(NamedTuple):
+    """A file of rows, or a shard of a Hugging Face data set."""
+
     name: str
     size: int
     # Takes the names of the columns that are wanted.
     read: Callable[[Sequence[str]], Iterator[Row]]
 
 
-Splits = dict[str, list[Source]]
+Splits = dict[str, list[DataFile]]
 
 
 def _account(location: str, used: dict[str, list[str]], left_out: dict[str, list[str]]) -> str:
@@ -50,7 +52,7 @@ def _account(location: str, used: dict[str, list[str]], left_out: dict[str, list
 
 
 def _below(folder: storage.Place) -> dict[str, int]:
-    """The sizes of its files, by their paths from it, less hidden ones and archivers' droppings."""
+    """The sizes of its files, by their paths from it, without hidden ones and folders such as `__MACOSX`."""
     files = storage.listing(folder)
     found: dict[str, int] = {}
     for child in storage.children(folder):
@@ -63,18 +65,18 @@ def _below(folder: storage.Place) -> dict[str, int]:
     return found
 
 
-def _file(location: str, size: int) -> Source:
+def _file(location: str, size: int) -> DataFile:
     if kind_of(location) not in KINDS:
         raise DDPXError(f"{location} is of no known kind. Its name must end in one of {', '.join(KINDS)}.")
-    return Source(location, max(size, 1), partial(read_rows, location))
+    return DataFile(location, max(size, 1), partial(read_rows, location))
 
 
 class _Folder:
     """Sorts a folder's files into splits, and keeps the reason for each that it leaves out."""
 
-    def __init__(self, place: storage.Place, columns: Sequence[str]) -> None:
-        self._place, self._columns = place, columns
-        self._sizes = _below(place)
+    def __init__(self, path: storage.Place, columns: Sequence[str]) -> None:
+        self._path, self._columns = path, columns
+        self._sizes = _below(path)
         self._names = list(self._sizes)
         self._left_out: dict[str, list[str]] = collections.defaultdict(list)
 
@@ -86,7 +88,7 @@ class _Folder:
     def _first_row(self, name: str) -> dict[str, Any] | None:
         """None for a file that is empty or broken, which its reader reports in its turn."""
         try:
-            with contextlib.closing(read_rows(str(self._place / name), self._columns)) as rows:
+            with contextlib.closing(read_rows(str(self._path / name), self._columns)) as rows:
                 return next((row.fields for row in rows), None)
         except NoRowError:
             return {}
@@ -108,10 +110,8 @@ class _Folder:
         self._keep_saved_shards()
         plain = [name for name in self._names if name.lower().endswith((".json", ".csv", ".tsv"))]
         if len(plain) <= _MOST_FILES_OPENED_TO_TELL and len(self._names) > 1:
-            first = {name: self._first_row(name) for name in plain}
-            others = {
-                name for name, row in first.items() if row is not None and not row.keys() & self._columns
-            }
+            first_rows = ((name, self._first_row(name)) for name in plain)
+            others = {name for name, row in first_rows if row is not None and not row.keys() & self._columns}
             if len(others) < len(self._names):
                 self._leave_out("with none of the columns", others.__contains__)
         if any(kind_of(name) != ".txt" for name in self._names):
@@ -134,8 +134,8 @@ class _Folder:
 
     def sources(self, by_split: bool, subset: str | None) -> Splits:
         self._keep_data()
-        card = "".join(read_pieces(self._place / "README.md")) if "README.md" in self._sizes else ""
-        split_of = splits.by_card(self._names, card, str(self._place), subset)
+        card = "".join(read_pieces(self._path / "README.md")) if "README.md" in self._sizes else ""
+        split_of = splits.by_card(self._names, card, str(self._path), subset)
         self._leave_out("in no split", lambda name: name not in split_of)
         uses = {TRAIN: TRAIN, VAL: VAL}
         if not by_split:
@@ -146,23 +146,21 @@ class _Folder:
                 f"in the split {split}", {n for n in split_of if split_of[n] == split}.__contains__
             )
         self._keep_one_of_each()
-        used = {
-            split: [name for name in self._names if uses[split_of[name]] == split] for split in (TRAIN, VAL)
-        }
-        account = _account(str(self._place), used if by_split else {VAL: used[TRAIN]}, self._left_out)
+        used = {each: [name for name in self._names if uses[split_of[name]] == each] for each in (TRAIN, VAL)}
+        account = _account(str(self._path), used if by_split else {VAL: used[TRAIN]}, self._left_out)
         if not used[TRAIN]:
             raise DDPXError(
-                f"{self._place} has no files to {'train on' if by_split else 'read'}. To choose "
-                f"files yourself, give a pattern, such as {self._place / 'NAME*'}.\n{account}"
+                f"{self._path} has no files to {'train on' if by_split else 'read'}. To choose "
+                f"files yourself, give a pattern, such as {self._path / 'NAME*'}.\n{account}"
             )
         log.info("%s", account)
         return {
-            split: [_file(str(self._place / name), self._sizes[name]) for name in names]
+            split: [_file(str(self._path / name), self._sizes[name]) for name in names]
             for split, names in used.items()
         }
 
 
-def _matching(pattern: str, label: str) -> list[Source]:
+def _matching(pattern: str, label: str) -> list[DataFile]:
     """A pattern is the user's own choice of files, whatever splits they are named for."""
     sizes: dict[str, int] = {}
     about: list[str] = []
@@ -191,14 +189,14 @@ def files_at(
     location = secrets.hidden(location)  # Rows carry their file's name into errors and predictions.
     label = TRAIN if by_split else VAL
     try:
-        if (place := storage.at(location)).is_dir():
-            return _Folder(place, columns).sources(by_split, subset)
+        if (path := storage.at(location)).is_dir():
+            return _Folder(path, columns).sources(by_split, subset)
         if subset:
             raise DDPXError(f"data.subset is set, but {location} is no folder.")
-        if not place.is_file():
+        if not path.is_file():
             return {TRAIN: _matching(location, label), VAL: []}
         log.info("File for %s: %s", label, location)
-        return {TRAIN: [_file(location, place.stat().st_size)], VAL: []}
+        return {TRAIN: [_file(location, path.stat().st_size)], VAL: []}
     except OSError as error:
         raise DDPXError(f"Cannot list {location}: {error}.") from error
 
@@ -211,13 +209,13 @@ def _of_shard(shard: Any, name: str, columns: Sequence[str]) -> Iterator[Row]:
         raise DDPXError(f"Cannot read {name}: {error}") from error
 
 
-def _shards(data: Any, files: Sequence[str], label: str) -> Iterator[Source]:
+def _shards(data: Any, files: Sequence[str], label: str) -> Iterator[DataFile]:
     size_of = require("datasets.utils.file_utils", "data").xgetsize
     for index in range(data.num_shards):
         name, size = f"{label} shard {index}", _ASSUMED_BYTES
         if len(files) == data.num_shards:
             name, size = files[index], max(size_of(files[index]), 1)
-        yield Source(name, size, partial(_of_shard, data.shard(data.num_shards, index), name))
+        yield DataFile(name, size, partial(_of_shard, data.shard(data.num_shards, index), name))
 
 
 def dataset_shards(name: str, subset: str | None) -> Splits:

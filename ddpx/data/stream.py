@@ -1,6 +1,6 @@
 """Deal a stream's rows to its readers, one for each worker of each rank, and shuffle each reader's share.
 
-All follows from the seed and the epoch, so a place in a share is five numbers, and memory holds one block.
+All follows from the seed and the epoch, so a reader's cursor is five numbers, and memory holds one block.
 """
 
 import itertools
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ddpx.data.rows import Row
-from ddpx.data.sources import Source
+from ddpx.data.sources import DataFile
 
 BLOCK_ROWS, _BLOCK_BYTES = 4096, 2**27
 # Up to here, summed over the readers, each reads every file. That makes their shares equal.
@@ -61,7 +61,7 @@ def block_of(rows: Iterator[tuple[Row, Any]]) -> tuple[list[Row], Any]:
 
 @dataclass
 class Stream:
-    sources: list[Source]
+    sources: list[DataFile]
     samples: Samples
     # By source, the numbers of the rows that are for validation.
     held_out: dict[int, set[int]] = field(default_factory=dict)
@@ -88,16 +88,14 @@ class Stream:
         The files lie end to end, and each reader gets an equal length. Those that meet in a file share it.
         """
         if self.size * readers <= _BYTES_READ_BY_ALL:
-            return [
-                (index, range(reader * _SLOTS_A_READER, (reader + 1) * _SLOTS_A_READER)) for index in order
-            ]
+            own = range(reader * _SLOTS_A_READER, (reader + 1) * _SLOTS_A_READER)
+            return [(index, own) for index in order]
         edges, start, parts = [self.size * each // readers for each in (reader, reader + 1)], 0, []
         for index in order:
             size = self.sources[index].size
-            slots = range(
-                *(min(max(edge - start, 0), size) * readers * _SLOTS_A_READER // size for edge in edges)
-            )
-            parts += [(index, slots)] if slots else []
+            first, last = (min(max(edge - start, 0), size) for edge in edges)
+            if slots := range(*(each * readers * _SLOTS_A_READER // size for each in (first, last))):
+                parts.append((index, slots))
             start += size
         return parts
 
@@ -115,15 +113,16 @@ class Stream:
                     if slot in slots:
                         yield row, (part, number + 1, dealt)
             # Readers that share a file must count its rows alike, and only some have read the one before.
-            first_row, dealt = 0, dealt if self.size * readers <= _BYTES_READ_BY_ALL else 0
+            if self.size * readers > _BYTES_READ_BY_ALL:
+                dealt = 0
+            first_row = 0
 
     def items(
         self, key: Sequence[int], reader: int, readers: int, start: StreamState
     ) -> Iterator[tuple[Any, int, StreamState]]:
-        """Each with the seed of its augmentation, and the place after it. `key` is the seed and the epoch."""
-        rows = self._rows(
-            reader, readers, np.random.default_rng(key).permutation(len(self.sources)).tolist(), start
-        )
+        """Each with its augmentation's seed, and the cursor after it. `key` is the seed and the epoch."""
+        order = np.random.default_rng(key).permutation(len(self.sources)).tolist()
+        rows = self._rows(reader, readers, order, start)
         while True:
             block, end = block_of(rows)
             if not block:

@@ -21,17 +21,18 @@ from ddpx.weights.base import Base
 from ddpx.weights.models import adapted_models, bare_name, library_of, unwrapped_name
 
 _CONVOLUTIONS = ("Conv1d", "Conv2d", "Conv3d")
+_KINDS = ("Linear", "Conv1D", "Embedding", *_CONVOLUTIONS)
 _INSTEAD = "Use lora=adapter."
 
 
 @dataclasses.dataclass
 class Adapters:
-    """Those of one model. Its layers are named from the model down."""
+    """One model's adapters. Layers are named by their paths in that model."""
 
     # peft's configs, by adapter.
     configs: dict[str, dict[str, Any]]
     active: list[str]
-    # The class of each adapted layer, where its shape and that say all about it.
+    # The class of each adapted layer that can be rebuilt from its class and its weight's shape.
     kinds: dict[str, str]
     # By layer and adapter, since code can change them after the config has set them.
     scales: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
@@ -41,14 +42,15 @@ class Adapters:
     # The layers that compute with their base's weights alone, since their adapters are merged or disabled.
     idle: list[str] = dataclasses.field(default_factory=list)
 
+    def base_at(self, location: Any = None) -> Base | None:
+        """`location` is where it has moved to, if it has."""
+        base = Base(**self.base) if self.base else None
+        return base.moved_to(location) if base and location else base
+
 
 def _kind_of(layer: nn.Module) -> str | None:
-    kinds = [
-        each.__name__
-        for each in type(layer).__mro__
-        if each.__module__.startswith(("torch.", "transformers."))
-    ]
-    known = [each for each in kinds if each in ("Linear", "Conv1D", "Embedding", *_CONVOLUTIONS)]
+    kinds = (each for each in type(layer).__mro__ if each.__module__.startswith(("torch.", "transformers.")))
+    known = [each.__name__ for each in kinds if each.__name__ in _KINDS]
     return known[0] if known and getattr(layer, "groups", 1) == 1 else None
 
 
@@ -74,11 +76,14 @@ def _idle_layers(model: nn.Module) -> list[str]:
     return idle
 
 
+def merged_layers(module: nn.Module) -> list[Any]:
+    return [each for each in _tuner_layers(module).values() if each.merged] if adapted_models(module) else []
+
+
 @contextlib.contextmanager
 def unmerged(module: nn.Module) -> Iterator[None]:
-    """A checkpoint is loaded with its adapters beside the weights, so they must not be in those too."""
-    layers = _tuner_layers(module).values() if adapted_models(module) else ()
-    merged = [(each, list(each.merged_adapters)) for each in layers if each.merged]
+    """Take merged adapters out of the weights for a block, and then merge them again."""
+    merged = [(each, list(each.merged_adapters)) for each in merged_layers(module)]
     for layer, _ in merged:
         layer.unmerge()
     try:
@@ -91,17 +96,12 @@ def unmerged(module: nn.Module) -> Iterator[None]:
 def describe(model: Any) -> Adapters:
     layers = _tuner_layers(model)
     configs = {name: each.to_dict() for name, each in model.peft_config.items()}
-    active = (
-        [name for each in layers.values() for name in each.active_adapters]
-        if layers
-        else model.active_adapters
-    )
+    text = json.dumps(configs, default=lambda each: sorted(each) if isinstance(each, set) else None)
+    active = [name for each in layers.values() or [model] for name in each.active_adapters]
     scales = {name: getattr(each, "scaling", None) for name, each in layers.items()}
     base = Base.of(model) if library_of(model) else None
     return Adapters(
-        configs=json.loads(
-            json.dumps(configs, default=lambda each: sorted(each) if isinstance(each, set) else None)
-        ),
+        configs=json.loads(text),
         active=list(dict.fromkeys(active)),
         kinds={name: kind for name, each in layers.items() if (kind := _kind_of(each.get_base_layer()))},
         scales={
@@ -151,27 +151,54 @@ def _stand_in(stored: Weights, kinds: dict[str, str]) -> nn.Module:
     return root
 
 
+def _with_adapters(model: Any, adapters: Adapters, is_stand_in: bool) -> Any:
+    peft = require("peft", "finetune")
+    for number, (name, saved) in enumerate(adapters.configs.items()):
+        values = copy.deepcopy(saved) | ({"task_type": None} if is_stand_in else {})
+        # Some ways to initialize read the base's values or the data, and there are none here.
+        if isinstance(values.get("init_lora_weights"), str):
+            values["init_lora_weights"] = True
+        if "prompt_tuning_init" in values:
+            values["prompt_tuning_init"] = "RANDOM"
+        if number:
+            model.add_adapter(name, peft.PeftConfig.from_peft_type(**values))
+        else:
+            model = peft.get_peft_model(model, peft.PeftConfig.from_peft_type(**values), name)
+    if len(adapters.configs) > 1:
+        if model.active_peft_config.is_prompt_learning:
+            model.set_adapter(*adapters.active)
+        else:
+            model.base_model.set_adapter(adapters.active)
+    return model
+
+
+def as_peft_saves(model: Any, state: dict[str, Tensor], name: str) -> Iterator[dict[str, Tensor]]:
+    """The tensors of an adapter's file: first without the base's embeddings, and then with them."""
+    import peft
+
+    for is_with in (False, True):
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            saved = peft.get_peft_model_state_dict(model, dict(state), name, save_embedding_layers=is_with)
+        yield saved
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """A copy, since peft merges in place. It has at least float32, so that a half's sum is rounded once."""
+    dtype = torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else tensor.dtype
+    return tensor.to(dtype, copy=True)
+
+
 class Adapted:
     """A model with its adapters, as peft builds it. `skeleton` is the model without them, and is used up."""
 
     def __init__(self, stored: Weights, adapters: Adapters, skeleton: nn.Module | None) -> None:
-        peft = require("peft", "finetune")
         self._stored, self._adapters = stored, adapters
         model: Any = _stand_in(stored, adapters.kinds) if skeleton is None else skeleton
         self._before = model.state_dict(keep_vars=True)
         self._never_saved = getattr(model, "_keys_to_ignore_on_save", None) or ()
         try:
             with warnings.catch_warnings(action="ignore"):  # They concern training.
-                for number, (name, values) in enumerate(adapters.configs.items()):
-                    config = peft.PeftConfig.from_peft_type(**_for_loading(values, skeleton is None))
-                    model = model if number else peft.get_peft_model(model, config, name)
-                    if number:
-                        model.add_adapter(name, config)
-                if len(adapters.configs) > 1:
-                    is_prompt = model.active_peft_config.is_prompt_learning
-                    model.set_adapter(*adapters.active) if is_prompt else model.base_model.set_adapter(
-                        adapters.active
-                    )
+                model = _with_adapters(model, adapters, is_stand_in=skeleton is None)
         except (ValueError, TypeError, AttributeError, KeyError, RuntimeError) as error:
             raise DDPXError(f"peft cannot rebuild the run's adapters: {error}") from error
         self._model = model
@@ -218,9 +245,8 @@ class Adapted:
                 if (bare := bare_name(name)) not in self._before:
                     continue
                 if layer not in self._adapters.idle:
-                    results[bare] = each._replace(
-                        read=functools.partial(merged_tensor, layer, bare, each.dtype)
-                    )
+                    read = functools.partial(merged_tensor, layer, bare, each.dtype)
+                    results[bare] = each._replace(read=read)
                 elif ".modules_to_save." not in name:
                     results[bare] = each
         if unknown := [name for name in results if bare_name(name) != name]:
@@ -229,20 +255,11 @@ class Adapted:
 
     def _merge(self, name: str, outline: nn.Module) -> dict[str, Tensor]:
         layer: Any = copy.deepcopy(outline)
-        # Copies, since peft adds in place and a tied weight must keep its values. Halves would round twice.
-        values = {key: self._read(f"{name}.{key}") for key in layer.state_dict()}
-        wide = {
-            key: each.to(
-                torch.promote_types(each.dtype, torch.float32) if each.is_floating_point() else each.dtype,
-                copy=True,
-            )
-            for key, each in values.items()
-        }
+        wide = {key: _widened(self._read(f"{name}.{key}")) for key in layer.state_dict()}
         try:
             layer.load_state_dict(wide, assign=True)
-            if absent := [
-                key for key, each in layer.named_buffers() if each.is_meta and bare_name(key) == key
-            ]:
+            absent = [key for key, each in layer.named_buffers() if each.is_meta and bare_name(key) == key]
+            if absent:
                 raise ValueError(f"no checkpoint holds its {absent[0]}")
             with torch.no_grad(), warnings.catch_warnings(action="ignore"):
                 if hasattr(layer, "unload_and_optionally_merge_module"):
@@ -252,13 +269,11 @@ class Adapted:
         except (ValueError, TypeError, AttributeError, RuntimeError) as error:
             raise DDPXError(f"peft cannot merge {name}: {str(error).rstrip('.')}. {_INSTEAD}") from error
 
-    def alone(self, unchanged: Collection[str], moved_base: Any) -> tuple[Weights, dict[str, Any]]:
+    def alone(self, unchanged: Collection[str], base: Base | None) -> tuple[Weights, dict[str, Any]]:
         """The adapter's weights and config, as peft saves them. `unchanged` are known to be the base's."""
-        import peft
-
         adapters, model = self._adapters, self._model
-        if len(adapters.active) != 1 or self._is_rescaled or adapters.foreign_start or adapters.idle:
-            raise DDPXError(f"{self._why_no_adapter()} Use lora=merge.")
+        if reason := self._why_no_adapter():
+            raise DDPXError(f"{reason} Use lora=merge.")
         old = set(map(id, self._before.values()))
         own: dict[str, Tensor] = {}
         state, names = {}, {}
@@ -267,55 +282,36 @@ class Adapted:
             state[key] = each.detach() if id(each) in old else own.setdefault(key, self._read(name))
             names[id(state[key])] = name
         model.load_state_dict(own, strict=False, assign=True)
-        base = Base(**adapters.base) if adapters.base else None
-        base = base.moved_to(moved_base) if base and moved_base else base
         compared = self._stored.keys() - {*unchanged, *map(unwrapped_name, own), *self._never_saved}
         changed = _changed({name: self._stored[name] for name in self._stored if name in compared}, base)
-        for with_embeddings in (False, True):
-            with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-                saved = peft.get_peft_model_state_dict(
-                    model, dict(state), adapters.active[0], save_embedding_layers=with_embeddings
-                )
-            if not (
-                lost := [name for name in changed if name not in {names.get(id(t)) for t in saved.values()}]
-            ):
+        for saved in as_peft_saves(model, state, adapters.active[0]):
+            kept = {names.get(id(each)) for each in saved.values()}
+            if not (lost := [name for name in changed if name not in kept]):
                 break
         else:
             raise DDPXError(
                 f"An adapter cannot hold these weights, which are not those of {base}: {listed(lost)}. "
                 "Use lora=merge."
             )
-        weights = {
-            key: self._stored[names[id(each)]]
-            if each.is_meta
-            else Stored(tuple(each.shape), each.dtype, each.detach)
-            for key, each in saved.items()
-        }
+        weights = {key: Stored(tuple(each.shape), each.dtype, each.detach) for key, each in saved.items()}
+        weights |= {key: self._stored[names[id(each)]] for key, each in saved.items() if each.is_meta}
         named = {"base_model_name_or_path": base.location, "revision": base.revision} if base else {}
         return weights, adapters.configs[adapters.active[0]] | {"inference_mode": True} | named
 
-    def _why_no_adapter(self) -> str:
+    def _why_no_adapter(self) -> str | None:
         if source := self._adapters.foreign_start:
             return f"This run began with init_from={source}, and not with the base that an adapter names."
         if self._adapters.idle:
             return "The model's adapters are merged or disabled, which peft's files cannot say."
         if self._is_rescaled:
             return "The run changed its adapter's scale, which peft's files cannot say."
-        return f"The adapters {', '.join(self._adapters.active)} are all active, and peft's files hold one."
-
-
-def _for_loading(config: dict[str, Any], is_for_stand_in: bool) -> dict[str, Any]:
-    """Without the ways to initialize that read the base's values or the data."""
-    plain: dict[str, Any] = {"task_type": None} if is_for_stand_in else {}
-    if isinstance(config.get("init_lora_weights"), str):
-        plain["init_lora_weights"] = True
-    if "prompt_tuning_init" in config:
-        plain["prompt_tuning_init"] = "RANDOM"
-    return copy.deepcopy(config) | plain
+        if len(active := self._adapters.active) != 1:
+            return f"The adapters {', '.join(active)} are all active, and peft's files hold one."
+        return None
 
 
 def _changed(stored: Weights, base: Base | None) -> list[str]:
-    """Those that differ from the base's by more than the rounding of a weight average."""
+    """Those that differ from the base's by more than the rounding of a weight average or of unmerging."""
     stored = {name: each for name, each in stored.items() if ".original_module." not in name}
     if not stored:
         return []
@@ -324,15 +320,15 @@ def _changed(stored: Weights, base: Base | None) -> list[str]:
             raise DDPXError("the run does not record one")
         originals = base.weights()
     except DDPXError as error:
-        log.warning(
-            f"The adapter needs the very base model that the run had, which was not checked: {error}."
-        )
+        log.warning(f"The adapter needs the run's own base model, which was not checked: {error}.")
         return []
 
     def is_same(ours: Stored, theirs: Stored) -> bool:
-        return ours.shape == theirs.shape and torch.allclose(
-            ours.read(), theirs.read().to(ours.dtype), 1e-3, 0
-        )
+        if ours.shape != theirs.shape:
+            return False
+        expected = theirs.read().to(ours.dtype)
+        rounding = 1e-6 * float(expected.abs().max()) if expected.is_floating_point() else 0
+        return torch.allclose(ours.read(), expected, 1e-3, rounding)
 
     def candidates(name: str) -> list[Stored]:
         """A file holds one of several tied weights."""

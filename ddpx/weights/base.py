@@ -3,9 +3,10 @@
 import dataclasses
 import json
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from torch.utils._pytree import tree_flatten_with_path
 
 from ddpx.checkpoint import weights
 from ddpx.checkpoint.weights import Weights
@@ -15,10 +16,10 @@ from ddpx.weights.models import without_peft
 
 _CONFIG = "config.json"
 # Settings that do not change what a model computes from given weights.
-_WITHOUT_EFFECT = (
+_WITHOUT_EFFECT = {
     *("transformers_version", "_name_or_path", "architectures", "dtype", "torch_dtype", "use_cache"),
     *("id2label", "label2id", "bos_token_id", "eos_token_id"),
-)
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,14 +45,12 @@ class Base:
         if (snapshot := _cached(name)) is None:
             return None
         files = [each.name for each in (snapshot / _CONFIG, *snapshot.glob("*.index.json")) if each.exists()]
-        return cls(
-            name, snapshot.name, files + [each.name for each in weights.files_in(snapshot)], architecture
-        )
+        files += [each.name for each in weights.files_in(snapshot)]
+        return cls(name, snapshot.name, files, architecture)
 
     def moved_to(self, location: Any) -> "Base":
-        return dataclasses.replace(
-            self, location=os.path.abspath(os.path.expanduser(location)), revision=None
-        )
+        folder = os.path.abspath(os.path.expanduser(location))
+        return dataclasses.replace(self, location=folder, revision=None)
 
     def __str__(self) -> str:
         return f"{self.location} (revision {self.revision})" if self.revision else self.location
@@ -84,7 +83,7 @@ class Base:
         return listed(f"{key}={new.get(key)} (was {old.get(key)})" for key in keys)
 
     def state(self) -> list[tuple[str, int, int]]:
-        """It changes when the files do."""
+        """The names, sizes and times of its files of weights."""
         files = {each.name: os.stat(str(each)) for each in weights.files_in(self.folder())}
         return [(name, each.st_size, each.st_mtime_ns) for name, each in files.items()]
 
@@ -104,17 +103,12 @@ def _settings(text: str) -> dict[str, Any]:
     """With the defaults filled in, since each release of transformers writes other keys."""
     from transformers import CONFIG_MAPPING
 
-    def flat(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-        for key, value in values.items():
-            if key not in _WITHOUT_EFFECT:
-                yield from (
-                    flat(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
-                )
-
     values = json.loads(text)
     if values.get("model_type") in CONFIG_MAPPING:
         values = CONFIG_MAPPING[values["model_type"]].from_dict(values).to_dict()
-    return dict(flat(values, ""))
+    leaves = tree_flatten_with_path(values, is_leaf=lambda each: not isinstance(each, dict))[0]
+    by_keys = {tuple(str(each.key) for each in path): value for path, value in leaves}  # type: ignore[attr-defined]
+    return {".".join(keys): value for keys, value in by_keys.items() if _WITHOUT_EFFECT.isdisjoint(keys)}
 
 
 def _cached(name: str) -> Path | None:

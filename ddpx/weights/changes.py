@@ -20,6 +20,7 @@ from ddpx.checkpoint.weights import Stored, Weights
 from ddpx.errors import DDPXError
 from ddpx.log import log
 from ddpx.parallel.fsdp.tensor import ShardedTensor
+from ddpx.weights import adapter_state
 from ddpx.weights.base import Base
 from ddpx.weights.models import adapted_models, library_models
 from ddpx.weights.values import digest, held
@@ -47,7 +48,7 @@ def _kind(tensor: Tensor) -> tuple[Any, ...]:
 
 
 class _Index:
-    """A base's tensors by the digest of what this rank would hold of them. Names play no part."""
+    """Looks a base's tensors up by the digest of this rank's shard, whatever their names."""
 
     def __init__(self, base: Base) -> None:
         self._base = base
@@ -77,7 +78,7 @@ class _Index:
 
 
 def _agreed(index: _Index, tensors: list[Tensor], is_first_rank: bool) -> list[Match | None]:
-    """Each rank vouches for its parts, and the first for what is not sharded."""
+    """A match needs every rank's shard to match. The first rank compares what is not sharded."""
     mine = [number for number, each in enumerate(tensors) if is_first_rank or isinstance(each, ShardedTensor)]
     opinions = [dict(zip(mine, index.matches([tensors[i] for i in mine]), strict=True)) if mine else {}]
     if sharded := [each for each in tensors if isinstance(each, ShardedTensor)]:
@@ -97,8 +98,7 @@ class _Saver:
         """A copy of the module, such as a weight-averaging callback makes, needs no index."""
         return _Saver, ()
 
-    def __call__(self, module: nn.Module, own: Callable[[Checkpoint], None], checkpoint: Checkpoint) -> None:
-        own(checkpoint)
+    def __call__(self, module: nn.Module, checkpoint: Checkpoint) -> None:
         is_first_rank, entries = getattr(module, "global_rank", 0) == 0, []
         parameters = module.named_parameters(remove_duplicate=False)
         frozen = [name for name, each in parameters if not each.requires_grad]
@@ -125,10 +125,8 @@ class _Saver:
         if entries:
             checkpoint[KEY] = checkpoint.get(KEY, {}) | {"format_version": 2, LEFT_OUT: json.dumps(entries)}
             if is_first_rank and not self._has_told:
-                places = ", ".join(each["base"]["location"] for each in entries)
-                log.info(
-                    f"Checkpoints leave out the weights that are as in {places}, and so need that model."
-                )
+                bases = ", ".join(each["base"]["location"] for each in entries)
+                log.info(f"Checkpoints leave out the weights that are as in {bases}, and so need that model.")
             self._has_told = True
 
 
@@ -139,25 +137,25 @@ def _can_be_compared(value: Any) -> bool:
 
 
 class _Reader:
-    """Reads a base's tensors, from the first of these places that has them unchanged."""
+    """Reads a base's tensors, from the first of these copies of it that has them unchanged."""
 
-    def __init__(self, places: Sequence[Base], what: str) -> None:
-        self._places, self._what = list({str(each): each for each in places}.values()), what
+    def __init__(self, bases: Sequence[Base], what: str) -> None:
+        self._bases, self._what = list({str(each): each for each in bases}.values()), what
         self._opened: dict[str, Weights] = {}
 
     def read(self, name: str, expected: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         faults = []
-        for place in list(self._places):
+        for base in list(self._bases):
             try:
-                if str(place) not in self._opened:
-                    self._opened[str(place)] = place.weights()
-                if (stored := self._opened[str(place)].get(name)) is None:
+                if str(base) not in self._opened:
+                    self._opened[str(base)] = base.weights()
+                if (stored := self._opened[str(base)].get(name)) is None:
                     raise DDPXError(f"it is another model, which has no {name}")
                 if stored.shape != shape or digest(values := stored.read().to(dtype)) != expected:
                     raise DDPXError(f"its {name} differs from the one that the run trained with")
                 return values
             except (DDPXError, OSError) as error:
-                faults.append(f"{place}: {str(error).rstrip('.')}.")
+                faults.append(f"{base}: {str(error).rstrip('.')}.")
         raise DDPXError(
             f"{self._what} stores only what training changed, and needs its base model for the rest. "
             f"{' '.join(faults)} Put that model back, or name a copy of it: with base=FOLDER to export or "
@@ -184,18 +182,23 @@ def _load(module: nn.Module, base: Any, own: Callable[[Checkpoint], None], check
     if LEFT_OUT in checkpoint.get(KEY, {}):
         state = checkpoint["state_dict"].values()
         spec = next((each.spec for each in state if isinstance(each, ShardedTensor)), None)
-        places = [*([base] if base else []), *bases_of(module).values()]
-        for key, tensors in left_out(checkpoint[KEY], "The checkpoint", places).items():
+        bases = [*([base] if base else []), *bases_of(module).values()]
+        for key, tensors in left_out(checkpoint[KEY], "The checkpoint", bases).items():
             for name, stored in tensors.items():
                 values = stored.read()
-                is_cut = spec is not None and values.dim() and values.numel()
-                checkpoint[key][name] = (
-                    ShardedTensor.of(spec.own_shard(values), values.shape, spec)
-                    if spec and is_cut
-                    else values
-                )
+                if spec is not None and values.dim() and values.numel():
+                    values = ShardedTensor.of(spec.own_shard(values), values.shape, spec)
+                checkpoint[key][name] = values
         del checkpoint[KEY][LEFT_OUT]
+    adapter_state.on_load(module, checkpoint)
     own(checkpoint)
+
+
+def _save(module: nn.Module, saver: _Saver | None, own: Callable[..., None], checkpoint: Checkpoint) -> None:
+    own(checkpoint)
+    adapter_state.on_save(module, checkpoint)
+    if saver is not None:
+        saver(module, checkpoint)
 
 
 def store_changes(module: Any, *, whole: bool = False, base: Any = None) -> None:
@@ -205,5 +208,5 @@ def store_changes(module: Any, *, whole: bool = False, base: Any = None) -> None
     that is neither where it was nor where the module's model came from.
     """
     module.on_load_checkpoint = functools.partial(_load, module, base, module.on_load_checkpoint)
-    if not whole:
-        module.on_save_checkpoint = functools.partial(_Saver(), module, module.on_save_checkpoint)
+    saver = None if whole else _Saver()
+    module.on_save_checkpoint = functools.partial(_save, module, saver, module.on_save_checkpoint)

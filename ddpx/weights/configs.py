@@ -8,7 +8,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from torch.utils._pytree import tree_leaves
+
 from ddpx.weights.models import library_of
+
+GENERATION = "generation_config.json"
 
 
 def classes_of(data: Any) -> list[str] | None:
@@ -21,7 +25,9 @@ def image_size_of(model: Any, data: Any) -> list[int] | None:
     spec = getattr(data, "spec", None)
     of_spec = (spec.height, spec.width) if spec is not None and hasattr(spec, "height") else None
     size = getattr(model, "fed_size", None) or of_spec or getattr(data, "image_size", None)
-    return [size, size] if isinstance(size, int) else list(size) if isinstance(size, Sequence) else None
+    if isinstance(size, int):
+        return [size, size]
+    return list(size) if isinstance(size, Sequence) else None
 
 
 def crop_of(data: Any) -> float | None:
@@ -30,7 +36,7 @@ def crop_of(data: Any) -> float | None:
 
 
 def tokenizer_of(module: Any, data: Any) -> Any:
-    """The one whose files an export gets, of those that belong to no single model."""
+    """The module's or the data module's tokenizer, or a processor that has one."""
     found = (getattr(owner, name, None) for owner in (module, data) for name in ("processor", "tokenizer"))
     return next((each for each in found if hasattr(each, "chat_template") and _vocabulary(each)), None)
 
@@ -44,7 +50,7 @@ def vocabulary_digest(tokenizer: Any) -> str:
 
 
 def write(model: Any, data: Any, is_trained: bool, folder: Path) -> None:
-    """A model that was not trained learned nothing of the data."""
+    """Write its config files. The data's classes, size and stop tokens go only into a trained model's."""
     writer = _of_transformers if library_of(model) == "transformers" else _of_timm
     writer(model, data if is_trained else None, folder)
 
@@ -59,13 +65,17 @@ def _of_transformers(model: Any, data: Any, folder: Path) -> None:
     if data is not None and hasattr(getattr(model, "processor", None), "do_resize"):
         _for_images(model.processor, model, image_size_of(model, data), crop_of(data)).save_pretrained(folder)
     if model.can_generate():
-        generation = copy.deepcopy(model.generation_config)
-        own = [] if generation.eos_token_id is None else generation.eos_token_id
-        own = [own] if isinstance(own, int) else list(own)
-        if taught := [int(each) for each in getattr(data, "stop_tokens", []) if each not in own]:
-            generation.eos_token_id = list(dict.fromkeys(own + taught))
-            generation._from_model_config = False  # Or loading may take the model's config in its place.
-        generation.to_json_file(folder / "generation_config.json")
+        model.generation_config.to_json_file(file := folder / GENERATION)
+        file.write_text(with_stop_tokens(file.read_text("utf-8"), getattr(data, "stop_tokens", [])), "utf-8")
+
+
+def with_stop_tokens(generation_config: str, tokens: Iterable[int]) -> str:
+    values = json.loads(generation_config)
+    own = [each for each in tree_leaves(values.get("eos_token_id")) if each is not None]
+    if not (taught := [int(each) for each in tokens if each not in own]):
+        return generation_config
+    values.pop("_from_model_config", None)  # Or loading may prefer the model's config to this file.
+    return json.dumps(values | {"eos_token_id": list(dict.fromkeys(own + taught))}, indent=2)
 
 
 def _of_timm(model: Any, data: Any, folder: Path) -> None:

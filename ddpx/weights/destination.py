@@ -16,9 +16,12 @@ _UNFINISHED = ".ddpx-unfinished"
 _PARTIAL = re.compile(r"(?<![^/])\.([^/]+)\.[0-9a-f]{32}\.partial$")
 
 
-def _names(folder: storage.Place, prefix: str = "") -> list[str]:
-    parts = ((each, prefix + each.name) for each in storage.children(folder))
-    return [name for each, own in parts for name in (_names(each, f"{own}/") if each.is_dir() else [own])]
+def files_under(folder: storage.Place, prefix: str = "") -> dict[str, storage.Place]:
+    """At any depth, by their paths from it."""
+    found: dict[str, storage.Place] = {}
+    for each in storage.children(folder):
+        found |= files_under(each, f"{prefix}{each.name}/") if each.is_dir() else {prefix + each.name: each}
+    return found
 
 
 def leftovers(target: storage.Place) -> list[str]:
@@ -30,7 +33,7 @@ def leftovers(target: storage.Place) -> list[str]:
     if _UNFINISHED not in top and any(_PARTIAL.sub(r"\1", name) != _UNFINISHED for name in top):
         raise refusal
     own = json.loads((target / _UNFINISHED).read_bytes()) if _UNFINISHED in top else []
-    found = [name for name in _names(target) if name != _UNFINISHED]
+    found = [name for name in files_under(target) if name != _UNFINISHED]
     if any(_PARTIAL.sub(r"\1", name) not in (*own, _UNFINISHED) for name in found):
         raise refusal
     return found
@@ -53,9 +56,9 @@ def write(target: storage.Place, writers: dict[str, Callable[[BinaryIO], object]
     storage.write(target / _UNFINISHED, json.dumps(list(writers)).encode())
     try:
         for name, writer in writers.items():
-            if isinstance(place := target / name, Path):
-                place.parent.mkdir(parents=True, exist_ok=True)
-            with storage.writing(place) as file:
+            if isinstance(path := target / name, Path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+            with storage.writing(path) as file:
                 writer(file)
     except BaseException:
         with contextlib.suppress(OSError):

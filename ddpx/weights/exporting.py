@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import json
 import tempfile
@@ -18,15 +19,14 @@ from ddpx.checkpoint.weights import Stored, Weights
 from ddpx.errors import DDPXError, listed
 from ddpx.log import log
 from ddpx.parallel.fsdp.tensor import ShardedTensor
-from ddpx.weights import changes, destination, published, record, values
+from ddpx.weights import adapter_state, changes, destination, published, record, values
 from ddpx.weights.adapters import Adapted
-from ddpx.weights.base import Base
+from ddpx.weights.configs import GENERATION
 from ddpx.weights.models import under, unwrapped_name
 from ddpx.weights.record import Model, Record
 
 WHOLE_MODULE = "."
-_CONFIG, _GENERATION, _REST = "config.json", "generation_config.json", "rest/model.safetensors"
-_IMAGES = "preprocessor_config.json"
+_CONFIG, _IMAGES, _REST = "config.json", "preprocessor_config.json", "rest/model.safetensors"
 Writers = dict[str, Callable[[BinaryIO], object]]
 
 
@@ -68,16 +68,16 @@ def export(
                 section = stored.section
                 # A later start of the run may have found the base elsewhere.
                 latest = record.of_checkpoint({}, source, folder).adapters.values()
-                places = [*([base] if base else []), *(Base(**each.base) for each in latest if each.base)]
-                absent = changes.left_out(section, str(source), places).get("state_dict", {})
+                bases = list(filter(None, [base, *(each.base_at() for each in latest)]))
+                absent = changes.left_out(section, str(source), bases).get("state_dict", {})
             if module is None:
                 described = record.of_checkpoint(section, source, folder)
             else:
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ddpx-")))
                 record.write_folder(folder, described := record.describe(module, data), module, data)
-                for prefix, saved in record.adapters_in(section, source).items():
-                    if prefix in described.adapters:  # The module may have merged them since.
-                        described.adapters[prefix].idle = saved.idle
+                saved = adapter_state.saved_in(section)
+                for prefix, now in described.adapters.items():  # The module's may have changed since.
+                    described.adapters[prefix] = dataclasses.replace(saved.get(prefix, now), base=now.base)
             writers = _Export(stored | absent, described, model, folder).writers(lora, absent, base)
             destination.write(target, writers)
             return target / list(writers)[-1]
@@ -88,9 +88,7 @@ def export(
 def _of_module(module: nn.Module) -> Weights:
     state = {name: each for name, each in module.state_dict().items() if isinstance(each, Tensor)}
     if any(isinstance(each, ShardedTensor) or each.is_meta for each in state.values()):
-        raise DDPXError(
-            "This process does not hold the module's weights. Export its checkpoint, with module=."
-        )
+        raise DDPXError("This process lacks the module's weights. Export its checkpoint, with module=.")
     return {
         name: Stored(tuple(each.shape), each.dtype, functools.partial(values.held, each))
         for name, each in state.items()
@@ -100,9 +98,7 @@ def _of_module(module: nn.Module) -> Weights:
 def _renamed(stored: Weights, rename: Callable[[str], str]) -> Weights:
     renamed = {rename(name): each for name, each in stored.items()}
     if len(renamed) < len(stored):
-        raise DDPXError(
-            "Without their prefixes, two of the tensors have one name. Name one model with model=."
-        )
+        raise DDPXError("Without their prefixes, two tensors have one name. Name one model with model=.")
     return renamed
 
 
@@ -121,12 +117,9 @@ def _copy(source: storage.Place) -> Callable[[BinaryIO], object]:
 def _templates(templates: str | dict[str, str] | None) -> Writers:
     """Under the names that transformers reads."""
     named = {"default": templates} if isinstance(templates, str) else templates or {}
-    return {
-        "chat_template.jinja"
-        if name == "default"
-        else f"additional_chat_templates/{Path(name).name}.jinja": _text(text)
-        for name, text in named.items()
-    }
+    files = {name: f"additional_chat_templates/{Path(name).name}.jinja" for name in named}
+    files["default"] = "chat_template.jinja"
+    return {files[name]: _text(text) for name, text in named.items()}
 
 
 def _skeleton(model: Model) -> Any:
@@ -151,8 +144,9 @@ class _Export:
         self._prefix = self._choose(name)
         self._is_named = name is not None
         self._model = record.models.get(self._prefix, Model(None, True))
+        prefix = self._prefix
         self._adapted = [
-            p for p in record.adapters if p.startswith(self._prefix) or self._prefix.startswith(p)
+            each for each in record.adapters if each.startswith(prefix) or prefix.startswith(each)
         ]
 
     def _choose(self, name: str | None) -> str:
@@ -181,8 +175,8 @@ class _Export:
             writers |= _templates(self._record.chat_template)
         if _IMAGES in self._model.files and not (self._folder and (self._folder / _IMAGES).exists()):
             writers[_IMAGES] = _text(self._model.files[_IMAGES])
-        if _GENERATION in self._model.files:
-            writers[_GENERATION] = _text(self._model.files[_GENERATION])
+        if GENERATION in self._model.files:
+            writers[GENERATION] = _text(self._model.files[GENERATION])
         metadata = self._take_metadata()
         if rest := self._rest():
             writers[_REST] = functools.partial(weights.write_safetensors, weights=rest, metadata={})
@@ -192,25 +186,19 @@ class _Export:
             writers["adapter_config.json"] = _json(config)
         else:
             name, (stored, config) = "model.safetensors", self._whole()
-            writers |= {_CONFIG: _json(config)} if config else {}
-        return writers | {
-            name: functools.partial(weights.write_safetensors, weights=stored, metadata=metadata)
-        }
+            if config:
+                writers[_CONFIG] = _json(config)
+        writers[name] = functools.partial(weights.write_safetensors, weights=stored, metadata=metadata)
+        return writers
 
     def _take_metadata(self) -> dict[str, str]:
-        """`Classify` normalizes its images itself."""
-        found: dict[str, Any] = {
-            key: getattr(self._record, key) for key in ("classes", "image_size", "crop_pct")
-        }
-        if (
-            {name for name in self._stored if not name.startswith("model.")}
-            == {"mean", "std"}
-            != self._stored.keys()
-        ):
+        """`Classify` normalizes images with two buffers, which leave the weights and become metadata."""
+        found = {key: getattr(self._record, key) for key in ("classes", "image_size", "crop_pct")}
+        beside_model = {name for name in self._stored if not name.startswith("model.")}
+        if beside_model == {"mean", "std"} and len(self._stored) > 2:
             for name in ("mean", "std"):
-                found[name] = [
-                    round(each / 255, 6) for each in self._stored.pop(name).read().flatten().tolist()
-                ]
+                levels = self._stored.pop(name).read().flatten().tolist()
+                found[name] = [round(each / 255, 6) for each in levels]
         return {name: json.dumps(each) for name, each in found.items() if each}
 
     def _rest(self) -> Weights:
@@ -224,12 +212,9 @@ class _Export:
             return {}
         if others:
             names = [each.removesuffix(".") for each in others]
-            log.info(
-                f"Exporting {self._prefix[:-1]}, and not {listed(names)}. model={names[0]} exports that."
-            )
-        rest = {
-            name: each for name, each in self._stored.items() if not name.startswith((self._prefix, *others))
-        }
+            log.info(f"Exporting {self._prefix[:-1]}, not {listed(names)}. model={names[0]} exports that.")
+        models = self._prefix, *others
+        rest = {name: each for name, each in self._stored.items() if not name.startswith(models)}
         if rest:
             log.info(f"{_REST} gets what the module has beside its model: {listed(rest)}.")
         return rest
@@ -241,18 +226,18 @@ class _Export:
                 skeleton = whole.get_submodule(prefix.removeprefix(start).removesuffix("."))
         return Adapted(under(prefix, self._stored), self._record.adapters[prefix], skeleton)
 
-    def _adapter(self, unchanged: Collection[str], base: Any) -> tuple[Weights, dict[str, Any]]:
+    def _adapter(self, unchanged: Collection[str], moved_base: Any) -> tuple[Weights, dict[str, Any]]:
         if len(self._adapted) > 1:
             keys = " or ".join(f"model={each.removesuffix('.')}" for each in self._adapted)
             raise DDPXError(f"Several models have adapters. Name one with {keys}.")
         known = under(prefix := self._adapted[0], dict.fromkeys(map(unwrapped_name, unchanged)))
-        if (recorded := self._record.adapters[prefix].base) and prefix in self._record.models:
-            place = Base(**recorded).moved_to(base) if base else Base(**recorded)
-            if changed := place.changes_since(self._record.models[prefix].base_config):
-                raise DDPXError(
-                    f"The adapter would give other results on {place}, whose config now has {changed}. "
-                    "Use lora=merge, or name a copy of the run's base with base=FOLDER."
-                )
+        base = self._record.adapters[prefix].base_at(moved_base)
+        model = self._record.models.get(prefix)
+        if base and model and (changed := base.changes_since(model.base_config)):
+            raise DDPXError(
+                f"The adapter would give other results on {base}, whose config now has {changed}. "
+                "Use lora=merge, or name a copy of the run's base with base=FOLDER."
+            )
         try:
             for name in known:
                 self._stored[prefix + name].read()

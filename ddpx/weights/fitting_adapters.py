@@ -1,7 +1,6 @@
 """Fit saved adapters to a model's own. Equal shapes are not enough, since the config scales the weights."""
 
 import json
-import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -11,6 +10,7 @@ from ddpx import storage
 from ddpx.checkpoint.reading import Path
 from ddpx.checkpoint.weights import files_in
 from ddpx.errors import DDPXError
+from ddpx.log import log
 from ddpx.weights import adapters
 from ddpx.weights.adapters import Adapters
 from ddpx.weights.models import adapted_models, plain_name, unwrapped_name
@@ -33,36 +33,37 @@ def _refuse_other_settings(
         )
 
 
-def refuse_other_scales(module: nn.Module, saved: dict[str, Adapters], source: Path) -> None:
+def check_scales(
+    module: nn.Module, saved: dict[str, Adapters], loaded: Collection[str], source: Path
+) -> None:
     """`saved` are a checkpoint's adapters. It may be of a task, and `module` the model in one."""
     for prefix, model in adapted_models(module).items():
-        prefix = unwrapped_name(prefix)
+        prefix, ours = unwrapped_name(prefix), adapters.describe(model)
         if (theirs := saved.get(prefix) or saved.get(f"model.{prefix}")) is None:
+            if any(name.startswith(prefix) and ours.configs.keys() & name.split(".") for name in loaded):
+                log.warning(f"{source} does not record its adapters' scale, so they get the model's own.")
             continue
-        ours = adapters.describe(model)
         for name in theirs.configs.keys() & ours.configs.keys():
             _refuse_other_settings(theirs.configs[name], ours.configs[name], ("r", *_SCALING), source)
         for layer in theirs.scales.keys() & ours.scales.keys():
-            shared = theirs.scales[layer].keys() & ours.scales[layer].keys()
-            _refuse_other_settings(
-                theirs.scales[layer], ours.scales[layer], shared, f"{source} (the scale of {layer})"
-            )
+            had, has = theirs.scales[layer], ours.scales[layer]
+            _refuse_other_settings(had, has, has.keys(), f"{source} (the scale of {layer})")
 
 
 def config_beside(source: Path) -> dict[str, Any] | None:
-    """That of an adapter as peft saves it, if `source` is its folder or its file of weights."""
-    place = storage.at(source)
-    files = files_in(place) if place.is_dir() else [place]
+    """The adapter's config, if `source` is the folder or the weights of one that peft saved."""
+    path = storage.at(source)
+    files = files_in(path) if path.is_dir() else [path]
     if not any(each.name.startswith(_WEIGHTS) for each in files):
         return None
-    place = files[0].parent
+    config = files[0].parent / _CONFIG
     try:
-        return json.loads((place / _CONFIG).read_bytes()) if (place / _CONFIG).exists() else None
+        return json.loads(config.read_bytes()) if config.exists() else None
     except ValueError as error:
-        raise DDPXError(f"{place / _CONFIG} is damaged: {error}.") from error
+        raise DDPXError(f"{config} is damaged: {error}.") from error
 
 
-def places_for(
+def target_of(
     module: nn.Module, config: dict[str, Any], names: Collection[str], source: Path
 ) -> tuple[nn.Module, dict[str, Tensor]]:
     """The model that takes an adapter's file, and its tensors under the names that such a file has."""
@@ -76,24 +77,14 @@ def places_for(
     ours = adapters.describe(model := models[0])
     if len(models) > 1 or len(ours.active) != 1:
         raise DDPXError(f"init_from={source} is one adapter, and the module has several that may take it.")
-    start = ["init_lora_weights"]
-    pair = config, ours.configs[ours.active[0]]
-    is_base_changed = any(str(each.get(start[0])).lower().startswith(_CHANGING_THE_BASE) for each in pair)
-    _refuse_other_settings(*pair, ("r", *_SCALING, *(start if is_base_changed else ())), source)
-    import peft
-
+    pair, keys = (config, ours.configs[ours.active[0]]), ["r", *_SCALING]
+    if any(str(each.get("init_lora_weights")).lower().startswith(_CHANGING_THE_BASE) for each in pair):
+        keys.append("init_lora_weights")
+    _refuse_other_settings(*pair, keys, source)
     state = model.state_dict(keep_vars=True)
-    wanted: dict[str, Tensor] = {}
-    for with_embeddings in (False, True):  # A file may hold the base's too.
-        with warnings.catch_warnings(action="ignore"):
-            saved = peft.get_peft_model_state_dict(
-                model, dict(state), ours.active[0], save_embedding_layers=with_embeddings
-            )
-        wanted |= {
-            plain_name(key): each
-            for key, each in saved.items()
-            if not with_embeddings or plain_name(key) in names
-        }
+    own, with_embeddings = adapters.as_peft_saves(model, state, ours.active[0])
+    wanted = {plain_name(key): each for key, each in own.items()}
+    wanted |= {plain_name(key): each for key, each in with_embeddings.items() if plain_name(key) in names}
     if not set(map(id, wanted.values())) <= set(map(id, state.values())):
         raise DDPXError(f"peft converts this kind of adapter as it saves it. Load {source} with peft.")
     return model, wanted

@@ -1,21 +1,23 @@
-"""All but the weights that an export needs to know of a module. A checkpoint carries it as JSON."""
+"""What an export needs to know of a module, besides its weights. A checkpoint carries it as JSON."""
 
-import copy
 import dataclasses
 import json
 import tempfile
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from ddpx import storage
+from ddpx.data.conversations import Names
+from ddpx.data.documents import DocumentReader
 from ddpx.errors import DDPXError
 from ddpx.log import log
-from ddpx.weights import adapters, configs, published
+from ddpx.weights import adapter_state, adapters, configs, published
 from ddpx.weights.adapters import Adapters
 from ddpx.weights.base import Base
+from ddpx.weights.destination import files_under
 from ddpx.weights.models import adapted_models, library_models, library_of, unwrapped_name, without_peft
 
 VERSION = 2
@@ -23,7 +25,8 @@ VERSION = 2
 KEY, FILE = "models", "ddpx.json"
 # In `model_config/`, what belongs to one model alone lies in a folder of its name under this one.
 _OF_MODELS = "models"
-_OF_VERSION_1 = ("config.json", "generation_config.json", "adapter_config.json")
+_OF_VERSION_1 = ("config.json", configs.GENERATION, "adapter_config.json")
+_DOCUMENTS = "ddpx.recipes.documents.Documents"
 
 
 @dataclasses.dataclass
@@ -44,7 +47,7 @@ class Record:
 
     models: dict[str, Model] = dataclasses.field(default_factory=dict)
     adapters: dict[str, Adapters] = dataclasses.field(default_factory=dict)
-    # Those that an export may take unasked. With none it takes the whole module, and of several it asks.
+    # The models to export by default. None means the whole module, and of several the user must choose.
     preferred: list[str] = dataclasses.field(default_factory=list)
     classes: list[str] | None = None
     image_size: list[int] | None = None
@@ -69,10 +72,8 @@ def _preferred(module: nn.Module, models: dict[str, Any], described: dict[str, M
 
     # A frozen layer may be a part of the one model. A copy of the trained one, or a library's, is another.
     others = [prefix for prefix in described if prefix != trained[0]]
-    are_models = others and all(
-        described[each].library or shapes(each) == shapes(trained[0]) for each in others
-    )
-    return trained if are_models else []
+    are_models = all(described[each].library or shapes(each) == shapes(trained[0]) for each in others)
+    return trained if others and are_models else []
 
 
 def _described(model: nn.Module, data: Any, is_trained: bool) -> Model:
@@ -82,22 +83,20 @@ def _described(model: nn.Module, data: Any, is_trained: bool) -> Model:
         try:
             configs.write(model := without_peft(model), data, is_trained, Path(folder))
         except (ValueError, TypeError) as error:  # Such as an argument that JSON cannot hold.
-            log.warning(
-                f"An export of {type(model).__name__} has no config, which {library} cannot write: {error}"
-            )
+            name = type(model).__name__
+            log.warning(f"An export of {name} has no config, which {library} cannot write: {error}")
             return Model(library, is_trained)
         files = {file.name: file.read_text(encoding="utf-8") for file in Path(folder).iterdir()}
     base = Base.of(model) if library == "transformers" else None
-    return Model(
-        library, is_trained, published.architecture_of(model), files, base.config() if base else None
-    )
+    base_config = base.config() if base else None
+    return Model(library, is_trained, published.architecture_of(model), files, base_config)
 
 
 def describe(module: nn.Module, data: Any = None, optimized: Iterable[nn.Parameter] | None = None) -> Record:
     """`data` is the data module. A trained model has a parameter that is `optimized` and not frozen."""
-    trained = {
-        id(each) for each in (module.parameters() if optimized is None else optimized) if each.requires_grad
-    } or set(map(id, module.parameters()))  # All may have been frozen afterwards, for inference.
+    optimized = module.parameters() if optimized is None else optimized
+    # All may have been frozen afterwards, for inference.
+    trained = {id(each) for each in optimized if each.requires_grad} or set(map(id, module.parameters()))
     found = library_models(module)
     plain = {
         f"{name}.": child
@@ -108,10 +107,8 @@ def describe(module: nn.Module, data: Any = None, optimized: Iterable[nn.Paramet
     models = {unwrapped_name(prefix): each for prefix, each in (found | plain).items()}
     record = Record(classes=configs.classes_of(data), crop_pct=configs.crop_of(data))
     if (tokenizer := configs.tokenizer_of(module, data)) is not None:
-        record.vocabulary, record.chat_template = (
-            configs.vocabulary_digest(tokenizer),
-            tokenizer.chat_template,
-        )
+        record.vocabulary = configs.vocabulary_digest(tokenizer)
+        record.chat_template = tokenizer.chat_template
     for prefix, model in models.items():
         is_trained = any(id(each) in trained for each in model.parameters())
         record.models[prefix] = _described(model, data, is_trained)
@@ -132,11 +129,8 @@ def refuse_other_base(record: Record, module: nn.Module, data: Any) -> None:
                 "Put that back, or start a new run from these weights with init_from."
             )
     tokenizer = configs.tokenizer_of(module, data)
-    if (
-        record.vocabulary
-        and tokenizer is not None
-        and configs.vocabulary_digest(tokenizer) != record.vocabulary
-    ):
+    vocabulary = None if tokenizer is None else configs.vocabulary_digest(tokenizer)
+    if record.vocabulary and vocabulary and vocabulary != record.vocabulary:
         raise DDPXError(
             "The tokenizer has another vocabulary than the checkpoint was trained with. "
             "The run's own is in its folder model_config."
@@ -158,21 +152,12 @@ def _own_folder(folder: Any, prefix: str) -> Any:
     return folder / _OF_MODELS / (prefix.removesuffix(".") or "module")
 
 
-def _tree(folder: storage.Place, without: Collection[str] = ()) -> dict[str, storage.Place]:
-    found: dict[str, storage.Place] = {}
-    for each in storage.children(folder):
-        if each.name not in without and ".safetensors" not in each.name:
-            found |= (
-                {each.name: each}
-                if each.is_file()
-                else {f"{each.name}/{k}": v for k, v in _tree(each).items()}
-            )
-    return found
-
-
 def preprocessors_in(folder: storage.Place, prefix: str) -> dict[str, storage.Place]:
     """The files of a model's tokenizer or processor. The module's or its data's go before the model's own."""
-    return _tree(_own_folder(folder, prefix)) | _tree(folder, (FILE, _OF_MODELS, *_OF_VERSION_1))
+    others = (FILE, _OF_MODELS, *_OF_VERSION_1)
+    shared = {name: each for name, each in files_under(folder).items() if name.split("/")[0] not in others}
+    found = files_under(_own_folder(folder, prefix)) | shared
+    return {name: each for name, each in found.items() if ".safetensors" not in name}
 
 
 def _parsed(text: str | bytes, origin: Any) -> dict[str, Any]:
@@ -194,45 +179,44 @@ def _of_version_2(values: dict[str, Any]) -> Record:
 
 
 def _of_version_1(values: dict[str, Any], folder: storage.Place) -> Record:
-    """It knew one model, whose config files lay beside it."""
-    files = {
-        each.name: each.read_bytes().decode()
-        for each in storage.children(folder)
-        if each.name in _OF_VERSION_1
-    }
+    """That version records one model, whose config files are in the same folder."""
+    own = (each for each in storage.children(folder) if each.name in _OF_VERSION_1)
+    files = {each.name: each.read_bytes().decode() for each in own}
     record, prefix = Record(classes=values.get("classes")), values.get("prefix", "model.")
     if adapter := files.pop("adapter_config.json", None):
-        kinds = {
-            name: "Conv1D" if each["transposed"] else "Linear"
-            for name, each in (values["lora"] or {}).items()
-        }
+        layers = (values["lora"] or {}).items()
+        kinds = {name: "Conv1D" if each["transposed"] else "Linear" for name, each in layers}
         record.adapters[prefix] = Adapters({"default": json.loads(adapter)}, ["default"], kinds)
     if "config.json" in files:
         config = json.loads(files["config.json"])
         is_built_in = config.get("architectures") and "auto_map" not in config
         library = "timm" if "pretrained_cfg" in config else "transformers"
-        record.models[prefix] = Model(
-            library, True, config["architectures"][0] if is_built_in else None, files
-        )
+        architecture = config["architectures"][0] if is_built_in else None
+        record.models[prefix] = Model(library, True, architecture, files)
         record.preferred = [prefix]
     return record
 
 
-def _as_of(record: Record, settings: dict[str, Any]) -> Record:
-    """The folder describes a run's latest start, and a checkpoint of version 1 may be of an earlier one."""
-    record = copy.deepcopy(record)
-    for each in record.adapters.values():
-        each.foreign_start = settings.get("init_from")
-        if alpha := _alpha(settings):
-            each.scales, each.configs["default"]["lora_alpha"] = {}, alpha
-    return record
+def _add_stop_tokens(record: Record, folder: storage.Place) -> None:
+    """Version 1 did not record them, but they follow from the chat template in its folder."""
+    from transformers import AutoTokenizer
+
+    with tempfile.TemporaryDirectory(prefix="ddpx-") as local:
+        for name, file in preprocessors_in(folder, "").items():
+            storage.copy(file, Path(local, name))
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(local, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            log.warning(f"The export lacks the stop tokens of the tokenizer in {folder}: {error}")
+            return
+    taught = DocumentReader(tokenizer, Names({})).stop_tokens
+    for files in (each.files for each in record.models.values() if configs.GENERATION in each.files):
+        files[configs.GENERATION] = configs.with_stop_tokens(files[configs.GENERATION], taught)
 
 
 def _alpha(settings: dict[str, Any]) -> float | None:
-    if (
-        settings.get("model._target_") != "ddpx.recipes.finetune.pretrained_lm"
-        or not settings["model.lora_rank"]
-    ):
+    is_shipped = settings.get("model._target_") == "ddpx.recipes.finetune.pretrained_lm"
+    if not is_shipped or not settings["model.lora_rank"]:
         return None
     return settings.get("model.lora_alpha") or 2 * settings["model.lora_rank"]
 
@@ -246,15 +230,25 @@ def adapters_in(section: dict[str, Any], checkpoint: Any) -> dict[str, Adapters]
     """As far as the checkpoint itself says."""
     if KEY not in section and (alpha := _alpha(settings_in(section))):
         return {"model.": Adapters({"default": {"lora_alpha": alpha}}, ["default"], {})}
-    return of_checkpoint(section, checkpoint, None).adapters
+    return of_checkpoint(section, checkpoint, None).adapters | adapter_state.saved_in(section)
 
 
 def of_checkpoint(section: dict[str, Any], checkpoint: Any, folder: storage.Place | None) -> Record:
     """The checkpoint's own, or else that of the run's `model_config/`."""
     if KEY in section:
-        return _of_version_2(_parsed(section[KEY], checkpoint))
+        record = _of_version_2(_parsed(section[KEY], checkpoint))
+        record.adapters |= adapter_state.saved_in(section)  # The record is from the start of training.
+        return record
     if folder is None:
         return Record()
     values = _parsed((folder / FILE).read_bytes(), folder / FILE) if (folder / FILE).exists() else {}
     record = _of_version_2(values) if values.get("format_version") == 2 else _of_version_1(values, folder)
-    return _as_of(record, settings_in(section))
+    # The folder describes the run's latest start, and this checkpoint may be from an earlier one.
+    settings = settings_in(section)
+    if values.get("format_version") == 1 and settings.get("data._target_") == _DOCUMENTS:
+        _add_stop_tokens(record, folder)
+    for each in record.adapters.values():
+        each.foreign_start = settings.get("init_from")
+        if alpha := _alpha(settings):
+            each.scales, each.configs["default"]["lora_alpha"] = {}, alpha
+    return record

@@ -14,7 +14,7 @@ from ddpx.checkpoint.reading import Path
 from ddpx.checkpoint.weights import Weights
 from ddpx.errors import DDPXError, listed
 from ddpx.parallel.fsdp.tensor import swap
-from ddpx.weights import changes, fitting_adapters, published, record
+from ddpx.weights import adapters, changes, fitting_adapters, published, record
 from ddpx.weights.models import bare_name, library_models, library_of, plain_name, without_peft
 
 # Under this name the command line shows it on the first rank alone.
@@ -39,9 +39,8 @@ def _new_head(module: nn.Module, wanted: dict[str, Tensor], stored: Weights) -> 
 
 def _readings(task: nn.Module, stored: Weights) -> Iterator[tuple[nn.Module, Weights]]:
     """The file may be of the whole task, of a model in it, or of another task with the same model."""
-    within = {
-        name.removeprefix("model."): each for name, each in stored.items() if name not in ("mean", "std")
-    }
+    of_model = (name for name in stored if name not in ("mean", "std"))
+    within = {name.removeprefix("model."): stored[name] for name in of_model}
     if not library_of(task):
         yield task, stored
         if _tensors(task).keys() == stored.keys():
@@ -59,20 +58,15 @@ def _fit(reading: tuple[nn.Module, Weights]) -> tuple[int, bool]:
     """Of two models that fit alike, the weights are for the one that trains."""
     module, stored = reading
     names = _tensors(module)
-    return len({*names, *map(bare_name, names)} & stored.keys()), any(
-        p.requires_grad for p in module.parameters()
-    )
+    is_trained = any(each.requires_grad for each in module.parameters())
+    return len({*names, *map(bare_name, names)} & stored.keys()), is_trained
 
 
-def _of_adapters(module: nn.Module) -> list[str]:
-    """What peft has added beside a layer, and which starts as no change to it whatever its weights."""
+def _adapter_names(module: nn.Module) -> list[str]:
+    """The tensors that peft added to layers. A file may lack them all, since new ones change no result."""
     names = list(module.state_dict())
     layers = tuple({name.partition(".base_layer.")[0] + "." for name in names if ".base_layer." in name})
-    own = [
-        name
-        for name in names
-        if name.startswith(layers) and not name.endswith(".base_layer." + name.split(".")[-1])
-    ]
+    own = [name for name in names if name.startswith(layers) and name.split(".")[-2] != "base_layer"]
     # DoRA's magnitudes are the norms of the weights that it was built on.
     return [plain_name(name) for name in own if "lora_magnitude_vector" not in name]
 
@@ -105,8 +99,8 @@ def _load(module: nn.Module, wanted: dict[str, Tensor], stored: Weights, source:
     head = _new_head(module, wanted, stored)
     loaded = {name: tensor for name, tensor in wanted.items() if name in stored and name not in head}
     covered = set(map(id, loaded.values()))  # A file holds one of several tied weights.
-    adapters = _of_adapters(module)
-    may_lack = {*head, *(() if stored.keys() & adapters else adapters)}
+    optional = _adapter_names(module)
+    may_lack = {*head, *(() if stored.keys() & optional else optional)}
     absent = [name for name, tensor in wanted.items() if id(tensor) not in covered and name not in may_lack]
     faults = {
         "Missing": [name for name in absent if not name.endswith("num_batches_tracked")],
@@ -148,25 +142,19 @@ def freeze(module: nn.Module, patterns: str | Sequence[str]) -> None:
     parameters = dict(module.named_parameters(remove_duplicate=False))
     for pattern in patterns:
         if not (matched := [each for name, each in parameters.items() if _matches(name, pattern)]):
-            layers = dict.fromkeys(
-                ".".join(plain_name(name).removeprefix("model.").split(".")[:-1]) for name in parameters
-            )
-            raise DDPXError(
-                f"freeze has {pattern}, which matches no parameter. The layers are {listed(layers)}."
-            )
+            names = (plain_name(name).removeprefix("model.") for name in parameters)
+            layers = listed(dict.fromkeys(name.rpartition(".")[0] for name in names))
+            raise DDPXError(f"freeze has {pattern}, which matches no parameter. The layers are {layers}.")
         for parameter in matched:
             parameter.requires_grad_(False)
     for name, layer in module.named_modules():
-        if getattr(layer, "track_running_stats", False) and any(
-            _matches(f"{name}.weight", p) for p in patterns
-        ):
+        has_statistics = getattr(layer, "track_running_stats", False)
+        if has_statistics and any(_matches(f"{name}.weight", each) for each in patterns):
             layer.eval()  # Or its statistics would still change.
     trained = sum(each.numel() for each in module.parameters() if each.requires_grad)
     if not trained:
         raise DDPXError(f"freeze={list(patterns)} leaves nothing to train.")
-    log.info(
-        "Training %s of %s parameters.", f"{trained:,}", f"{sum(p.numel() for p in module.parameters()):,}"
-    )
+    log.info(f"Training {trained:,} of {sum(each.numel() for each in module.parameters()):,} parameters.")
 
 
 def load(module: nn.Module, source: Path, *, base: Path | None = None) -> None:
@@ -179,18 +167,19 @@ def load(module: nn.Module, source: Path, *, base: Path | None = None) -> None:
     """
 
     def read() -> None:
-        places = [*([base] if base else []), *changes.bases_of(module).values()]
+        bases = [*([base] if base else []), *changes.bases_of(module).values()]
         with weights.opened(source) as stored:
-            whole = stored | changes.left_out(stored.section, str(source), places).get("state_dict", {})
+            whole = stored | changes.left_out(stored.section, str(source), bases).get("state_dict", {})
             whole = {plain_name(name): each for name, each in whole.items()}
             if (config := fitting_adapters.config_beside(source)) is not None:
-                target, wanted = fitting_adapters.places_for(module, config, whole, source)
+                target, wanted = fitting_adapters.target_of(module, config, whole, source)
             else:
                 target, whole = max(_readings(module, whole), key=_fit)
                 wanted = _tensors(target)
-                fitting_adapters.refuse_other_scales(
-                    target, record.adapters_in(stored.section, source), source
+                fitting_adapters.check_scales(
+                    target, record.adapters_in(stored.section, source), whole, source
                 )
             _load(target, wanted, whole, source)
 
-    storage.again_if_replaced(read)
+    with adapters.unmerged(module):
+        storage.again_if_replaced(read)

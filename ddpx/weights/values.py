@@ -33,23 +33,23 @@ def digests(state: dict[str, Any]) -> dict[str, str]:
 def copied_state(module: nn.Module, is_first_rank: bool) -> dict[str, Tensor]:
     """A state dict on the host, for a checkpoint. Only the first rank saves what is not sharded."""
     with adapters.unmerged(module):
-        state, copies = module.state_dict(keep_vars=True), {}
-        for name, tensor in state.items():
-            if not isinstance(tensor, Tensor):
-                continue
-            if id(tensor) not in copies:  # Tied weights stay one tensor.
-                copies[id(tensor)] = (
-                    tensor,
-                    _copy(tensor) if is_first_rank or isinstance(tensor, ShardedTensor) else tensor,
-                )
-            state[name] = copies[id(tensor)][1]
+        state = module.state_dict(keep_vars=True)
+        kind = Tensor if is_first_rank else ShardedTensor
+        state.update(copies({name: each for name, each in state.items() if isinstance(each, kind)}))
     return state
+
+
+def copies(tensors: dict[str, Any]) -> dict[str, Tensor]:
+    """On the host. Tied weights stay one tensor."""
+    distinct = {id(each): each for each in tensors.values()}
+    copied = {key: _copy(each) for key, each in distinct.items()}
+    return {name: copied[id(each)] for name, each in tensors.items()}
 
 
 def _copy(tensor: Tensor) -> Tensor:
     if isinstance(tensor, ShardedTensor) and not tensor.is_entire:
         return tensor.on_host()
     values = held(tensor).clone() if tensor.is_cpu else held(tensor)
-    return (
-        ShardedTensor.of(values, tensor.shape, tensor.spec) if isinstance(tensor, ShardedTensor) else values
-    )
+    if isinstance(tensor, ShardedTensor):
+        return ShardedTensor.of(values, tensor.shape, tensor.spec)
+    return values

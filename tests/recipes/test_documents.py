@@ -81,8 +81,9 @@ def share_gpt(*turns):
         ({"text": "A\x1b[2J"}, "A[[\\x1b[2J<end>]]"),
     ],
 )
-def test_each_form_is_read_as_its_own_tools_read_it(shown, row, expected):
+def test_each_form_is_read_as_its_own_tools_read_it(shown, caplog, row, expected):
     assert shown(row) == [expected]
+    assert ("not read beside a text" in caplog.text) == (row.get("prompt") == "Write.")
 
 
 @pytest.mark.parametrize(

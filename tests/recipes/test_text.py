@@ -7,6 +7,8 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
+from ddpx.recipes.data import Draw
+from ddpx.recipes.large_lm import TextOrNoise
 from ddpx.recipes.text import PackedText, token_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -68,31 +70,40 @@ def test_an_unusable_file_is_named(tmp_path, tiny_lm, content, message):
         packed(tmp_path / "a.txt", tiny_lm).load(replicas=1)
 
 
-def test_fine_tuning_with_zero_matches_ddp_and_opens_with_from_pretrained(tmp_path, tiny_lm, text):
-    (tmp_path / "my text.txt").write_text(text)
+def perplexities(folder, tiny_lm, text, name, *keys):
+    (folder / "my text.txt").write_text(text)
     job = ["recipe=gpt_text", f"model.name={tiny_lm}", "data.root=my text.txt", "data.sequence_length=32"]
-    job += ["optimizer.lr=0.01", "trainer.max_epochs=2"]
-    run(*TRAIN, *job, "device=cpu", "hydra.run.dir=zero", cwd=tmp_path)
-    eager = ["strategy=ddp", "trainer.devices=1", "data.batch_size=8"]
-    run(*TRAIN, *job, *eager, "device=cpu", "hydra.run.dir=ddp", cwd=tmp_path)
+    job += ["optimizer.lr=0.01", "trainer.max_epochs=2", "device=cpu", f"hydra.run.dir={name}"]
+    run(*TRAIN, *job, *keys, cwd=folder)
+    return [
+        float(row["val/perplexity"]) for row in rows(folder / name / "metrics.csv") if row["val/perplexity"]
+    ]
 
-    zero, ddp = (
-        [
-            float(row["val/perplexity"])
-            for row in rows(tmp_path / name / "metrics.csv")
-            if row["val/perplexity"]
-        ]
-        for name in ("zero", "ddp")
-    )
-    assert zero[1] < zero[0] < 100
+
+def test_fine_tuning_with_zero_learns_and_opens_with_from_pretrained(tmp_path, tiny_lm, text):
+    first, second = perplexities(tmp_path, tiny_lm, text, "zero")
+    assert second < first < 100
     report = summary(tmp_path / "zero")["report"]
     assert report["graph_cuts"] == [] and report["replayed_calls"] > 0
-    assert zero == pytest.approx(ddp, rel=1e-4)
 
     held_out = torch.stack(list(packed(tmp_path / "my text.txt", tmp_path / "zero/model").read()["val"]))
     with torch.no_grad():
         loss = AutoModelForCausalLM.from_pretrained(tmp_path / "zero/model")(held_out, labels=held_out).loss
     assert math.exp(loss) == pytest.approx(summary(tmp_path / "zero")["metrics"]["val/perplexity"], rel=1e-5)
+
+
+@pytest.mark.slow
+def test_fine_tuning_with_zero_matches_ddp(tmp_path, tiny_lm, text):
+    ddp = perplexities(
+        tmp_path, tiny_lm, text, "ddp", "strategy=ddp", "trainer.devices=1", "data.batch_size=8"
+    )
+    assert perplexities(tmp_path, tiny_lm, text, "zero") == pytest.approx(ddp, rel=1e-4)
+
+
+def test_with_no_data_the_sharded_recipe_gets_the_same_random_tokens_each_time():
+    data = TextOrNoise(root=None, tokenizer="llama-tiny", sequence_length=9, val_fraction=0.1, batch_size=1)
+    train, val = data.read().values()
+    assert train[0].shape == (9,) and train[0].equal(train[Draw(0, 5)]) and not train[0].equal(val[0])
 
 
 @pytest.mark.slow

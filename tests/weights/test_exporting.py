@@ -21,7 +21,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from ddpx import DDPXError, export, storage, weights
-from ddpx.weights import values
+from ddpx.weights import adapter_state, values
 from tests.harness import assert_close
 from tests.zoo import exports, without_ddpx
 from tests.zoo.exports import Holder, perturb, save_checkpoint
@@ -91,6 +91,61 @@ def test_the_scored_weights_of_merged_adapters_are_kept_unmerged(base):
     merged = copy.deepcopy(model.state_dict())
     assert_close(values.copied_state(model, True), before)
     assert_close(model.state_dict(), merged)
+
+
+@pytest.mark.parametrize("kind", ["dora", "tied", "ia3"])
+def test_a_checkpoint_of_merged_adapters_counts_them_once(base, kind):
+    expected = without_ddpx.logits(model := adapted(base, ADAPTERS[kind]), BATCH).detach()
+    model.merge_adapter()
+    merged = copy.deepcopy(model.state_dict())
+    save_checkpoint(model, "last.ckpt")
+    assert_close(model.state_dict(), merged)
+    for lora in ("merge", "adapter"):
+        weights.export("last.ckpt", lora, lora=lora)
+        assert without_ddpx.fault(LLAMA, lora, BATCH, expected) is None
+    weights.export("last.ckpt", "with_module", module=Holder(model))
+    assert without_ddpx.fault(LLAMA, "with_module", BATCH, expected) is None
+    for is_merged in (False, True):
+        started, resumed = (adapted(base, ADAPTERS[kind]) for _ in range(2))
+        if is_merged:
+            started.merge_adapter()
+            resumed.merge_adapter()
+        weights.load(started, "last.ckpt")
+        assert started.get_model_status().merged_adapters == ["default"] * is_merged
+        if is_merged:
+            started.unmerge_adapter()
+        weights.store_changes(holder := Holder(resumed))
+        holder.on_load_checkpoint(checkpoint := torch.load("last.ckpt"))
+        holder.load_state_dict(checkpoint["state_dict"])
+        for each in (started, resumed):
+            assert_close(without_ddpx.logits(each, BATCH), expected, 1e-4)
+
+
+def test_an_average_beside_merged_weights_is_saved_as_it_is(base):
+    module = Holder(model := adapted(base))
+    unmerged = copy.deepcopy(module.state_dict())
+    average = {name: each / 2 for name, each in unmerged.items()}
+    model.merge_adapter()
+    adapter_state.on_save(module, checkpoint := {"state_dict": average, "current": module.state_dict()})
+    assert_close(checkpoint["state_dict"], {name: each / 2 for name, each in unmerged.items()}, 0)
+    assert_close(checkpoint["current"], unmerged)
+
+
+def test_the_checkpoint_of_a_users_own_trainer_records_its_scale(base, capsys):
+    module = Holder(model := adapted(base, peft.LoraConfig(**QUERIES, lora_alpha=32)))
+    module.on_save_checkpoint = lambda checkpoint: None
+    weights.store_changes(module, whole=True)
+    module.on_save_checkpoint(checkpoint := {"state_dict": module.state_dict()})
+    torch.save(checkpoint, "own.ckpt")
+    with pytest.raises(DDPXError, match="with lora_alpha=32, and the model has lora_alpha=8"):
+        weights.load(other := Holder(adapted(base)), "own.ckpt")
+    weights.export("own.ckpt", "out", module=other)
+    assert_gives_the_logits("out", model)
+    weights.load(other, base)
+    assert "scale" not in capsys.readouterr().err
+    torch.save(module.state_dict(), "bare.pt")
+    weights.load(other, "bare.pt")
+    assert "does not record its adapters' scale" in capsys.readouterr().err
 
 
 def test_adapters_start_no_model_that_would_scale_them_otherwise(base):

@@ -65,6 +65,18 @@ class Halving(Callback):
         module.model.weight.data *= 2
 
 
+class Merging(Callback):
+    """Leaves the adapters merged from a validation to the next batch, and so while `last.ckpt` is saved."""
+
+    def on_validation_start(self, trainer, module):
+        if not module.model.get_model_status().merged_adapters:
+            module.model.merge_adapter()
+
+    def on_train_batch_start(self, trainer, module, *_):
+        if module.model.get_model_status().merged_adapters:
+            module.model.unmerge_adapter()
+
+
 class Line(LightningModule):
     """With no batch norm, for which Lightning's SWA would add an epoch."""
 
@@ -134,6 +146,18 @@ def with_lora():
         train("run", *LORA, EMA, "model.pretrained=out", "trainer.max_steps=9")
 
 
+def merging():
+    shutil.copy(SAMPLES / "format_1/chats.jsonl", ".")
+    keys = [*LORA, "model.pretrained=base", "model.lora_targets=[q_proj]", "trainer.val_check_interval=2"]
+    unbroken = summary(train("unbroken", *keys, "trainer.max_steps=4"))["metrics"]["val/loss"]
+    for steps in (2, 4):
+        result = summary(
+            train("run", *keys, f"trainer.max_steps={steps}", f"+callbacks.a._target_={__name__}.Merging")
+        )
+    assert result["metrics"]["val/loss"] == pytest.approx(unbroken, rel=1e-5)
+    assert unbroken == exported_score("run", "last")
+
+
 def earlier_formats():
     """In format 1, best.ckpt has another alpha than the folder's later start. Format 2 lacks its base."""
     from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
@@ -152,6 +176,8 @@ def earlier_formats():
     assert best == score("old", "best", **data) == exported_score("old", "best")
     assert export.main(["run=old", "checkpoint=best", "to=adapter", "lora=adapter"]) == 0
     assert json.loads(Path("adapter/adapter_config.json").read_text())["lora_alpha"] == 1
+    end = AutoTokenizer.from_pretrained("out").convert_tokens_to_ids("<end>")
+    assert json.loads(Path("out/generation_config.json").read_text())["eos_token_id"] == [2, end]
     assert summary(train("old", *LORA, "model.pretrained=base", "trainer.max_steps=9"))["steps"] == 9
     assert best == exported_score("old", "best")
 
@@ -204,7 +230,7 @@ def scenarios(_, base):
     """By name, the error of each that failed."""
 
     failures = {}
-    for scenario in (averaging, with_lora, earlier_formats, changed_base):
+    for scenario in (averaging, with_lora, merging, earlier_formats, changed_base):
         shutil.copytree(base, f"{scenario.__name__}/base")
         try:
             with contextlib.chdir(scenario.__name__):
@@ -220,7 +246,7 @@ def failures(tmp_path_factory):
     return run_ranks(scenarios, 1, write_chat_model(tmp_path_factory.mktemp("base")), join=False)[0]
 
 
-@pytest.mark.parametrize("name", ["averaging", "with_lora", "earlier_formats", "changed_base"])
+@pytest.mark.parametrize("name", ["averaging", "with_lora", "merging", "earlier_formats", "changed_base"])
 def test_a_run_evaluates_and_exports_the_weights_that_it_scored(failures, name):
     assert name not in failures, failures[name]
 
