@@ -31,9 +31,10 @@ def _tokenized(tokenizer: Any, parts: Sequence[tuple[int, str]]) -> list[np.ndar
     """Of each, a row for each token: its id, and the offsets of its start and its end."""
     starts, texts = zip(*parts, strict=True)
     encoded = tokenizer(list(texts), add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    offsets = (np.fromiter(itertools.chain(*each), np.int64) for each in encoded["offset_mapping"])
     return [
-        np.column_stack([np.array(ids, np.int64), np.array(offsets, np.int64).reshape(-1, 2) + start])
-        for start, ids, offsets in zip(starts, encoded["input_ids"], encoded["offset_mapping"], strict=True)
+        np.column_stack([np.array(ids, np.int64), ends.reshape(-1, 2) + start])
+        for start, ids, ends in zip(starts, encoded["input_ids"], offsets, strict=True)
     ]
 
 
