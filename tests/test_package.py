@@ -91,13 +91,20 @@ print(torch.nn.functional.cross_entropy(logits, tokens[0, -answer:]).item())
 """
 
 
-def test_the_manuals_five_commands_lead_to_a_model_that_loads_without_ddpx(venv, tmp_path):
+BRIEFLY = " trainer.devices=1 trainer.limit_train_batches=16"
+
+
+@pytest.mark.parametrize(
+    "more", [pytest.param(BRIEFLY, id="briefly"), pytest.param("", marks=pytest.mark.slow, id="as written")]
+)
+def test_the_manuals_five_commands_lead_to_a_model_that_loads_without_ddpx(venv, tmp_path, more):
     write_chat_model(tmp_path / "tiny")
     page = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/fine-tuning.md").read_text(), re.DOTALL)[0]
     install, *commands = filter(
         None, page.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny").splitlines()
     )
     assert install.startswith("pip install") and len(commands) == 4
+    commands[1] += more
     for command in commands:
         run("bash", "-c", command.replace("python", str(venv / "bin/python"), 1), cwd=tmp_path)
     result, evaluated = (

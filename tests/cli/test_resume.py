@@ -10,8 +10,10 @@ import torch
 from PIL import Image
 
 from ddpx.cli.callbacks.metrics_file import MetricsFile
+from ddpx.cli.folder.run_folder import RunFolder
+from ddpx.cli.job import training
 from tests.cli.commands import TRAIN, rows, run, summary
-from tests.harness import environments
+from tests.harness import environments, run_ranks
 
 # The first fault resumes from the middle of the second epoch, and the other from its end.
 FAULTS = """
@@ -33,6 +35,12 @@ JOB = """recipe=resnet_tpu model=convnet model.width=4 trainer.precision=32-true
 data.image_size=8 data.batch_size=2 data.num_workers=1 trainer.max_epochs=3 strategy.backend=eager""".split()  # noqa: SIM905
 
 
+def unbroken(_, like, folder):
+    """In the test's own ranks, which start faster than a command's."""
+    changes = {"callbacks": {}, "checkpoint_every_n_steps": None, "resume": None}
+    training.train(RunFolder(like).read_config().model_copy(update=changes), RunFolder(folder))
+
+
 @pytest.mark.eager
 def test_preemption_and_a_killed_rank_change_nothing(tmp_path):
     random = np.random.default_rng(0)
@@ -44,10 +52,8 @@ def test_preemption_and_a_killed_rank_change_nothing(tmp_path):
     faulty = [*JOB, "+callbacks.faults._target_=faults.Faults", "checkpoint_every_n_steps=5", "resume=auto"]
     whole, broken = tmp_path / "whole", tmp_path / "outputs/torchrun-night"
 
-    assert "rehearsal" in run(*TRAIN, *JOB, "hydra.run.dir=whole", cwd=tmp_path)
-
     printed = run(*TRAIN, *faulty, "hydra.run.dir=outputs/torchrun-night", cwd=tmp_path, status=143)
-    assert "Stopped by SIGTERM" in printed
+    assert "rehearsal" in printed and "Stopped by SIGTERM" in printed
     assert 26 <= torch.load(broken / "checkpoints/last.ckpt", weights_only=True)["global_step"] < 40
 
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -58,6 +64,8 @@ def test_preemption_and_a_killed_rank_change_nothing(tmp_path):
     assert printed.count("Resuming from") == 2
     assert list(broken.parent.iterdir()) == [broken]
 
+    whole.mkdir()
+    run_ranks(unbroken, 2, broken, whole, join=False)
     expected, actual = (torch.load(f / "checkpoints/last.ckpt", weights_only=True) for f in (whole, broken))
     assert actual["global_step"] == expected["global_step"] == 60
     torch.testing.assert_close(actual["state_dict"], expected["state_dict"], rtol=0, atol=0)
@@ -134,7 +142,7 @@ def test_rows_are_dropped_by_their_place_and_kept_aside_unless_the_run_goes_on(t
 @pytest.mark.eager
 def test_hosts_started_by_hand_resume_with_no_shared_disk(tmp_path):
     def start(rank, environment, steps):
-        (home := tmp_path / str(rank)).mkdir(exist_ok=True)
+        (disk := tmp_path / str(rank)).mkdir(exist_ok=True)
         job = [
             f"trainer.max_steps={steps}",
             "trainer.limit_val_batches=0",
@@ -144,7 +152,7 @@ def test_hosts_started_by_hand_resume_with_no_shared_disk(tmp_path):
         given = {name: value for name, value in environment.items() if not name.startswith("LOCAL_")}
         if steps == 3:  # It stands for `resume=auto`.
             given["SLURM_RESTART_COUNT"] = "1"
-        return run(*TRAIN, *job, cwd=home, env=given)
+        return run(*TRAIN, *job, cwd=disk, env=given)
 
     with concurrent.futures.ThreadPoolExecutor(2) as hosts:
         for steps in (2, 3):

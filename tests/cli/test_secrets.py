@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 import sys
+import types
 
 import fsspec
 import hydra
@@ -215,9 +216,9 @@ def test_a_sweep_hides_a_key_that_only_one_of_its_recipes_takes_a_secret_from(tm
     assert "MARKER" not in "".join([printed, *written])
 
 
-def test_a_job_and_a_sweep_leave_no_marker_and_the_run_goes_on_given_the_secrets_again(
-    options, web, tmp_path, monkeypatch, capsys
-):
+@pytest.fixture
+def planted(options, web, tmp_path):
+    """A job with a marker in each kind of secret, a way to run commands, and a search of what they left."""
     (inputs := tmp_path / "inputs/account").mkdir(parents=True)
     (inputs / "mine.yaml").write_text("# @package _global_\nstorage_options: {key: MARKER-in-an-option}")
     (inputs / "recipe.yaml").write_text(RECIPE)
@@ -240,9 +241,32 @@ def test_a_job_and_a_sweep_leave_no_marker_and_the_run_goes_on_given_the_secrets
         printed.append(run(*words, cwd=work, env=variables, **settings))
         return printed[-1]
 
-    # A sweep, whose first job is then resumed alone.
     job = [f"--config-dir={inputs.parent}", f"recipe={inputs}/recipe.yaml", "+account=mine", url, *keys[1:]]
     job += ["task.password=MARKER"]
+
+    def search(run_dir, *expected):
+        written = [each for each in work.rglob("*") if each.is_file()] + storage.at(run_dir, options).files()
+        assert {each.name for each in written} >= {"hparams.yaml", "best.ckpt", "multirun.yaml", *expected}
+        assert [str(each) for each in written if b"MARKER" in each.read_bytes()] == []
+        assert "MARKER" not in json.dumps(printed)
+
+    return types.SimpleNamespace(
+        job=job, url=url, keys=keys, work=work, printed=printed, command=command, search=search
+    )
+
+
+def test_a_sweep_and_its_job_leave_no_marker(planted):
+    sweep = ["-m", *planted.job, "hydra.sweep.dir=sweep", "logger=tensorboard", "run_dir=s3://bucket/quick"]
+    planted.command(*TRAIN, *sweep)
+    assert rows(planted.work / "sweep/results.csv")[0]["x"] == "3.0"
+    planted.search("s3://bucket/quick", "libraries.log", "last.ckpt")
+
+
+@pytest.mark.slow
+def test_submitit_a_failure_and_mlflow_leave_no_marker_and_the_run_goes_on_given_the_secrets_again(
+    planted, monkeypatch, capsys
+):
+    job, url, keys, work, printed, command, search = vars(planted).values()
     sweep = ["-m", *job, "hydra/launcher=local", "hydra.sweep.dir=sweep", "task.fails=false,true"]
     command(*TRAIN, *sweep, "run_dir=s3://bucket/secret", status=1)
     done, failed = rows(work / "sweep/results.csv")
@@ -261,9 +285,4 @@ def test_a_job_and_a_sweep_leave_no_marker_and_the_run_goes_on_given_the_secrets
     with pytest.raises(DDPXError, match=r"lacks its secret.* Give task.url again"):
         build.build_task(evaluate._config(SavedRun.find("s3://bucket/secret/0", None), {}), None)
 
-    written = [each for each in work.rglob("*") if each.is_file()]
-    written += storage.at("s3://bucket/secret", options).files()
-    names = {each.name for each in written}
-    assert names >= {"m.db", "hparams.yaml", "best.ckpt", "multirun.yaml", "libraries.log", "evaluation.json"}
-    assert [str(each) for each in written if b"MARKER" in each.read_bytes()] == []
-    assert "MARKER" not in json.dumps(printed)
+    search("s3://bucket/secret", "m.db", "libraries.log", "evaluation.json")
