@@ -47,18 +47,14 @@ def _option(group: str, name: Any, values: dict[str, Any]) -> dict[str, Any]:
     file = resources.files(compose.MODULE) / group / f"{name}.yaml"
     if not file.is_file():
         raise DDPXError(f"{group}={name} does not exist.")
+    model = {"name": (values.get("model") or {}).get("name")}  # A tokenizer's key may refer to it.
     with compose.plain_errors():
-        known = OmegaConf.create(
-            {
-                "model": {"name": (values.get("model") or {}).get("name")},
-                group: yaml.safe_load(file.read_text()),
-            }
-        )
+        known = OmegaConf.create({"model": model, group: yaml.safe_load(file.read_text())})
         return OmegaConf.to_container(known[group], resolve=True)  # type: ignore[return-value]
 
 
 def _as_trained(run: saved_run.SavedRun, values: dict[str, Any]) -> None:
-    """A resume may have changed how the weights are used, as by another `lora_alpha`."""
+    """Take the checkpoint's own settings, such as `lora_alpha`, which a later resume may have changed."""
     try:
         own = run.own_config() or {}
     except DDPXError:  # It may need the user's classes. The ranks have those, and name any other fault.
@@ -73,7 +69,7 @@ def _as_trained(run: saved_run.SavedRun, values: dict[str, Any]) -> None:
 
 
 def _own_template(run: saved_run.SavedRun, overrides: dict[str, Any]) -> dict[str, Any]:
-    """The checkpoint's, for the ranks. The base or a resume may since have brought another."""
+    """The checkpoint's chat template, since the base or a resume may since have brought another."""
     from ddpx.weights import record  # Imports torch.
 
     try:
@@ -85,7 +81,7 @@ def _own_template(run: saved_run.SavedRun, overrides: dict[str, Any]) -> dict[st
 
 
 def _with_base(values: dict[str, Any], base: str) -> None:
-    """The tokenizer's key may name it too."""
+    """Point every key that names the pretrained model, the tokenizer's too, at `base`."""
     model = values.get("model") or {}
     if old := model.get("pretrained") or model.get("name"):
         for section in (each for each in map(values.get, ("model", "task", "data")) if each):
@@ -120,7 +116,7 @@ def _config(run: saved_run.SavedRun, overrides: dict[str, Any], base: str | None
 
 
 def _request(run: saved_run.SavedRun, own: dict[str, str], overrides: dict[str, Any]) -> dict[str, Any]:
-    result = storage.at(own["to"]) if "to" in own else (run.home or Path()) / "evaluation.json"
+    result = storage.at(own["to"]) if "to" in own else (run.folder or Path()) / "evaluation.json"
     request: dict[str, Any] = {"checkpoint": str(run.checkpoint), "to": str(result)}
     return request | {key: own.get(key) for key in ("predictions", "base")} | _own_template(run, overrides)
 
@@ -133,13 +129,12 @@ def _evaluate(given: Sequence[str]) -> None:
     config = _config(run, overrides, own.get("base"))
     storage.configure(config.locations(), config.storage_options)
     request = _request(run, own, overrides)
-    code = Path(config.recipe_folder) if config.recipe_folder else None
     with tempfile.TemporaryDirectory(prefix="ddpx-evaluate-") as name:
         (folder := RunFolder(Path(name))).write_config(config)
         folder.evaluation_request.write_text(json.dumps(request))
         if identity.external_layout():
-            supervise.become_job(folder, code)
-        if status := supervise.run_job(folder, code):
+            supervise.become_job(folder, config.recipe_folder)
+        if status := supervise.run_job(folder, config.recipe_folder):
             raise supervise.failure(folder, status)
 
 

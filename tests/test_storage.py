@@ -53,9 +53,9 @@ def test_a_kill_in_the_middle_of_an_upload_leaves_the_earlier_checkpoint(options
     (outcome,) = run_processes(killed_in_an_upload, [{"AWS_EC2_METADATA_DISABLED": "true"}], url, options)
     assert outcome.exit_code == -signal.SIGKILL, outcome.output
     assert files.load_checkpoint(url)["global_step"] == 1
-    assert [each.name for each in storage.children(files.place(url).parent)] == ["last.ckpt"]
+    assert [each.name for each in storage.children(files.locate(url).parent)] == ["last.ckpt"]
     files.remove_checkpoint(url)
-    assert not files.place(url).exists()
+    assert not files.locate(url).exists()
 
 
 def sharded(rank, url, options, is_killed):
@@ -83,9 +83,9 @@ def test_a_sharded_checkpoint_outlives_a_kill_and_resumes_exactly(options):
     assert killed[0].exit_code == -signal.SIGKILL, show(killed)
     resumed = run_processes(sharded, [each | quiet for each in environments(2)], url, options, False)
     assert [each.exit_code for each in resumed] == [0, 0], show(resumed)
-    folder_reading.verify(place := storage.at(url, options))
-    assert_close(folder_reading.read(place)["state_dict"], resumed[0].result, 0)
-    assert len(storage.children(place)) == 2, "`latest`, and the one save that it names"
+    saved = storage.at(url, options)
+    assert_close(folder_reading.read(saved)["state_dict"], resumed[0].result, 0)
+    assert len(storage.children(saved)) == 2, "`latest`, and the one save that it names"
 
 
 def test_a_run_goes_on_from_its_url_on_a_machine_with_an_empty_disk(options, tmp_path, monkeypatch):
@@ -95,17 +95,17 @@ def test_a_run_goes_on_from_its_url_on_a_machine_with_an_empty_disk(options, tmp
         (machine := tmp_path / str(steps)).mkdir()
         printed = run(*TRAIN, *job, f"trainer.max_steps={steps}", "trainer.log_every_n_steps=1", cwd=machine)
     assert "Resuming from s3://bucket/run/checkpoints/last.ckpt" in printed
-    home = storage.at("s3://bucket/run", options)
-    storage.copy(home / "metrics.csv", tmp_path / "metrics.csv")
+    run_dir = storage.at("s3://bucket/run", options)
+    storage.copy(run_dir / "metrics.csv", tmp_path / "metrics.csv")
     assert [row["step"] for row in rows(tmp_path / "metrics.csv") if row["train/loss"]] == list("0123")
-    assert (home / "summary.json").exists() and not list(tmp_path.rglob("*.ckpt"))
-    assert not any(b"very-secret" in file.read_bytes() for file in home.files())
+    assert (run_dir / "summary.json").exists() and not list(tmp_path.rglob("*.ckpt"))
+    assert not any(b"very-secret" in file.read_bytes() for file in run_dir.files())
 
     monkeypatch.setitem(fsspec.config.conf, "s3", {})
     monkeypatch.setenv("FSSPEC_S3", "{}")
     assert export.main(["run=s3://bucket/run", "to=s3://bucket/model", *secrets]) == 0
-    saved = reading.read(home / "checkpoints/last.ckpt")["state_dict"]
-    exported = load((home.parent / "model/model.safetensors").read_bytes())
+    saved = reading.read(run_dir / "checkpoints/last.ckpt")["state_dict"]
+    exported = load((run_dir.parent / "model/model.safetensors").read_bytes())
     assert torch.equal(exported["0.0.weight"], saved["model.0.0.weight"])
 
 

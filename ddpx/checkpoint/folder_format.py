@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ddpx.checkpoint.reading import load_errors
 from ddpx.errors import DDPXError
 from ddpx.storage import Place
 
@@ -40,7 +41,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def unpickle(path: Place) -> Any:
-    """torch would run any code that the index of a checkpoint names."""
+    """Load a pickle of plain data. torch would run any code that the index of a checkpoint names."""
     with path.open("rb") as file:
         return _Unpickler(file).load()
 
@@ -55,13 +56,12 @@ def checksum(path: Place) -> list[int]:
 
 
 def files_of(checkpoint: Place) -> Place:
-    """The folder that holds its files."""
-    try:
-        name = (checkpoint / LATEST).read_bytes().decode(errors="replace").strip()
-    except FileNotFoundError:
-        return checkpoint
-    except OSError as error:
-        raise DDPXError(f"Cannot load the checkpoint {checkpoint}: {error}.") from error
+    """The folder that holds the checkpoint's files: itself, or the one that `latest` names."""
+    with load_errors(checkpoint):
+        try:
+            name = (checkpoint / LATEST).read_bytes().decode(errors="replace").strip()
+        except FileNotFoundError:
+            return checkpoint
     if not SAVE_NAME.fullmatch(name):
         raise DDPXError(f"{checkpoint} is a folder, and no sharded checkpoint.")
     return checkpoint / name

@@ -31,14 +31,12 @@ _MOST_PARTS, _MOST_BYTES = 16, 2**29
 
 
 class Save:
-    """One save of a checkpoint. A run may put another in its place at any time, and none of that is read."""
+    """One save of a checkpoint. If a live run replaces it, reading raises `ReplacedError`."""
 
     def __init__(self, folder: Place) -> None:
         self.folder, self._files = folder, files_of(folder)
-        try:
+        with reading.load_errors(folder):
             self.listed = self._read_list()
-        except OSError as error:
-            raise DDPXError(f"Cannot load the checkpoint {folder}: {error}.") from error
 
     def _read_list(self) -> bytes | None:
         try:
@@ -48,7 +46,7 @@ class Save:
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
-        try:
+        with reading.load_errors(self.folder):
             try:
                 yield
             except (TornError, FileNotFoundError):
@@ -56,10 +54,6 @@ class Save:
                 raise
             if isinstance(self._files, Path):  # At a URL, each save has names of its own.
                 self._require_unreplaced()
-        except DDPXError:
-            raise
-        except OSError as error:
-            raise DDPXError(f"Cannot load the checkpoint {self.folder}: {error}.") from error
 
     def _require_unreplaced(self) -> None:
         if files_of(self.folder) != self._files or self._read_list() != self.listed:
@@ -88,15 +82,13 @@ class Save:
                 if found[name].st_size != size:
                     raise self._damaged(f"{name} has {found[name].st_size} bytes of {size}")
 
-    def check_sums(self, *names: str) -> None:
-        """Check the checksums of these files, or of all if none is named."""
+    def check_sum(self, name: str) -> None:
         with self._reading():
-            for name in names or self._sums:
-                if checksum(self._files / name) != self._sums.get(name):
-                    raise self._damaged(f"{name} has a bad checksum")
+            if checksum(self._files / name) != self._sums.get(name):
+                raise self._damaged(f"{name} has a bad checksum")
 
     def outline(self, weights_only: bool = True) -> dict[str, Any]:
-        """With the stored tensors on the meta device."""
+        """The checkpoint, with its stored tensors on the meta device."""
         with self._reading():
             try:
                 outline = reading.read(self._files / REST, weights_only)
@@ -113,7 +105,7 @@ class Save:
     @functools.cached_property
     def _index(self) -> Any:
         self.check_sizes()
-        self.check_sums(METADATA)
+        self.check_sum(METADATA)
         with self._reading():
             try:
                 return unpickle(self._files / METADATA)
@@ -123,15 +115,14 @@ class Save:
 
     def _part(self, stored: Any) -> Tensor:
         name = Path(stored.relative_path).name
-        part = io.BytesIO(
-            storage.read_range(self._files / name, stored.offset, stored.offset + stored.length)
-        )
+        file, end = self._files / name, stored.offset + stored.length
+        part = io.BytesIO(storage.read_range(file, stored.offset, end))
         try:
             reading.check_sums(part)
             part.seek(0)
             return torch.load(part, "cpu", weights_only=True)
         except Exception as error:
-            self.check_sums(name)  # Only that shows whether the fault is the file's.
+            self.check_sum(name)  # Only that shows whether the fault is the file's.
             raise DDPXError(f"Cannot load the checkpoint {self.folder}: {name}: {error}.") from error
 
     def fill(self, tensors: dict[str, Tensor]) -> None:
@@ -146,14 +137,12 @@ class Save:
         parts = calls.several([functools.partial(self._part, each) for each in stored], at_a_time)
         with self._reading():
             for item, values in zip(items, parts, strict=True):
-                for dimension, (start, length) in enumerate(
-                    zip(item.storage_offsets, item.lengths, strict=True)
-                ):
-                    values = values.narrow(dimension, start, length)
+                for dimension, length in enumerate(item.lengths):
+                    values = values.narrow(dimension, item.storage_offsets[dimension], length)
                 planner.resolve_tensor(item).detach().copy_(values)
 
     def read(self, weights_only: bool = True, spec: ShardSpec | None = None) -> dict[str, Any]:
-        """With `shards`, the model and the optimizers' state come as this rank's parts."""
+        """With `spec`, the model and the optimizers' state come as this rank's parts."""
         outline, tensors = self.outline(weights_only), {}
         keys = iter(outline[KEY].pop("stored"))
 
@@ -161,28 +150,16 @@ class Save:
             if not like.is_meta:
                 return like
             is_whole = (key := next(keys)).startswith("other.") or not like.dim() or not like.numel()
-            shape = like.shape if spec is None or is_whole else spec.chunking(like.shape).shard_shape
-            made = torch.zeros(shape, dtype=like.dtype, device="cpu")
-            tensors[key] = made if spec is None or is_whole else ShardedTensor.of(made, like.shape, spec)
+            if spec is None or is_whole:
+                tensors[key] = torch.zeros(like.shape, dtype=like.dtype, device="cpu")
+            else:
+                shard = torch.zeros(spec.chunking(like.shape).shard_shape, dtype=like.dtype, device="cpu")
+                tensors[key] = ShardedTensor.of(shard, like.shape, spec)
             return tensors[key]
 
         checkpoint = map_tensors(outline, make)
         self.fill(tensors)
         return checkpoint
-
-
-def verify(folder: Place) -> None:
-    """Check every byte of it. `read` needs no such check first."""
-
-    def check() -> None:
-        (save := Save(folder)).check_sizes()
-        save.check_sums()
-
-    storage.again_if_replaced(check)
-
-
-def read_outline(folder: Place) -> dict[str, Any]:
-    return storage.again_if_replaced(lambda: Save(folder).outline())
 
 
 def read(folder: Place, weights_only: bool = True) -> dict[str, Any]:

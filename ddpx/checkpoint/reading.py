@@ -21,7 +21,7 @@ import torch
 from fsspec.implementations.local import LocalFileSystem
 
 from ddpx import storage
-from ddpx.errors import DDPXError
+from ddpx.errors import DDPXError, os_errors_as
 from ddpx.storage import secrets
 
 P = ParamSpec("P")
@@ -48,6 +48,10 @@ class MissingError(DDPXError, FileNotFoundError):
     """Also a FileNotFoundError, which is what code written for Lightning catches."""
 
 
+def load_errors(path: Path) -> contextlib.AbstractContextManager[None]:
+    return os_errors_as(f"Cannot load the checkpoint {path}")
+
+
 def plain_data() -> list[Any]:
     """What modules and callbacks commonly save, and `weights_only=True` may load. None of it runs code."""
     numbers = {type(np.dtype(code)) for code in "?bhilqBHILQefdFDUS"}
@@ -65,7 +69,7 @@ def allowing_plain_data() -> contextlib.AbstractContextManager[Any]:
 
 
 class _Unloaded:
-    """Takes the place of a class or function that `weights_only=True` refuses, and of what it would make."""
+    """Stands in for a class or function that `weights_only=True` refuses, and for what it would make."""
 
     name = ""
 
@@ -140,12 +144,12 @@ def _unsafe(path: Path, what: str) -> DDPXError:
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[BinaryIO]:
-    """Whatever goes wrong with the file is named."""
+    """Open a checkpoint, and turn any failure in the block into an error that names the cause."""
     foreign = DDPXError(f"{path} is no checkpoint at all: torch.save did not write it.")
     file = None
     try:
-        place = storage.at(path)
-        with place.open() if isinstance(place, storage.Remote) else LocalFileSystem().open(place) as file:
+        source = storage.at(path)
+        with source.open() if isinstance(source, storage.Remote) else LocalFileSystem().open(source) as file:
             if not _ZIP.startswith((head := file.read(1024))[:4]):
                 raise foreign
             yield file
@@ -169,10 +173,10 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
 
 def _again_if_replaced(function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function)
-    def patiently(*args: P.args, **kwargs: P.kwargs) -> T:
+    def retrying(*args: P.args, **kwargs: P.kwargs) -> T:
         return storage.again_if_replaced(lambda: function(*args, **kwargs))
 
-    return patiently
+    return retrying
 
 
 def _pickled_part(file: BinaryIO, path: Path) -> bytes:
@@ -210,9 +214,10 @@ def check_sums(file: BinaryIO) -> None:
 
 def _load(file: BinaryIO, path: Path, weights_only: bool, is_mapped: bool = False) -> dict[str, Any]:
     file.seek(0)
-    checkpoint = (
-        _load_safely(file, path, is_mapped) if weights_only else torch.load(file, "cpu", weights_only=False)
-    )
+    if weights_only:
+        checkpoint = _load_safely(file, path, is_mapped)
+    else:
+        checkpoint = torch.load(file, "cpu", weights_only=False)
     if not isinstance(checkpoint, dict):
         raise DDPXError(f"{path} holds a {type(checkpoint).__name__}, not a checkpoint.")
     if (version := checkpoint.get(KEY, {}).get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
@@ -232,9 +237,8 @@ def read(path: Path, weights_only: bool = True, may_map: bool = False) -> dict[s
         _pickled_part(file, path)
         if storage.is_url(path):  # Fetched once, for two passes.
             file.seek(0)
-            shutil.copyfileobj(
-                file, fetched := stack.enter_context(tempfile.NamedTemporaryFile(prefix="ddpx-"))
-            )
+            fetched = stack.enter_context(tempfile.NamedTemporaryFile(prefix="ddpx-"))
+            shutil.copyfileobj(file, fetched)
             fetched.flush()
             file = stack.enter_context(open(fetched.name, "rb"))
         check_sums(file)
@@ -243,10 +247,8 @@ def read(path: Path, weights_only: bool = True, may_map: bool = False) -> dict[s
 
 def is_folder(path: Path) -> bool:
     """A sharded checkpoint is a folder, and any other is a file."""
-    try:
+    with load_errors(path):
         return storage.at(path).is_dir()
-    except OSError as error:
-        raise DDPXError(f"Cannot load the checkpoint {path}: {error}.") from error
 
 
 @_again_if_replaced
@@ -255,9 +257,3 @@ def read_outline(path: Path) -> dict[str, Any]:
     require_state_dict(path)
     with _opened(path) as file, torch.serialization.skip_data():
         return _load(file, path, weights_only=True)
-
-
-@_again_if_replaced
-def verify(path: Path) -> None:
-    with _opened(path) as file:
-        check_sums(file)

@@ -58,11 +58,9 @@ def parts_of_whole(whole: Any, spec: ShardSpec) -> Any:
     def receive(like: Tensor) -> Tensor:
         tensor = waiting.pop() if group.index == 0 else torch.empty_like(like, device="cpu")
         tensor = group.broadcast(tensor)
-        return (
-            ShardedTensor.of(spec.own_shard(tensor), like.shape, spec)
-            if like.dim() and like.numel()
-            else tensor
-        )
+        if not like.dim() or not like.numel():
+            return tensor
+        return ShardedTensor.of(spec.own_shard(tensor), like.shape, spec)
 
     if isinstance(whole, dict):
         whole = whole | {name: map_tensors(whole[name], set_aside) for name in _SECTIONS if name in whole}

@@ -120,9 +120,8 @@ def files_in(folder: Place) -> list[Place]:
             return [found[name]]
         if index := found.get(f"{name}.index.json"):
             try:
-                return [
-                    folder / each for each in sorted({*json.loads(index.read_bytes())["weight_map"].values()})
-                ]
+                shards = json.loads(index.read_bytes())["weight_map"].values()
+                return [folder / each for each in sorted(set(shards))]
             except (ValueError, KeyError) as error:
                 raise DDPXError(f"{index} is damaged ({error}).") from error
         if others:
@@ -133,12 +132,12 @@ def files_in(folder: Place) -> list[Place]:
 @contextlib.contextmanager
 def opened(location: reading.Path) -> Iterator[Contents]:
     """A folder is a sharded checkpoint, or holds a model's files."""
-    place = storage.at(location)
+    path = storage.at(location)
     with contextlib.ExitStack() as stack:
         try:
-            files = files_in(place) if place.is_dir() else [place]
+            files = files_in(path) if path.is_dir() else [path]
             with reading.allowing_plain_data():
-                parts = [_of_file(file, stack) for file in files] or [_of_sharded(place)]
+                parts = [_of_file(file, stack) for file in files] or [_of_sharded(path)]
         except OSError as error:
             cause = "there is no such file" if isinstance(error, FileNotFoundError) else error
             raise DDPXError(f"Cannot read weights from {location}: {cause}.") from error

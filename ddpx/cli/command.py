@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import math
 import os
 import sys
@@ -27,10 +26,6 @@ from ddpx.errors import DDPXError
 from ddpx.membership import identity
 
 
-class Failed(BaseException):
-    """The one job was refused or failed. Hydra would put a line of its own before an Exception."""
-
-
 class RunStart(Callback):
     """Hydra builds this from `conf/config.yaml`. Its record waits until the folder is known to be free."""
 
@@ -46,11 +41,8 @@ def _write_hydras_record(composed: DictConfig, folder: Path) -> None:
     if RunStart.record_folder is not None:
         (record := folder / RunStart.record_folder).mkdir(parents=True, exist_ok=True)
         hydra: Any = HydraConfig.get()
-        for name, part in {
-            "config": composed,
-            "hydra": {"hydra": hydra},
-            "overrides": hydra.overrides.task,
-        }.items():
+        parts = {"config": composed, "hydra": {"hydra": hydra}, "overrides": hydra.overrides.task}
+        for name, part in parts.items():
             write_whole(record / f"{name}.yaml", OmegaConf.to_yaml(part))
 
 
@@ -63,7 +55,7 @@ def run(composed: DictConfig) -> float:
     except DDPXError as error:
         if hydra.mode != RunMode.MULTIRUN:
             _discard_if_unused(folder)
-            raise Failed(str(error)) from error
+            raise supervise.Failed(str(error)) from error
         folder.write_error(str(error))
         print(f"Job {hydra.job.num} failed: {error}", file=sys.stderr)
         return math.nan
@@ -84,7 +76,7 @@ def _run(composed: DictConfig, folder: RunFolder) -> float:
         return math.nan
     if config.run_dir and hydra.mode == RunMode.MULTIRUN:
         config.run_dir = str(storage.at(config.run_dir) / str(hydra.sweep.subdir))
-    folder = dataclasses.replace(folder, run_dir=config.run_dir)
+    folder = RunFolder(folder.path, config.run_dir)
     with _claimed(folder, config) as held:
         if identity.was_requeued() and folder.has_checkpoint():
             config.resume = "auto"  # SLURM runs a requeued job's command again, and it is to go on.
@@ -102,16 +94,15 @@ def _run(composed: DictConfig, folder: RunFolder) -> float:
             folder.write_config(config)
             folder.summary.unlink(missing_ok=True)
         folder.error.unlink(missing_ok=True)
-        code = Path(config.recipe_folder) if config.recipe_folder else None
-        variables = {} if held else run_folder.passing_on(config)
+        variables = {} if held else run_folder.as_environment(config)
         if identity.external_layout():
-            supervise.become_job(folder, code, variables | claims.passing_on(held))
+            supervise.become_job(folder, config.recipe_folder, variables | claims.as_environment(held))
         with _own_devices(config) as own:
-            status = supervise.run_job(folder, code, variables | own)
+            status = supervise.run_job(folder, config.recipe_folder, variables | own)
         if status != 0:
             put_back_records()
             folder.write_error(str(error := supervise.failure(folder, status)))
-            folder.send_error_home()
+            folder.upload_error()
             raise error
         return _metric(config, folder)
 
@@ -119,16 +110,16 @@ def _run(composed: DictConfig, folder: RunFolder) -> float:
 @contextlib.contextmanager
 def _claimed(folder: RunFolder, config: Config) -> Iterator[list[claims.Claim]]:
     """A launcher may run this command many times for one job. Only the first holds the claims."""
-    is_first, job = _place_in_job(config)
-    is_one = isinstance(folder.home, Path) and folder.home.resolve() == folder.path.resolve()
-    places = [folder.path] if is_one else [folder.home, folder.path]
+    is_first, job = _role_in_job(config)
+    is_one = isinstance(folder.run_dir, Path) and folder.run_dir.resolve() == folder.path.resolve()
+    paths = [folder.path] if is_one else [folder.run_dir, folder.path]
     with contextlib.ExitStack() as stack:
-        for place in () if is_first else places:
-            claims.join(place, job)
-        yield [stack.enter_context(claims.held(place, job)) for place in places if is_first]
+        for path in () if is_first else paths:
+            claims.join(path, job)
+        yield [stack.enter_context(claims.held(path, job)) for path in paths if is_first]
 
 
-def _place_in_job(config: Config) -> tuple[bool, str]:
+def _role_in_job(config: Config) -> tuple[bool, str]:
     """Whether this is the job's first process, and a name that all of them arrive at.
 
     The master's address is no part of that, since each host may have its own name for it.
@@ -163,18 +154,13 @@ def _discard_if_unused(folder: RunFolder) -> None:
 def _check_resume(config: Config, folder: RunFolder) -> None:
     if config.resume is None and folder.has_checkpoint():
         raise DDPXError(
-            f"{folder.home} already holds a checkpoint. Add resume=auto to continue from it, "
+            f"{folder.run_dir} already holds a checkpoint. Add resume=auto to continue from it, "
             "or choose another run_dir."
         )
     # Of several hosts, only the first needs to have the file.
-    path = config.resume if config.trainer.num_nodes == 1 else None
-    if (
-        path
-        and path != "auto"
-        and "://" not in path
-        and not Path(path).is_file()
-        and not any(Path(path, name).exists() for name in ("rest.pt", "latest"))
-    ):
+    if not (path := config.resume) or path == "auto" or "://" in path or config.trainer.num_nodes != 1:
+        return
+    if not Path(path).is_file() and not any(Path(path, name).exists() for name in ("rest.pt", "latest")):
         raise DDPXError(f"resume={path} is not a file. Name a .ckpt file, or use resume=auto.")
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import signal
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,9 +12,9 @@ import yaml
 from omegaconf import OmegaConf
 
 from ddpx import storage
+from ddpx.cli import supervise
 from ddpx.cli.config import compose, hiding, overrides
 from ddpx.cli.config.overrides import nested
-from ddpx.cli.supervise import Stopped
 from ddpx.cli.sweeps import sweep
 from ddpx.errors import DDPXError
 from ddpx.storage import secrets
@@ -56,42 +55,44 @@ def split_arguments(given: Sequence[str], keys: Sequence[str]) -> tuple[dict[str
 class SavedRun:
     checkpoint: storage.Place
     # None for a checkpoint that was taken out of its run's folder.
-    home: storage.Place | None
+    folder: storage.Place | None
 
     @classmethod
     def find(cls, run: str | None, checkpoint: str | None) -> "SavedRun":
         if run is None and checkpoint in _NAMED:
             raise DDPXError("Name the run's folder with run=FOLDER, or a checkpoint with checkpoint=PATH.")
-        home = storage.at(run) if run else None
-        if home is not None and not (home / "config.yaml").exists():
-            if (home := sweep.best_job(home, by_best=checkpoint == "best")) is None:
+        folder = storage.at(run) if run else None
+        if folder is not None and not (folder / "config.yaml").exists():
+            if (folder := sweep.best_job(folder, by_best=checkpoint == "best")) is None:
                 raise DDPXError(
                     f"run={run} has no config.yaml, so it is no run's folder, and it is no sweep's."
                 )
-            print(f"The sweep's best job is {home}.", file=sys.stderr)
-        if home is not None and checkpoint in _NAMED:
-            default = "final" if checkpoint is None and (home / "checkpoints/final.ckpt").exists() else "last"
-            place = home / "checkpoints" / f"{checkpoint or default}.ckpt"
+            print(f"The sweep's best job is {folder}.", file=sys.stderr)
+        if folder is not None and checkpoint in _NAMED:
+            default = (
+                "final" if checkpoint is None and (folder / "checkpoints/final.ckpt").exists() else "last"
+            )
+            path = folder / "checkpoints" / f"{checkpoint or default}.ckpt"
         else:
-            place = storage.at(checkpoint)
-        place = place if isinstance(place, storage.Remote) else place.absolute()
-        if not place.exists():
-            raise DDPXError(f"There is no checkpoint {place}.")
-        if home is None and place.parent.name == "checkpoints":
+            path = storage.at(checkpoint)
+        path = path if isinstance(path, storage.Remote) else path.absolute()
+        if not path.exists():
+            raise DDPXError(f"There is no checkpoint {path}.")
+        if folder is None and path.parent.name == "checkpoints":
             with contextlib.suppress(PermissionError):  # A signed URL opens the checkpoint alone.
-                home = place.parent.parent if (place.parent.parent / "config.yaml").exists() else None
-        return cls(place, home)
+                folder = path.parent.parent if (path.parent.parent / "config.yaml").exists() else None
+        return cls(path, folder)
 
     def config(self) -> dict[str, Any] | None:
-        """An earlier release saved the secrets of URLs, and those still serve."""
+        """The run's config. Secrets that an earlier release saved in it are hidden, and can be used."""
         return secrets.hidden_settings(secrets.unnumbered(self._stored_config()))
 
     def _stored_config(self) -> dict[str, Any] | None:
-        if self.home is not None:
+        if self.folder is not None:
             try:
-                return yaml.safe_load((self.home / "config.yaml").read_bytes())
+                return yaml.safe_load((self.folder / "config.yaml").read_bytes())
             except yaml.YAMLError as error:
-                raise DDPXError(f"{self.home / 'config.yaml'} is damaged: {error}") from error
+                raise DDPXError(f"{self.folder / 'config.yaml'} is damaged: {error}") from error
         settings = self.own_config()
         return settings and {"callbacks": {}} | settings
 
@@ -112,7 +113,7 @@ class SavedRun:
 
     def model_config(self) -> storage.Place | None:
         """`gpt_text` runs of the first releases have these files in `model/`, beside the weights."""
-        folders = [self.home / name for name in (MODEL_CONFIG, "model")] if self.home else []
+        folders = [self.folder / name for name in (MODEL_CONFIG, "model")] if self.folder else []
         return next(filter(storage.children, folders), None)
 
     def classes(self) -> list[str] | None:
@@ -123,13 +124,7 @@ class SavedRun:
 
 def run_command(command: Callable[[Sequence[str]], None], given: Sequence[str] | None, usage: Any) -> int:
     given = sys.argv[1:] if given is None else given
-    try:
-        print(usage) if {"-h", "--help"} & set(given) else command(given)
-    except (DDPXError, OSError) as error:
-        print(secrets.scrubbed(f"error: {error}"), file=sys.stderr)
-        return 1
-    except Stopped as stop:
-        return 128 + stop.number
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    return 0
+    if {"-h", "--help"} & set(given):
+        print(usage)
+        return 0
+    return supervise.exit_status(lambda: command(given))

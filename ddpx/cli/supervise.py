@@ -6,13 +6,13 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import NoReturn
 
 from ddpx.cli.folder.run_folder import RunFolder
 from ddpx.errors import DDPXError
 from ddpx.membership import identity
+from ddpx.storage import secrets
 
 _PR_SET_PDEATHSIG = 1
 _SECONDS_TO_OBEY_CTRL_C = 10
@@ -25,10 +25,30 @@ class Stopped(BaseException):
         self.number = number
 
 
-def _job(folder: RunFolder, code: Path | None) -> tuple[list[str], dict[str, str]]:
-    environment = dict(os.environ)
-    if code is not None:
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
+class Failed(BaseException):
+    """The one job was refused or failed. Hydra would put a line of its own before an Exception."""
+
+
+def exit_status(command: Callable[[], object]) -> int:
+    """Run a command, and print why if it fails."""
+    try:
+        command()
+    except (DDPXError, Failed, OSError) as error:
+        print(secrets.scrubbed(f"error: {error}"), file=sys.stderr)
+        return 1
+    except Stopped as stop:
+        return 128 + stop.number
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0
+
+
+def _job(
+    folder: RunFolder, code: str | None, variables: Mapping[str, str]
+) -> tuple[list[str], dict[str, str]]:
+    environment = {**os.environ, **variables}
+    if code:
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [code, os.environ.get("PYTHONPATH")]))
     return [sys.executable, "-m", "ddpx.cli.job.rank", str(folder.path)], environment
 
 
@@ -37,17 +57,16 @@ def failure(folder: RunFolder, status: int) -> DDPXError:
     return DDPXError(folder.read_error() or f"The job {ending}.")
 
 
-def become_job(folder: RunFolder, code: Path | None, variables: Mapping[str, str] = {}) -> NoReturn:
+def become_job(folder: RunFolder, code: str | None, variables: Mapping[str, str] = {}) -> NoReturn:
     """Turn this process, which torchrun or srun already watches, into one rank of the job."""
-    command, environment = _job(folder, code)
+    command, environment = _job(folder, code, variables)
     sys.stdout.flush()
-    os.execve(command[0], command, environment | dict(variables))
+    os.execve(command[0], command, environment)
 
 
-def run_job(folder: RunFolder, code: Path | None, variables: Mapping[str, str] = {}) -> int:
+def run_job(folder: RunFolder, code: str | None, variables: Mapping[str, str] = {}) -> int:
     """Run the job and return its exit status. `code` is a folder to import the user's code from."""
-    command, environment = _job(folder, code)
-    environment.update(variables)
+    command, environment = _job(folder, code, variables)
     identity.hide_slurm_tasks(environment)
     prctl = getattr(ctypes.CDLL(None), "prctl", lambda *_: None)  # Only Linux has it.
     slurm_job = identity.slurm_job()

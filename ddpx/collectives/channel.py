@@ -19,12 +19,13 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
+from ddpx.background import in_background
 from ddpx.collectives.history import CallHistory
 from ddpx.collectives.shared_memory import SMALLEST_BYTES, SharedMemory
 from ddpx.errors import DDPXError
 from ddpx.host.processes import without_stdout
 from ddpx.membership.monitor import Monitor
-from ddpx.membership.rendezvous import Meeting, in_background, name_ranks
+from ddpx.membership.rendezvous import Meeting, name_ranks
 from ddpx.membership.waiting import POLL_SECONDS, Wait
 from ddpx.transport import COMBINE, Collective, as_bytes
 

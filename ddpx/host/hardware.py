@@ -94,12 +94,11 @@ def own_gpu(local_rank: int, local_world_size: int, may_be_confined: bool) -> in
 
 def peak_flops(kind: str) -> float | None:
     """One device's peak in dense bfloat16, by its maker's figure, or None if it is not listed."""
+    names = []
     if kind == "tpu":
         names = _tpu_models()
-    else:
-        names = (
-            [path.read_text() for path in _GPU_DESCRIPTIONS.glob("*/information")] if kind == "gpu" else []
-        )
+    elif kind == "gpu":
+        names = [path.read_text() for path in _GPU_DESCRIPTIONS.glob("*/information")]
     found = set(map(peak_flops_of, names))
     return found.pop() if len(found) == 1 else None
 

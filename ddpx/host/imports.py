@@ -10,17 +10,20 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from ddpx.errors import DDPXError
+from ddpx.errors import DDPXError, install_hint
+
+
+def check_installed(module: str, extra: str, needed_by: str = "This") -> None:
+    """Refuse to go on without a module that one of ddpx's extras installs. It is not imported."""
+    package = module.partition(".")[0]
+    if not sys.modules.get(package) and importlib.util.find_spec(package) is None:
+        raise DDPXError(f"{needed_by} needs {module}. {install_hint(extra)}")
 
 
 def require(module: str, extra: str) -> Any:
     """Import a module that one of ddpx's extras installs."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise DDPXError(
-            f"This needs {module}. In the ddpx checkout run `pip install '.[{extra}]'`."
-        ) from error
+    check_installed(module, extra)
+    return importlib.import_module(module)
 
 
 class _Watcher(importlib.abc.MetaPathFinder):
@@ -51,15 +54,12 @@ class _Watcher(importlib.abc.MetaPathFinder):
 
 
 def when_imported(name: str, callback: Callable[[], None]) -> None:
-    """Call `callback` once the module `name` has been imported, or now if it already is."""
-    if name in sys.modules:
-        callback()
-    else:
-        sys.meta_path.insert(0, _Watcher(name, callback))
+    """As `on_import`, for the rest of the process."""
+    on_import(name, lambda module: callback())
 
 
 def on_import(name: str, callback: Callable[[ModuleType], None]) -> contextlib.ExitStack:
-    """As `when_imported`, but only until the block ends, and `callback` is given the module."""
+    """Give `callback` the module `name` now if it is imported, or else once it is, until the block ends."""
     watcher = _Watcher(name, lambda: callback(sys.modules[name]))
     if name in sys.modules:
         callback(sys.modules[name])

@@ -41,16 +41,10 @@ class _Watchdog:
         if not self.descriptors:
             (beats, self._beats), (signals, wakeup), (self._signals, passed_on) = (_pipe() for _ in range(3))
             given = {beats: sentinel.BEATS, signals: sentinel.SIGNALS, passed_on: sentinel.PASSED_ON}
+            arguments = [str(os.getpid()), str(processes.launcher), self.name]
             os.posix_spawn(
                 sys.executable,
-                [
-                    sys.executable,
-                    "-IS",
-                    sentinel.__file__,
-                    str(os.getpid()),
-                    str(processes.launcher),
-                    self.name,
-                ],
+                [sys.executable, "-IS", sentinel.__file__, *arguments],
                 os.environ,
                 file_actions=[(os.POSIX_SPAWN_DUP2, *pair) for pair in given.items()],
                 setsigmask=signal.valid_signals(),  # A scheduler signals every process of the job.
@@ -130,9 +124,8 @@ def _pipe() -> list[int]:
 
 
 def _main_stack() -> str:
-    return "".join(
-        traceback.format_stack(sys._current_frames().get(threading.main_thread().ident or 0))
-    ).rstrip()
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return "".join(traceback.format_stack(frame)).rstrip()
 
 
 _state = _Watchdog()

@@ -7,9 +7,8 @@ from typing import Any
 from lightning.pytorch.plugins.io import CheckpointIO
 
 from ddpx import storage
-from ddpx.checkpoint import folder_reading, writing
-from ddpx.checkpoint.reading import Path, is_folder, read
-from ddpx.checkpoint.writing import write
+from ddpx.checkpoint import finding, writing
+from ddpx.checkpoint.reading import Path
 
 
 class AtomicCheckpointIO(CheckpointIO):
@@ -21,7 +20,7 @@ class AtomicCheckpointIO(CheckpointIO):
         self._worker: concurrent.futures.ThreadPoolExecutor | None = None
         self._last: concurrent.futures.Future[None] | None = None
 
-    def place(self, path: Path, storage_options: Any = None) -> storage.Place:
+    def locate(self, path: Path, storage_options: Any = None) -> storage.Place:
         """Lightning passes options to a save alone. They serve the same store's loads and removals too."""
         store = "/".join(str(path).split("/")[:3])
         if storage_options:
@@ -30,8 +29,8 @@ class AtomicCheckpointIO(CheckpointIO):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Path, storage_options: Any = None) -> None:
         self.wait()
-        target = self.place(path, storage_options)
-        self._submit(lambda: write(writing.versioned(checkpoint), target))
+        target = self.locate(path, storage_options)
+        self._submit(lambda: writing.write(writing.versioned(checkpoint), target))
 
     def save_parts(self, begin: Callable[[], Callable[[], None]]) -> None:
         """Every rank calls this. `begin` takes what is to be saved, and returns what writes it."""
@@ -39,15 +38,13 @@ class AtomicCheckpointIO(CheckpointIO):
         self._submit(begin())
 
     def remove_checkpoint(self, path: Path) -> None:
-        self._submit(lambda: writing.remove(self.place(path)))
+        self._submit(lambda: writing.remove(self.locate(path)))
 
     def load_checkpoint(
         self, path: Path, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
         self.wait()
-        if is_folder(place := self.place(path)):
-            return folder_reading.read(place, weights_only is not False)
-        return read(place, weights_only is not False)
+        return finding.load(self.locate(path), weights_only is not False)
 
     def raise_if_failed(self) -> None:
         if self._last is not None and self._last.done():
@@ -71,7 +68,8 @@ class AtomicCheckpointIO(CheckpointIO):
 
     def _submit(self, task: Callable[[], None]) -> None:
         if self._worker is None:
-            return task()
+            task()
+            return
         earlier = self._last
 
         def unless_earlier_failed() -> None:
@@ -81,4 +79,3 @@ class AtomicCheckpointIO(CheckpointIO):
             task()
 
         self._last = self._worker.submit(unless_earlier_failed)
-        return None

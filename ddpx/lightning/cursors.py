@@ -1,4 +1,4 @@
-"""How far one training loader has been read, and how to bring a new one to the same place."""
+"""How far one training loader has been read, and how to bring a new one to the same batch."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -114,47 +114,47 @@ class Cursor:
 
     # Saving
 
-    def place(self, with_state: bool = True) -> CursorState:
+    def snapshot(self, with_state: bool = True) -> CursorState:
         if self.is_exhausted:
-            return self.last_place() | {"is_exhausted": True}
-        return self._place(with_state)
+            return self.last_snapshot() | {"is_exhausted": True}
+        return self._snapshot(with_state)
 
-    def _place(self, with_state: bool) -> CursorState:
+    def _snapshot(self, with_state: bool) -> CursorState:
         state = copy.deepcopy(self.loader.state_dict()) if with_state and self.has_state else None
         return {"start": self.start, "taken": self.taken, "state": state, "has_ended": self.has_ended}
 
     def before_fetch(self, with_state: bool) -> CursorState:
-        place = self.place(with_state or self._may_not_start_over)
+        snapshot = self.snapshot(with_state or self._may_not_start_over)
         if not self.is_exhausted:
-            self._before_last_fetch = place
-        return place
+            self._before_last_fetch = snapshot
+        return snapshot
 
-    def last_place(self) -> CursorState:
-        """For a pass that is over: the state before its last fetch, and how to repeat that fetch.
+    def last_snapshot(self) -> CursorState:
+        """The snapshot of a finished pass: the state before its last fetch, and how to repeat that fetch.
 
         The state after it would not say whether the next pass goes on from there, or starts over.
         """
         before = self._before_last_fetch
         if before is None or before["state"] is None:
-            return self._place(self._state_outlasts_a_pass)
+            return self._snapshot(self._state_outlasts_a_pass)
         was_read = self.is_exhausted or self.taken != before["taken"]
         fetches = 2 if before["start"] is not self.start else int(was_read)
         return before | {"fetches": fetches, "has_ended": self.has_ended}
 
     # Resuming. Each of these changes the context, which the caller then sets.
 
-    def go_to(self, place: CursorState, is_rank_zero: bool) -> None:
-        """The next iterator goes on from `place`."""
-        if place.get("is_exhausted"):
-            self.finish_pass(place)
+    def go_to(self, snapshot: CursorState, is_rank_zero: bool) -> None:
+        """The next iterator goes on from `snapshot`."""
+        if snapshot.get("is_exhausted"):
+            self.finish_pass(snapshot)
             self.is_exhausted = True
             return
-        start, taken = place["start"], place["taken"]
-        uses_state = self.has_state and place["state"] is not None
+        start, taken = snapshot["start"], snapshot["taken"]
+        uses_state = self.has_state and snapshot["state"] is not None
         if uses_state and any(map(datasets.has_shuffle_buffer, self._datasets)):
             uses_state = taken > MOST_BATCHES_TO_REFILL_A_BUFFER
         if uses_state:
-            self.loader.load_state_dict(copy.deepcopy(place["state"]))
+            self.loader.load_state_dict(copy.deepcopy(snapshot["state"]))
         elif start.get("reuses_workers"):
             start_workers(self.loader)
         self._restore(start.get("iterator"))
@@ -165,19 +165,19 @@ class Cursor:
             self._restore(start.get("first_batch"))
             for _ in range(taken):
                 next(batches, None)
-        self.start, self.taken, self.has_ended = start, taken, place["has_ended"]
+        self.start, self.taken, self.has_ended = start, taken, snapshot["has_ended"]
         self._prepared = _Pass(self, batches)
 
-    def finish_pass(self, place: CursorState) -> None:
+    def finish_pass(self, snapshot: CursorState) -> None:
         """Leave the loader as the end of its last pass did."""
         self.hold_back()
-        self.start, self.taken, self.has_ended = place["start"], place["taken"], place["has_ended"]
-        self._before_last_fetch, fetches = place, place.get("fetches", 0)
+        self.start, self.taken, self.has_ended = snapshot["start"], snapshot["taken"], snapshot["has_ended"]
+        self._before_last_fetch, fetches = snapshot, snapshot.get("fetches", 0)
         # With no fetch to repeat, one that has batches left would go on with the pass that was cut short.
         is_usable = fetches or (sized_len(self.loader) or 0) <= self.taken
-        if self.has_state and self._state_outlasts_a_pass and place["state"] is not None and is_usable:
+        if self.has_state and self._state_outlasts_a_pass and snapshot["state"] is not None and is_usable:
             self._restore(self.start.get("iterator"))
-            self.loader.load_state_dict(copy.deepcopy(place["state"]))
+            self.loader.load_state_dict(copy.deepcopy(snapshot["state"]))
             batches = iter(self.loader)
             if fetches:
                 next(batches, None)

@@ -1,4 +1,4 @@
-"""Follow a Trainer's loaders through a `fit`, and bring those of a resumed one to the same place.
+"""Follow a Trainer's loaders through a `fit`, and bring those of a resumed one to the same batch.
 
 Lightning saves rank 0's loaders alone, and restarts them before their samplers know the epoch.
 """
@@ -22,7 +22,7 @@ from ddpx.patches import Changes
 
 
 class _Moment(NamedTuple):
-    places: list[CursorState]
+    snapshots: list[CursorState]
     context: Context
 
 
@@ -41,7 +41,7 @@ class Loaders:
         self._trainer: Any = loops.trainer
         self._fit: Any = loops.trainer.fit_loop
         self._validation = self._fit.epoch_loop.val_loop
-        # Lightning starts the loaders as it sets them up, which is before their place is known.
+        # Lightning starts the loaders as it sets them up, which is before their position is known.
         self.are_held_back = False
         self._cursors: list[Cursor] = []
         self._generators: list[Any] = []
@@ -128,13 +128,13 @@ class Loaders:
 
     def _start_epoch(self, stock: Callable[[Any], None], fetcher: Any) -> None:
         with self._through_cursors():
-            self._before_epoch = _Moment(self._last_places(self._trainer.current_epoch), self.context())
+            self._before_epoch = _Moment(self._last_snapshots(self._trainer.current_epoch), self.context())
             for cursor in self._cursors:
                 cursor.begin_epoch()
             stock(fetcher)
 
-    def _last_places(self, epochs_read: int) -> list[CursorState]:
-        return [cursor.last_place() for cursor in self._cursors] if epochs_read else []
+    def _last_snapshots(self, epochs_read: int) -> list[CursorState]:
+        return [cursor.last_snapshot() for cursor in self._cursors] if epochs_read else []
 
     @property
     def _reads_ahead(self) -> bool:
@@ -145,8 +145,8 @@ class Loaders:
     def _before_fetch(self) -> None:
         fetcher = self._fit._data_fetcher
         with_state = self._reads_ahead or fetcher.fetched + 1 == fetcher.length
-        places = [cursor.before_fetch(with_state) for cursor in self._cursors]
-        moment = _Moment(places, self.context(with_orders=False))
+        snapshots = [cursor.before_fetch(with_state) for cursor in self._cursors]
+        moment = _Moment(snapshots, self.context(with_orders=False))
         self._before_previous_batch, self._before_batch = self._before_batch, moment
 
     # Saving
@@ -157,19 +157,19 @@ class Loaders:
         context = self._before_batch.context if is_in_batch and self._before_batch else self.context()
         if position.stage in (Stage.BEFORE_EPOCH, Stage.EPOCH_START):
             before = self._before_epoch if position.stage is Stage.EPOCH_START else None
-            places, context = before or (self._last_places(position.epoch), context)
+            snapshots, context = before or (self._last_snapshots(position.epoch), context)
             saved["first_start"] = None if position.epoch else self._first_start
         elif position.has_read_all:
-            places = self._last_places(position.epoch + 1)
+            snapshots = self._last_snapshots(position.epoch + 1)
         elif self._reads_ahead:
             moment = self._before_previous_batch if is_in_batch else self._before_batch
             assert moment is not None
-            places, saved["read_ahead"] = moment
+            snapshots, saved["read_ahead"] = moment
         elif is_in_batch and self._before_batch:
-            places = self._before_batch.places
+            snapshots = self._before_batch.snapshots
         else:
-            places = [cursor.place() for cursor in self._cursors]
-        return {"data": saved | {"places": places}, "random": context}
+            snapshots = [cursor.snapshot() for cursor in self._cursors]
+        return {"data": saved | {"places": snapshots}, "random": context}
 
     def validation_state(self) -> dict[str, Any]:
         loop = self._validation
@@ -226,32 +226,36 @@ class Loaders:
         has_begun = position.stage not in (Stage.BEFORE_EPOCH, Stage.EPOCH_START)
         for cursor in self._cursors:
             _set_sampler_epoch(cursor.loader, position.epoch)
-        places = saved.get("places", [])
-        if len(places) != len(self._cursors):
-            places = self._places_by_number(position, saved)
+        snapshots = saved.get("places", [])
+        if len(snapshots) != len(self._cursors):
+            snapshots = self._snapshots_by_number(position, saved)
         if not has_begun and not position.epoch:
             self.start_afresh(saved.get("first_start") or context)
             context = context if saved.get("first_start") else None
         elif not has_begun or position.has_read_all:
-            for cursor, place in zip(self._cursors, places, strict=True):
-                cursor.finish_pass(place)
+            for cursor, snapshot in zip(self._cursors, snapshots, strict=True):
+                cursor.finish_pass(snapshot)
             self._make_iterator(position.batch).done = True
         else:
-            if "places" in saved or all(place["state"] is not None for place in places):
-                for cursor, place in zip(self._cursors, places, strict=True):
-                    cursor.go_to(place, self._trainer.is_global_zero)
+            if "places" in saved or all(snapshot["state"] is not None for snapshot in snapshots):
+                for cursor, snapshot in zip(self._cursors, snapshots, strict=True):
+                    cursor.go_to(snapshot, self._trainer.is_global_zero)
                 self._make_iterator(position.batch)
             else:
                 self._read_again(position.batch, saved.get("epoch_start"))
             self._read_ahead(saved.get("read_ahead"))
         self.restore_context(context)
 
-    def _places_by_number(self, position: Position, saved: dict[str, Any]) -> list[CursorState]:
+    def _snapshots_by_number(self, position: Position, saved: dict[str, Any]) -> list[CursorState]:
         stateful = [cursor for cursor in self._cursors if isinstance(cursor.loader, _Stateful)]
         given = saved.get("states", [])
         states = dict(zip(stateful, given, strict=True)) if len(given) == len(stateful) else {}
-        place = {"start": {"iterator": saved.get("epoch_start")}, "taken": position.batch, "has_ended": False}
-        return [place | {"state": states.get(each) if each.has_state else None} for each in self._cursors]
+        snapshot = {
+            "start": {"iterator": saved.get("epoch_start")},
+            "taken": position.batch,
+            "has_ended": False,
+        }
+        return [snapshot | {"state": states.get(each) if each.has_state else None} for each in self._cursors]
 
     def _make_iterator(self, fetched: int) -> Any:
         fetcher = self._fit._data_fetcher

@@ -9,6 +9,7 @@ from typing import Any, Protocol, runtime_checkable
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.loggers.csv_logs import ExperimentWriter
 
+from ddpx import storage
 from ddpx.lightning.internals import Loops
 from ddpx.patches import Changes
 
@@ -24,9 +25,21 @@ class RowLog(Protocol):
         """Drop the rows whose number, from 0, fails this test."""
 
 
-def whole_rows(text: str) -> list[dict[str, Any]]:
-    """The complete rows of a CSV text. A kill may have cut the last line short."""
+def read_rows(file: storage.Place) -> list[dict[str, Any]]:
+    """The complete rows of a CSV file, if there is one. A kill may have cut the last line short."""
+    text = file.read_bytes().decode() if file.exists() else ""
     return list(csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1])))
+
+
+def write_rows(file: storage.Place, columns: list[str], rows: list[dict[str, Any]]) -> None:
+    writer = csv.DictWriter(text := io.StringIO(), columns, extrasaction="ignore")
+    writer.writeheader()
+    writer.writerows(rows)
+    storage.write(file, text.getvalue().encode(errors="backslashreplace"))
+
+
+def filled_columns(rows: list[dict[str, Any]]) -> list[str]:
+    return sorted({name for row in rows for name, value in row.items() if value != ""})
 
 
 class _LightningsFile:
@@ -37,6 +50,7 @@ class _LightningsFile:
         with Changes() as changes:
             changes.set(ExperimentWriter, "_check_log_dir_exists", lambda _: None)
             self._writer: Any = logger.experiment
+        self._file = storage.at(self._writer.metrics_file_path)
         self._count = 0 if self._is_new else len(self._rows())
         loops.wrap(self._writer, "log_metrics", self._log)
 
@@ -45,10 +59,7 @@ class _LightningsFile:
         stock(*args, **kwargs)
 
     def _rows(self) -> list[dict[str, Any]]:
-        writer, text = self._writer, ""
-        with contextlib.suppress(FileNotFoundError):
-            text = writer._fs.cat_file(writer.metrics_file_path).decode()
-        return whole_rows(text) + writer.metrics
+        return read_rows(self._file) + self._writer.metrics
 
     def open(self, is_resuming: bool) -> None:
         writer, is_new, self._is_new = self._writer, self._is_new, False
@@ -64,17 +75,12 @@ class _LightningsFile:
         return self._count
 
     def keep_rows(self, is_kept: Callable[[int], bool]) -> None:
-        writer, path = self._writer, self._writer.metrics_file_path
         rows = [row for number, row in enumerate(self._rows()) if is_kept(number)]
-        writer.metrics = [{name: value for name, value in row.items() if value != ""} for row in rows]
-        writer.metrics_keys, self._count = [], len(rows)
-        if writer._fs.isfile(stale := f"{path}.partial" if rows else path):
-            writer._fs.rm_file(stale)
+        self._writer.metrics, self._writer.metrics_keys, self._count = [], filled_columns(rows), len(rows)
         if rows:
-            with Changes() as changes:
-                changes.set(writer, "metrics_file_path", f"{path}.partial")
-                writer.save()
-            writer._fs.mv(f"{path}.partial", path)
+            write_rows(self._file, self._writer.metrics_keys, rows)
+        else:
+            self._file.unlink(missing_ok=True)
 
 
 class Rows:

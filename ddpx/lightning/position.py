@@ -1,8 +1,8 @@
 """Where Lightning's fit loop is, down to the hook, and how to enter it there again.
 
-Lightning guesses the place from its counters, and goes on from the next batch or epoch. That skips what
-followed the checkpoint: other hooks, a row of metrics, a validation, a scheduler's step. So ddpx notes the
-place as the loop runs, turns Lightning's restart logic off, and itself runs what was left.
+Lightning guesses that from its counters, and goes on from the next batch or epoch. That skips what
+followed the checkpoint: other hooks, a row of metrics, a validation, a scheduler's step. So ddpx tracks the
+position as the loop runs, turns Lightning's restart logic off, and itself runs what was left.
 """
 
 import collections

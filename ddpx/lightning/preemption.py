@@ -107,7 +107,7 @@ class Preemption:
         path = ""
         if trainer.is_global_zero:
             io, replaceable = trainer.strategy.checkpoint_io, self._saved | {_identity(p) for p in own if p}
-            place = io.place if isinstance(io, AtomicCheckpointIO) else storage.at
+            locate = io.locate if isinstance(io, AtomicCheckpointIO) else storage.at
             if (namer := saver) is None:
                 (namer := ModelCheckpoint()).dirpath = trainer.default_root_dir
             numbers: Any = {"epoch": trainer.current_epoch, "step": trainer.global_step}
@@ -115,7 +115,7 @@ class Preemption:
                 suffix = version if version >= namer.STARTING_VERSION else None
                 path = namer.format_checkpoint_name(numbers, namer.CHECKPOINT_NAME_LAST, ver=suffix)
                 is_told_to = keeps_last and not namer._enable_version_counter
-                if is_told_to or _identity(path) in replaceable or not place(path).exists():
+                if is_told_to or _identity(path) in replaceable or not locate(path).exists():
                     break
         path = self._group.broadcast_object(path)
         if saver is not None and keeps_last:  # So that the resumed run goes on replacing this file.

@@ -216,7 +216,7 @@ class DDPXStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
         else:
             self.barrier("saving a checkpoint")  # A rank that met a bad value raises here.
         if self._writes_folders:
-            target = self._own_io.place(filepath, storage_options)
+            target = self._own_io.locate(filepath, storage_options)
             self._own_io.save_parts(
                 lambda: folder_writing.begin(checkpoint, own, self._optimized_names(), target, self._group)
             )
@@ -242,7 +242,7 @@ class DDPXStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
 
     def _read_whole(self, path: Any, weights_only: bool | None) -> dict[str, Any] | DDPXError:
         try:
-            if self.checkpoint_io is not self._own_io or is_folder(place := self._own_io.place(path)):
+            if self.checkpoint_io is not self._own_io or is_folder(place := self._own_io.locate(path)):
                 loaded = super().load_checkpoint(path, weights_only)
             else:
                 require_state_dict(place)
@@ -259,7 +259,7 @@ class DDPXStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
         self._own_io.wait()
         self._loaded_path, spec = os.fspath(checkpoint_path), self._session and self._session.model.spec
         loaded: Any
-        place = self._own_io.place(checkpoint_path) if spec and self.checkpoint_io is self._own_io else None
+        place = self._own_io.locate(checkpoint_path) if spec and self.checkpoint_io is self._own_io else None
         if spec and place and self.broadcast(self.is_global_zero and is_folder(place)):
             loaded = scatter.parts_of_folder(place, weights_only is not False, spec)
         else:

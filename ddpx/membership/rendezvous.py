@@ -1,6 +1,5 @@
 """Bring the ranks of a job together, or say within the timeout who is missing and why."""
 
-import concurrent.futures
 import contextlib
 import errno
 import ipaddress
@@ -8,7 +7,6 @@ import itertools
 import json
 import resource
 import socket
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,7 +15,8 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from ddpx.errors import DDPXError
+from ddpx.background import in_background
+from ddpx.errors import DDPXError, listed
 from ddpx.membership import identity
 from ddpx.membership.identity import RankInfo
 from ddpx.membership.monitor import Message, encode
@@ -38,25 +37,8 @@ class Meeting:
     address: str = "127.0.0.1"
 
 
-def in_background(function: Callable[[], T]) -> "concurrent.futures.Future[T]":
-    """Run a call that may never return on a daemon thread. An executor's would hold up the exit."""
-    future: concurrent.futures.Future[T] = concurrent.futures.Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="ddpx-connect", daemon=True).start()
-    return future
-
-
 def name_ranks(ranks: list[int]) -> str:
-    named, rest = ", ".join(map(str, ranks[:_MOST_NAMED])), len(ranks) - _MOST_NAMED
-    return (
-        f"rank {named}" if len(ranks) == 1 else f"ranks {named}" + (f" and {rest} more" if rest > 0 else "")
-    )
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {listed(map(str, ranks), _MOST_NAMED)}"
 
 
 def _allow_descriptors(world_size: int) -> None:
@@ -82,14 +64,11 @@ def _is_loopback(address: str) -> bool:
 
 def _listen(rank_info: RankInfo, port: int) -> socket.socket:
     if _is_loopback(rank_info.address):
-        return socket.create_server((rank_info.address, port), family=_family(rank_info), backlog=4096)
+        family = socket.AF_INET6 if ":" in rank_info.address else socket.AF_INET
+        return socket.create_server((rank_info.address, port), family=family, backlog=4096)
     if socket.has_dualstack_ipv6():
         return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
     return socket.create_server(("", port), backlog=4096)
-
-
-def _family(rank_info: RankInfo) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in rank_info.address else socket.AF_INET
 
 
 def _own_address(link: socket.socket) -> str:

@@ -1,7 +1,7 @@
 """Let any one rank stop the job at a step that all ranks share, at no cost while none wants to.
 
 Ranks run ahead of one another. So on hearing of a request, each names the next boundary that it will
-reach, and waits there until all have spoken. The furthest boundary named is the one to stop at.
+reach, and waits there until all have answered. The furthest boundary named is the one to stop at.
 """
 
 import threading
@@ -23,25 +23,25 @@ class StopAgreement:
         """Every rank calls this at each boundary between steps."""
         with self._changed:
             boundary = self._next_boundary
-            is_first_to_speak = wants_to and self._monitor.rank not in self._named
-            if is_first_to_speak:
+            is_requester = wants_to and self._monitor.rank not in self._named
+            if is_requester:
                 self._named[self._monitor.rank] = boundary
             self._next_boundary += 1
             if not self._named:
                 return False
-        if is_first_to_speak:
+        if is_requester:
             self._monitor.announce({"kind": "stop", "boundary": boundary})
         if len(self._named) < len(self._ranks):
             # Not a collective of the world's channel, so counted under a group of its own.
             Wait(self._monitor, "agreeing on a step to stop at", (*self._ranks, 0), timeout).until(
-                self._all_spoke
+                self._all_have_answered
             )
         if boundary < max(self._named.values()):
             return False
         self._named, self.has_stopped = {}, True
         return True
 
-    def _all_spoke(self) -> bool:
+    def _all_have_answered(self) -> bool:
         with self._changed:
             return self._changed.wait_for(lambda: len(self._named) == len(self._ranks), POLL_SECONDS)
 

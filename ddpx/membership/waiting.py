@@ -11,7 +11,7 @@ from ddpx.membership.rendezvous import name_ranks
 
 POLL_SECONDS = 0.05
 # A rank may leave right after its part of a collective, while the others still finish theirs.
-_LAST_WORDS_SECONDS = 0.5
+_DEPARTURE_GRACE_SECONDS = 0.5
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Wait:
         try:
             while not is_done():
                 watchdog.note_waiting()
-                if cause := self._departure(_LAST_WORDS_SECONDS):
+                if cause := self._departure(_DEPARTURE_GRACE_SECONDS):
                     raise self.fail(cause)
                 if self.monitor.is_any_peer_compiling():
                     deadline = time.monotonic() + self.timeout

@@ -1,4 +1,4 @@
-"""Places for files: a `pathlib.Path` on a disk, or a `Remote` at an fsspec URL, with the same methods."""
+"""Paths of two kinds with the same methods: `pathlib.Path` on a disk, and `Remote` at an fsspec URL."""
 
 import contextlib
 import importlib
@@ -6,15 +6,14 @@ import json
 import os
 import shutil
 import tempfile
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import fsspec
 
-from ddpx.errors import DDPXError
-from ddpx.storage import calls, secrets
+from ddpx.errors import DDPXError, install_hint
+from ddpx.storage import atomic, calls, secrets
 from ddpx.storage.remote import Remote, ReplacedError, Status, again_if_replaced
 
 __all__ = ["Remote", "ReplacedError", "Status", "again_if_replaced"]
@@ -30,7 +29,7 @@ def is_url(location: Any) -> bool:
 
 
 def _connector(url: str, options: Mapping[str, Any]) -> Callable[[], tuple[Any, str]]:
-    """What gives a client, and the URL's key in it. The client's slow import is not left to it."""
+    """Import the client now, as that may be slow. The result connects, and gives it and the URL's key."""
     if "::" not in (protocol := url.partition("://")[0]):
         kind = fsspec.get_filesystem_class(protocol)
         if protocol in ("http", "https"):
@@ -44,7 +43,7 @@ def _connector(url: str, options: Mapping[str, Any]) -> Callable[[], tuple[Any, 
 
 
 def at(location: Any, storage_options: Mapping[str, Any] | None = None) -> Place:
-    """The place that a path or a URL names."""
+    """The `Path` or `Remote` that a path or a URL names."""
     if isinstance(location, Remote):
         return location
     text = os.fspath(location)
@@ -55,10 +54,8 @@ def at(location: Any, storage_options: Mapping[str, Any] | None = None) -> Place
     try:
         filesystem, key = calls.connected(_connector(url, storage_options or {}))
     except ImportError as error:
-        hint = f"In the ddpx checkout run `pip install '.[{_EXTRAS.get(protocol)}]'`."
-        raise DDPXError(
-            f"{text} needs a client for {protocol}. {hint if protocol in _EXTRAS else error}"
-        ) from error
+        hint = install_hint(_EXTRAS[protocol]) if protocol in _EXTRAS else error
+        raise DDPXError(f"{text} needs a client for {protocol}. {hint}") from error
     except DDPXError:
         raise
     except Exception as error:
@@ -81,8 +78,12 @@ def configure(locations: Iterable[Any], storage_options: Mapping[str, Any]) -> N
     os.environ[f"FSSPEC_{protocol.upper()}"] = json.dumps(options)
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ddpx").expanduser()
+
+
 def children(folder: Place) -> list[Place]:
-    """None if there is no such folder. Any other failure raises."""
+    """The folder's entries, of which a missing folder has none. Any other failure raises."""
     try:
         return sorted(folder.iterdir(), key=str)
     except FileNotFoundError:
@@ -90,7 +91,7 @@ def children(folder: Place) -> list[Place]:
 
 
 def listing(folder: Place) -> dict[str, Status]:
-    """Its files by name. For a URL, that is one request."""
+    """The folder's files by name. For a URL, that is one request."""
     if isinstance(folder, Remote):
         return folder.listing()
     found = {}
@@ -103,14 +104,14 @@ def listing(folder: Place) -> dict[str, Status]:
 
 def matches(pattern: str) -> dict[str, int]:
     """The locations and sizes of the files that match a pattern with `*`."""
-    if isinstance(place := at(pattern), Remote):
-        return place.matches()
-    found = fsspec.filesystem("file").glob(str(place), detail=True)
+    if isinstance(path := at(pattern), Remote):
+        return path.matches()
+    found = fsspec.filesystem("file").glob(str(path), detail=True)
     return {name: each["size"] for name, each in found.items() if each["type"] != "directory"}
 
 
 @contextlib.contextmanager
-def writing(target: Place) -> Iterator[BinaryIO]:
+def writing(target: Place, is_only_writer: bool = False) -> Iterator[BinaryIO]:
     """A file that appears under its name only once it is whole. For a URL, it is first a temporary one."""
     if isinstance(target, Remote):
         with tempfile.NamedTemporaryFile(prefix="ddpx-") as staged:
@@ -118,15 +119,10 @@ def writing(target: Place) -> Iterator[BinaryIO]:
             staged.flush()
             target.upload(Path(staged.name))
         return
-    unfinished = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
-    try:
-        with open(unfinished, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(target)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    with atomic.staging(target, is_only_writer) as path, open(path, "wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def write(target: Place, data: bytes) -> None:
@@ -134,17 +130,23 @@ def write(target: Place, data: bytes) -> None:
         file.write(data)
 
 
-def copy(source: Place, target: Place) -> None:
-    if isinstance(source, Path) and isinstance(target, Remote):
-        return target.upload(source)
+def with_parent(target: Place) -> Place:
+    """Make the folder that is to hold `target`. An object store needs none."""
     if isinstance(target, Path):
         target.parent.mkdir(parents=True, exist_ok=True)
+    return target
+
+
+def copy(source: Place, target: Place) -> None:
+    if isinstance(source, Path) and isinstance(target, Remote):
+        target.upload(source)
+        return
 
     def whole() -> None:
-        with source.open("rb") as given, writing(target) as made:
+        with source.open("rb") as given, writing(with_parent(target)) as made:
             shutil.copyfileobj(given, made, _BLOCK_BYTES)
 
-    return again_if_replaced(whole)
+    again_if_replaced(whole)
 
 
 def read_range(file: Place, start: int, end: int) -> bytes:
@@ -155,7 +157,8 @@ def read_range(file: Place, start: int, end: int) -> bytes:
         return opened.read(end - start)
 
 
-def remove_tree(place: Place) -> None:
-    if isinstance(place, Path):
-        return shutil.rmtree(place, ignore_errors=True)
-    return place.remove_tree()
+def remove_tree(path: Place) -> None:
+    if isinstance(path, Path):
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.remove_tree()

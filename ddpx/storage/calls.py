@@ -11,7 +11,6 @@ import inspect
 import itertools
 import math
 import os
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
@@ -19,6 +18,7 @@ from typing import Any, TypeVar
 
 from fsspec.callbacks import Callback
 
+from ddpx.background import in_background
 from ddpx.errors import DDPXError, redacted
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ _BYTES_A_TIMEOUT = 2**22
 # s3fs sends ten parts of 50 MiB before it reports any.
 _MOST_BYTES_UNREPORTED = 2**29
 _PAUSES, _PATIENCE_SECONDS = (0.2, 0.5, 1, 2, 4, 8), 45
-_LASTING = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
+_PERMANENT = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
 # By client, until when it counts as silent. Cleaning up after a failure must not wait the whole time again.
 _silent_until: dict[Any, float] = {}
 
@@ -53,29 +53,14 @@ def _silence(what: str) -> SilenceError:
     return SilenceError(f"the store {what} ({_TIMEOUT} is {timeout():g} s)")
 
 
-def in_thread(action: Callable[[], T]) -> Future[T]:
-    """An executor's threads would keep the process from ending while a store is silent."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(action())
-            except BaseException as error:
-                future.set_exception(error)
-
-    threading.Thread(target=run, name="ddpx-storage", daemon=True).start()
-    return future
-
-
 def several(actions: Sequence[Callable[[], T]], at_a_time: int) -> Iterator[T]:
-    """Their results, in order."""
+    """Run the actions, so many at a time, and yield their results in order."""
     if min(len(actions), at_a_time) == 1:
         yield from (action() for action in actions)
         return
     running: collections.deque[Future[T]] = collections.deque()
     for action in actions:
-        running.append(in_thread(action))
+        running.append(in_background(action))
         if len(running) == at_a_time:
             yield running.popleft().result()
     while running:
@@ -84,7 +69,7 @@ def several(actions: Sequence[Callable[[], T]], at_a_time: int) -> Iterator[T]:
 
 def connected(connect: Callable[[], T]) -> T:
     """Some clients, such as SFTP's, connect as they are made."""
-    started = in_thread(connect)
+    started = in_background(connect)
     if not wait([started], 2 * timeout()).done:
         raise _silence("did not answer")
     return started.result()
@@ -104,7 +89,7 @@ class Progress(Callback):
 
 
 def _start(client: Any, method: str, *args: Any, **kwargs: Any) -> Future[Any]:
-    """With no listing from the client's cache, since other processes write here too."""
+    """Start a request. The client's cached listings are dropped, since other processes write here too."""
 
     async def request() -> Any:
         client.invalidate_cache()
@@ -119,7 +104,7 @@ def _start(client: Any, method: str, *args: Any, **kwargs: Any) -> Future[Any]:
     if inspect.iscoroutinefunction(inspect.unwrap(getattr(client, method))):
         # Cancelling this future ends the request, so that a write that was given up cannot land later.
         return asyncio.run_coroutine_threadsafe(request(), client.loop)
-    return in_thread(blocking_request)
+    return in_background(blocking_request)
 
 
 def _awaited(
@@ -152,7 +137,7 @@ def _awaited(
 
 
 def _status(error: BaseException) -> int:
-    """The HTTP status behind it, or 0. gcsfs gives that of a refusal in words alone."""
+    """The error's HTTP status, or 0. gcsfs reports a 403 only in its message."""
     if type(error) is OSError and str(error).startswith("Forbidden"):
         return 403
     of_response = getattr(getattr(error, "response", None), "status_code", 0)
@@ -161,11 +146,11 @@ def _status(error: BaseException) -> int:
 
 
 def _plain(error: Exception) -> tuple[OSError, bool]:
-    """As an OSError that shows no secret, and whether trying again is of no use."""
+    """Return an OSError that shows no secret, and whether the failure is permanent."""
     status, message = _status(error), redacted(str(error) or type(error).__name__)
     kinds = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError}
-    kind = next((each for each in _LASTING if isinstance(error, each)), kinds.get(status))
-    is_lasting = (
+    kind = next((each for each in _PERMANENT if isinstance(error, each)), kinds.get(status))
+    is_permanent = (
         kind is not None
         or (400 <= status < 500 and status not in (408, 429))
         or isinstance(error, ValueError | TypeError | NotImplementedError)
@@ -173,7 +158,7 @@ def _plain(error: Exception) -> tuple[OSError, bool]:
     )
     plain = (kind or OSError)(message)
     plain.__cause__ = error if message == str(error) else None
-    return plain, is_lasting
+    return plain, is_permanent
 
 
 def call(
@@ -209,8 +194,12 @@ def call(
             raise
         except Exception as error:
             first_failure = first_failure or time.monotonic()
-            plain, is_lasting = _plain(error)
-            if is_lasting or attempt >= len(_PAUSES) or time.monotonic() - first_failure > _PATIENCE_SECONDS:
+            plain, is_permanent = _plain(error)
+            if (
+                is_permanent
+                or attempt >= len(_PAUSES)
+                or time.monotonic() - first_failure > _PATIENCE_SECONDS
+            ):
                 raise plain from plain.__cause__
             time.sleep(_PAUSES[attempt])
         else:

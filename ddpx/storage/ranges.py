@@ -12,9 +12,9 @@ FEWEST_BYTES, _MOST_BYTES = 2**16, 2**25
 
 
 class Ranges(io.RawIOBase):
-    """It reads ahead as far as it has read in a row, and asks for more at a time while answers come soon."""
+    """A file whose read-ahead grows with the run of sequential reads, while the store answers quickly."""
 
-    # torch's reader reports something else in its place.
+    # The last failure to fetch, which torch's reader hides behind an error of its own.
     failure: OSError | None = None
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:

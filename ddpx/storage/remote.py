@@ -1,4 +1,4 @@
-"""A place at an fsspec URL, with the methods of `pathlib.Path` that ddpx uses.
+"""A path at an fsspec URL, with the methods of `pathlib.Path` that ddpx uses.
 
 Nothing here uses fsspec's `cp`, `rm` or a store's inherited `mv`, which take `[...]` for a pattern, nor
 `exists`, which takes any error for "no".
@@ -9,7 +9,6 @@ import functools
 import io
 import posixpath
 import tempfile
-import uuid
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +17,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 from fsspec import AbstractFileSystem
 
 from ddpx.errors import redacted_url
-from ddpx.storage import calls
+from ddpx.storage import atomic, calls
 from ddpx.storage.ranges import FEWEST_BYTES, Ranges
 
 T = TypeVar("T")
@@ -34,14 +33,14 @@ class Status(NamedTuple):
 
 
 class ReplacedError(OSError):
-    """What was read so far is of another version than what would follow."""
+    """Another process replaced a file in the middle of a read."""
 
     def __init__(self, message: str = "it was replaced while it was read") -> None:
         super().__init__(message)
 
 
 def again_if_replaced(read: Callable[[], T]) -> T:
-    """A live run replaces its checkpoint now and then. `read` may report that as the cause of its error."""
+    """Call `read` again, twice at most, if a `ReplacedError` is among the causes of its failure."""
     for _ in range(2):
         try:
             return read()
@@ -130,13 +129,13 @@ class Remote:
         }
 
     def read_range(self, start: int, end: int) -> bytes:
-        """A long one is several requests at a time, since a store limits the speed of each."""
+        """A long range is several requests at a time, since a store limits the speed of each."""
         fetch = functools.partial(self._call, "cat_file", self.key, size=min(end - start, 4 * _REQUEST_BYTES))
         ranges = [(each, min(each + _REQUEST_BYTES, end)) for each in range(start, end, _REQUEST_BYTES)]
         return b"".join(calls.several([functools.partial(fetch, start=a, end=b) for a, b in ranges], 4))
 
     def open(self, mode: str = "rb") -> BinaryIO:
-        """All that is read is of one version of the file."""
+        """Open the file for reading. A read raises `ReplacedError` if the file has changed since."""
         assert mode == "rb", "Use `writing`."
         if (found := self._call("info", self.key))["type"] == "directory":
             raise IsADirectoryError(f"{self} is a folder")
@@ -185,25 +184,25 @@ class Remote:
         return not kind.async_impl and getattr(kind, "mv", AbstractFileSystem.mv) is not AbstractFileSystem.mv
 
     def upload(self, file: Path) -> None:
-        """It shows under its name only once it is whole."""
+        """Upload a file, which appears under this name only once it is whole."""
         size = file.stat().st_size
         if not self._renames:
             self._call("put_file", str(file), self.key, size=size, reports=True)
             return
         if not self.parent.exists():
             self._call("makedirs", self.parent.key, exist_ok=True)
-        unfinished = self.parent / f".{self.name}.{uuid.uuid4().hex}.partial"
+        staged = self.parent / atomic.staging_name(self.name, is_unique=True)
         try:
-            self._call("put_file", str(file), unfinished.key, size=size, reports=True)
+            self._call("put_file", str(file), staged.key, size=size, reports=True)
         except OSError:
             with contextlib.suppress(OSError):
-                unfinished.unlink()
+                staged.unlink()
             raise
         with contextlib.suppress(FileExistsError):
-            self._call("mv", unfinished.key, self.key)
-        if unfinished.exists():  # SMB and HDFS rename only to a name that is free.
+            self._call("mv", staged.key, self.key)
+        if staged.exists():  # SMB and HDFS rename only to a name that is free.
             self.unlink()
-            self._call("mv", unfinished.key, self.key)
+            self._call("mv", staged.key, self.key)
 
     def unlink(self, missing_ok: bool = False) -> None:
         if missing_ok and self._renames and not self.exists():  # FTP has one error for all causes.
@@ -212,23 +211,23 @@ class Remote:
             self._call("rm_file", self.key)
 
     def files(self) -> list["Remote"]:
-        """This one if it is a file, or else all that are below it."""
+        """This path if it is a file, or else all the files below it."""
         if (kind := self._kind()) != "directory":
             return [self] if kind else []
         return [file for child in self.iterdir() for file in child.files()]
 
     def remove_tree(self) -> None:
-        if (kind := self._kind()) != "directory":
-            return self.unlink(missing_ok=True) if kind else None
-        for child in self.iterdir():
-            child.remove_tree()
-        if self.is_dir():  # Some stores keep empty folders.
-            with contextlib.suppress(FileNotFoundError, FileExistsError):
-                self._call("rmdir", self.key)
-        return None
+        if (kind := self._kind()) == "directory":
+            for child in self.iterdir():
+                child.remove_tree()
+            if self.is_dir():  # Some stores keep empty folders.
+                with contextlib.suppress(FileNotFoundError, FileExistsError):
+                    self._call("rmdir", self.key)
+        elif kind:
+            self.unlink(missing_ok=True)
 
     def rename(self, target: "Remote") -> "Remote":
-        """In an object store it is a copy, so for rare use only."""
+        """An object store has to copy the data for this, so use it rarely."""
         if self._renames:
             self._call("mv", self.key, target.key)
             return target

@@ -1,4 +1,4 @@
-"""fsspec's client for `http(s)://`, less the answers that it misreads."""
+"""fsspec's client for `http(s)://`, corrected where it misreads a server's answers."""
 
 from typing import Any
 

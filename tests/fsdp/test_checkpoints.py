@@ -84,7 +84,7 @@ def test_the_first_folder_format_still_opens(sample):
 def test_a_torn_shard_is_named_and_passed_over(sample, cut, message):
     (shard := sample / "__1_0.distcp").write_bytes(shard.read_bytes()[cut])
     with pytest.raises(ddpx.DDPXError, match=f"__1_0.distcp {message}"):
-        folder_reading.verify(sample)
+        folder_reading.read(sample)
     assert newest_whole(sample.parent) is None
 
 

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ddpx
+from ddpx.checkpoint import reading, writing
 from ddpx.lightning import checkpoints
 from tests.harness import assert_close, is_xla, run_processes, run_ranks
 from tests.lightning.modules import (
@@ -231,8 +232,8 @@ def fail_to_write(_, path, fault, in_background):
 @pytest.mark.parametrize(("fault", "in_background"), [("killed", False), ("full", False), ("full", True)])
 @pytest.mark.eager
 def test_a_failed_write_leaves_the_previous_checkpoint_whole(tmp_path, fault, in_background):
-    checkpoints.write({"step": 1}, path := tmp_path / "last.ckpt")
+    writing.write({"step": 1}, path := tmp_path / "last.ckpt")
     (outcome,) = run_processes(fail_to_write, [{}], path, fault, in_background)
     assert outcome.exit_code == (-signal.SIGKILL if fault == "killed" else 0), outcome.output
-    assert checkpoints.read(path) == {"step": 1}
+    assert reading.read(path) == {"step": 1}
     assert fault == "killed" or os.listdir(tmp_path) == ["last.ckpt"]

@@ -262,7 +262,7 @@ def test_a_sweeps_folder_stands_for_its_best_finished_job(tmp_path):
     with pytest.raises(DDPXError, match="no run's folder"):
         SavedRun.find(str(tmp_path), None)
     (tmp_path / "results.csv").write_text("job\n1\n0\n2\n")  # Job 3 is an earlier sweep's.
-    assert [SavedRun.find(str(tmp_path), each).home.name for each in (None, "best")] == ["1", "0"]
+    assert [SavedRun.find(str(tmp_path), each).folder.name for each in (None, "best")] == ["1", "0"]
     (tmp_path / "results.csv").write_text("job\n2\n")
     with pytest.raises(DDPXError, match="none of its jobs has finished"):
         SavedRun.find(str(tmp_path), None)

@@ -23,12 +23,12 @@ _FIXED_FOR_A_RUN = ("class", "amsgrad", "centered")
 
 
 def recorded(config: Config) -> dict[str, Any]:
-    """By dotted keys, and the same whatever its secrets are."""
+    """The config by dotted keys, in a form that does not depend on its secrets."""
     return flattened(secrets.unnumbered(config.model_dump()))
 
 
 def _plain(value: Any) -> Any:
-    """As it comes back from JSON, with None for what has no such form."""
+    """The value after a round trip through JSON, with None for what JSON cannot hold."""
     numbers = lambda item: item.tolist() if hasattr(item, "tolist") else None  # noqa: E731
     return json.loads(json.dumps(value, default=numbers, skipkeys=True))
 
@@ -52,7 +52,7 @@ def _as_built(trainer: Trainer) -> dict[str, Any]:
 
 
 class ChangedSettings(Callback):
-    """Training changes some settings itself, so the user's changes show only against the earlier start."""
+    """Compares settings as built, now and in the earlier run, since training changes some by itself."""
 
     def __init__(self, config: Config, callbacks: dict[str, Callback]) -> None:
         self._callbacks = callbacks

@@ -1,7 +1,6 @@
 """The run's `metrics.csv`. Lightning's CSVLogger deletes the file when a run resumes."""
 
 import csv
-import io
 import itertools
 import sys
 from collections.abc import Callable
@@ -11,9 +10,10 @@ from typing import Any
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
+from ddpx import storage
 from ddpx.cli.folder.csv_text import as_text
-from ddpx.cli.folder.run_folder import write_whole
-from ddpx.lightning.log_rows import whole_rows
+from ddpx.cli.folder.run_folder import kept_name
+from ddpx.lightning.log_rows import filled_columns, read_rows, write_rows
 
 Row = dict[str, Any]
 
@@ -61,7 +61,7 @@ class MetricsFile(Logger):
         return self._path.name
 
     def count_rows(self) -> int:
-        return self._count if self._columns else len(self._keep(self._rows()))
+        return self._count if self._columns else len(self._keep(read_rows(self._path)))
 
     def keep_rows(self, is_kept: Callable[[int], bool]) -> None:
         self._keep = lambda rows: [row for number, row in enumerate(rows) if is_kept(number)]
@@ -74,32 +74,23 @@ class MetricsFile(Logger):
         if not self._columns:
             self._rewrite([*self._kept_rows(), row])
         elif row.keys() - self._columns:
-            self._rewrite([*self._rows(), row])
+            self._rewrite([*read_rows(self._path), row])
         else:
             with open(self._path, "a", encoding="utf-8", newline="") as file:
                 csv.DictWriter(file, self._columns).writerow(row)
             self._count += 1
 
-    def _rows(self) -> list[Row]:
-        return whole_rows(self._path.read_text(encoding="utf-8") if self._path.exists() else "")
-
     def _kept_rows(self) -> list[Row]:
-        kept = self._keep(rows := self._rows())
+        kept = self._keep(rows := read_rows(self._path))
         if len(kept) < len(rows) and self._copies_before_dropping:
-            names = (self._path.with_name(f"{self._path.name}.kept-{n}") for n in itertools.count(1))
-            copy = next(name for name in names if not name.exists())
-            write_whole(copy, self._path.read_bytes().decode("utf-8"))
+            storage.copy(self._path, copy := kept_name(self._path))
             print(
                 f"This run does not go on from the end of {self._path}, which is kept as {copy.name}.",
                 file=sys.stderr,
             )
-        return [{name: value for name, value in row.items() if value != ""} for row in kept]
+        return kept
 
     def _rewrite(self, rows: list[Row]) -> None:
         self._count = len(rows)
-        self._columns = ["step", *sorted({name for row in rows for name in row} - {"step"})]
-        text = io.StringIO()
-        writer = csv.DictWriter(text, self._columns)
-        writer.writeheader()
-        writer.writerows(rows)
-        write_whole(self._path, text.getvalue())
+        self._columns = ["step", *(name for name in filled_columns(rows) if name != "step")]
+        write_rows(self._path, self._columns, rows)

@@ -1,7 +1,6 @@
 """Keep hold of the weights that validation scored, which a callback may have swapped in for the purpose."""
 
 import copy
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from ddpx import storage
 from ddpx.checkpoint import writing
 from ddpx.checkpoint.reading import KEY
+from ddpx.cli.callbacks.hooks import add_to_hook
 from ddpx.cli.folder.resuming import set_aside
 from ddpx.patches import Changes
 from ddpx.weights.values import copied_state, digests
@@ -24,7 +24,7 @@ _WATCHERS = ("ddpx.", "lightning.pytorch.callbacks.timer", "lightning.pytorch.ca
 
 
 class ScoredWeights(Callback):
-    """It goes after `BestCheckpoint` and before the user's callbacks. It copies only if a hook could swap."""
+    """Copies the weights at validation if a hook could swap them. It must precede the user's callbacks."""
 
     def __init__(self, folder: storage.Place, record: Callable[[], dict[str, Any]]) -> None:
         self._final, self._record = folder / "final.ckpt", record
@@ -36,7 +36,7 @@ class ScoredWeights(Callback):
 
     @staticmethod
     def _is_hooked(trainer: Trainer, *hooks: str) -> bool:
-        """By code other than ddpx's own, and than those of Lightning's callbacks that only watch."""
+        """Whether any of these hooks runs code that could change the weights."""
         callbacks: Any = trainer.callbacks  # type: ignore[attr-defined]
         owners = [*((Callback, each) for each in callbacks), (LightningModule, trainer.lightning_module)]
         return any(
@@ -71,51 +71,42 @@ class ScoredWeights(Callback):
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         if not self._is_hooked(trainer, _AFTER_TRAINING):
             return
-        before, own, changes = self._digests(trainer, module.state_dict()), module.on_train_end, Changes()
+        before = self._digests(trainer, module.state_dict())
 
         def after_all_hooks() -> None:
             changes.close()
-            own()
             now = self._digests(trainer, module.state_dict())
             is_new = now != before and (self._state is None or now != self._digests(trainer, self._state))
             if trainer.strategy.broadcast(is_new):
                 self.are_new, self._state = True, copied_state(module, trainer.is_global_zero)
 
-        changes.set(module, "on_train_end", after_all_hooks)
+        changes = add_to_hook(module, "on_train_end", after_all_hooks)
 
     @staticmethod
     def _digests(trainer: Trainer, state: dict[str, Any]) -> dict[str, str]:
         """The first rank decides, by its own parts."""
         return digests(state) if trainer.is_global_zero else {}
 
-    def noting_the_weights(self, trainer: Trainer) -> Changes:
+    def recording_saved_weights(self, trainer: Trainer) -> Changes:
         """Around a save of `last.ckpt`, to remember which weights the callbacks put in it."""
 
-        def note(own: Callable[[dict[str, Any]], None], checkpoint: dict[str, Any]) -> None:
+        def note(checkpoint: dict[str, Any]) -> None:
             self._in_last_checkpoint = self._digests(trainer, checkpoint["state_dict"])
-            own(checkpoint)
 
-        changes = Changes()
-        if self._may_differ_from_last:
-            changes.wrap(
-                trainer.lightning_module, "on_save_checkpoint", lambda own: functools.partial(note, own)
-            )
-        return changes
+        if not self._may_differ_from_last:
+            return Changes()
+        return add_to_hook(trainer.lightning_module, "on_save_checkpoint", note, first=True)
 
     def save(self, trainer: Trainer, path: storage.Place, section: dict[str, Any]) -> None:
         """A checkpoint of these weights alone, with `section` in ddpx's own."""
 
-        def complete(own: Callable[[dict[str, Any]], None], checkpoint: dict[str, Any]) -> None:
+        def complete(checkpoint: dict[str, Any]) -> None:
             """Lightning calls no callback for such a checkpoint."""
             checkpoint[KEY] = self._record() | section
             if self._state is not None:
                 checkpoint["state_dict"] = copy.copy(self._state)
-            own(checkpoint)
 
-        with Changes() as changes:
-            changes.wrap(
-                trainer.lightning_module, "on_save_checkpoint", lambda own: functools.partial(complete, own)
-            )
+        with add_to_hook(trainer.lightning_module, "on_save_checkpoint", complete, first=True):
             trainer.save_checkpoint(str(path), weights_only=True)
 
     def save_final(self, trainer: Trainer) -> None:

@@ -73,11 +73,11 @@ class LastCheckpoint(ModelCheckpoint):
     def _save(self, trainer: Trainer) -> None:
         if not trainer.fast_dev_run:  # type: ignore[attr-defined]
             self._saved_step, self.saves = trainer.global_step, self.saves + 1
-            with self._scored.noting_the_weights(trainer):
+            with self._scored.recording_saved_weights(trainer):
                 trainer.save_checkpoint(str(self._path), weights_only=False)
 
 
-class SendHome(Callback):
+class UploadRunFolder(Callback):
     """Copies the run's files to `run_dir` after each save, once the saved step's metrics are logged."""
 
     def __init__(self, folder: RunFolder, saver: LastCheckpoint) -> None:
@@ -88,7 +88,7 @@ class SendHome(Callback):
         if trainer.is_global_zero and self._sent != self._saver.saves:
             self._sent = self._saver.saves
             try:
-                self._folder.send_home(has_saved=self._sent > 0 or not trainer.ckpt_path)
+                self._folder.upload(has_saved=self._sent > 0 or not trainer.ckpt_path)
             except DDPXError as error:
                 log.warning(f"{error} Training goes on, and tries again after the next checkpoint.")
 

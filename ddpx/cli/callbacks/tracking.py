@@ -23,9 +23,9 @@ _WANDB, _MLFLOW = (f"lightning.pytorch.loggers.{each.__name__}" for each in (Wan
 def _earlier_runs(config: Config, folder: RunFolder) -> dict[str, str]:
     if config.resume is None:
         return {}
-    home = folder.path if config.resume == "auto" else storage.at(config.resume).parent.parent
+    run = folder.path if config.resume == "auto" else storage.at(config.resume).parent.parent
     try:
-        return json.loads((home / _FILE).read_bytes())["runs"]
+        return json.loads((run / _FILE).read_bytes())["runs"]
     except (FileNotFoundError, PermissionError):  # A signed URL opens the checkpoint alone.
         return {}
 

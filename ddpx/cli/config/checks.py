@@ -2,7 +2,6 @@
 
 import contextlib
 import difflib
-import importlib.util
 import inspect
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -13,6 +12,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from ddpx.backends import registry
 from ddpx.cli.config import schema
 from ddpx.errors import DDPXError
+from ddpx.host.imports import check_installed
 
 _S = TypeVar("_S", bound=schema.Section)
 
@@ -67,7 +67,7 @@ def check(values: dict[str, Any]) -> schema.Config:
         if target in schema.TARGETS:
             _check_section(section, key, schema.TARGETS[target], tag="_target_")
         if target in _EXTRAS:
-            require(*_EXTRAS[target], needed_by=key)
+            check_installed(*_EXTRAS[target], needed_by=f"This {key}")
     _check_trainer(config.trainer.model_extra or {})
     _check_combinations(config)
     return config
@@ -85,13 +85,6 @@ def upgraded(stored: Any) -> Any:
             if "tokenizer" not in inspect.signature(get_object(task["_target_"])).parameters:
                 kept["task"] = {key: value for key, value in task.items() if key != "tokenizer"}
     return kept
-
-
-def require(module: str, extra: str, needed_by: str) -> None:
-    if importlib.util.find_spec(module) is None:
-        raise DDPXError(
-            f"This {needed_by} needs {module}. In the ddpx checkout run `pip install '.[{extra}]'`."
-        )
 
 
 def _targets(config: schema.Config) -> dict[str, schema.Target]:

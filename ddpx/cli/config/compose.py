@@ -11,10 +11,11 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from ddpx.cli.config import arguments, recipe_files
-from ddpx.cli.config.checks import check, require, suggestion
+from ddpx.cli.config.checks import check, suggestion
 from ddpx.cli.config.overrides import key_of
 from ddpx.cli.config.schema import REMOVED, Config
 from ddpx.errors import DDPXError
+from ddpx.host.imports import check_installed
 from ddpx.storage import secrets
 
 MODULE = "ddpx.conf"
@@ -87,8 +88,8 @@ def _missing_option(error: MissingConfigException) -> str:
         return str(error).split("\n\nConfig search path")[0]
     group, _, option = error.missing_cfg_file.rpartition("/")
     if group.startswith("hydra/"):
-        require("optuna", "sweep", needed_by="sweep")
-        require("submitit", "sweep", needed_by="sweep")
+        check_installed("optuna", "sweep", needed_by="This sweep")
+        check_installed("submitit", "sweep", needed_by="This sweep")
     options = error.options or []
     message = f"{group}={option} does not exist.{suggestion(option, options)}"
     if options:

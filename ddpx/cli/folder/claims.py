@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from ddpx import storage
-from ddpx.errors import DDPXError
+from ddpx.errors import DDPXError, os_errors_as
 from ddpx.host import processes
 from ddpx.log import log
 from ddpx.storage import calls
@@ -31,16 +31,16 @@ _BEATS_A_TIMEOUT = 6
 
 
 def _process(pid: int) -> str | None:
-    """What no other process ever has, or None if it has ended."""
+    """The process's start time, which tells it from a later one with its id, or None if it has ended."""
     try:
         state, *others = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError):
         return None
-    return None if state in b"ZX" else others[18].decode()  # Its start time.
+    return None if state in b"ZX" else others[18].decode()
 
 
 def _machine() -> str | None:
-    """Equal for processes that can see one another in /proc."""
+    """A name that is equal for processes that can see one another in /proc."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         is_own_proc = os.readlink("/proc/self") == str(os.getpid())
@@ -64,7 +64,7 @@ class Claim:
         storage.write(self._file, json.dumps(record).encode())
 
     def read(self) -> dict[str, Any] | None:
-        """With its latest beat. None if it is gone."""
+        """The claim's record with its latest heartbeat, or None if it is gone."""
         try:
             record = json.loads(self._file.read_bytes())
         except FileNotFoundError:
@@ -84,9 +84,7 @@ class Claim:
             # The main thread would sleep through a signal that came to this one.
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             while not self._is_released.wait(calls.timeout() / _BEATS_A_TIMEOUT):
-                with contextlib.suppress(
-                    OSError
-                ):  # While the store is down, no other job can take it either.
+                with contextlib.suppress(OSError):  # While the store is down, no other job can take it.
                     if not self._file.exists() and not self._is_released.is_set():
                         processes.exit_now(
                             f"This job's claim on {self.folder} was removed, as another job does if this one "
@@ -152,19 +150,11 @@ def _wait_until_free(folder: storage.Place, job: str, own: Claim | None) -> None
 
 
 @contextlib.contextmanager
-def _naming(folder: storage.Place) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise DDPXError(f"Cannot write to run_dir={folder}: {error}.") from error
-
-
-@contextlib.contextmanager
 def held(folder: storage.Place, job: str = "") -> Iterator[Claim]:
-    """For a job's first process. A place that cannot be written also shows here, before any training."""
+    """Claim the folder, as a job's first process. One that cannot be written fails here, before training."""
     claim = Claim(folder)
     try:
-        with _naming(folder):
+        with os_errors_as(f"Cannot write to run_dir={folder}"):
             if isinstance(folder, Path):
                 folder.mkdir(parents=True, exist_ok=True)
             claim.write(job, is_granted=False)
@@ -177,14 +167,14 @@ def held(folder: storage.Place, job: str = "") -> Iterator[Claim]:
 
 
 def join(folder: storage.Place, job: str) -> None:
-    """For each other process that a launcher starts, which may come before the first."""
-    with _naming(folder):
+    """Check the folder as a further process of the job, which may start before the first."""
+    with os_errors_as(f"Cannot write to run_dir={folder}"):
         _wait_until_free(folder, job, None)
         storage.write(probe := folder / f".probe-{uuid.uuid4().hex}", b"")
         probe.unlink()
 
 
-def passing_on(claims: list[Claim]) -> dict[str, str]:
+def as_environment(claims: list[Claim]) -> dict[str, str]:
     """The variable for `inherited`, in the program that this process becomes."""
     return {_HELD: json.dumps([(str(each.folder), each.name) for each in claims])}
 

@@ -1,6 +1,5 @@
 """Choose the checkpoint that a job resumes from, and see that it overwrites no other."""
 
-import itertools
 import pathlib
 import sys
 from typing import Any
@@ -12,7 +11,7 @@ from lightning.pytorch.strategies import Strategy
 from ddpx import storage
 from ddpx.checkpoint import finding
 from ddpx.checkpoint.reading import plain_data
-from ddpx.cli.folder.run_folder import RunFolder
+from ddpx.cli.folder.run_folder import RunFolder, kept_name
 from ddpx.errors import DDPXError
 
 
@@ -21,7 +20,7 @@ def allow_plain_data() -> None:
 
 
 def _hand_over_once(strategy: Strategy, checkpoint: dict[str, Any]) -> None:
-    """Lightning asks the strategy for it next."""
+    """Have the strategy return this checkpoint when Lightning next asks it to load one."""
 
     def loaded(*_: Any, **__: Any) -> dict[str, Any]:
         del strategy.load_checkpoint
@@ -40,7 +39,7 @@ def _load_first_whole(paths: list[str], trainer: Trainer) -> str | None:
 
 
 def choose(resume: str | None, folder: RunFolder, trainer: Trainer, lightnings_choice: Any) -> Any:
-    """Every rank calls this once the job has met. Only the first looks at the folder, and its keys count."""
+    """Every rank calls this once the job has met. Rank 0 chooses, by its own config and folder."""
     found: Any = [], resume or lightnings_choice
     if trainer.is_global_zero and resume == "auto":
         try:
@@ -58,8 +57,7 @@ def choose(resume: str | None, folder: RunFolder, trainer: Trainer, lightnings_c
 
 
 def set_aside(checkpoint: storage.Place, why: str) -> None:
-    names: Any = (checkpoint.parent / f"{checkpoint.name}.kept-{number}" for number in itertools.count(1))
-    kept = checkpoint.rename(next(name for name in names if not name.exists()))
+    kept = checkpoint.rename(kept_name(checkpoint))
     print(f"{why} {checkpoint}, which is kept as {kept.name}.", file=sys.stderr)
 
 

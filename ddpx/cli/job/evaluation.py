@@ -1,7 +1,6 @@
 """What one rank of `ddpx.evaluate` does."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 import lightning
@@ -11,6 +10,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 import ddpx
 from ddpx import storage, weights
 from ddpx.checkpoint.reading import KEY
+from ddpx.cli.callbacks.hooks import add_to_hook
 from ddpx.cli.callbacks.metrics_file import MetricsFile
 from ddpx.cli.config import build
 from ddpx.cli.config.schema import Config
@@ -28,25 +28,7 @@ EVALUATION_VERSION = 1
 
 
 def _to_write(location: str) -> storage.Place:
-    if isinstance(place := storage.at(location), Path):
-        place.parent.mkdir(parents=True, exist_ok=True)
-    return place
-
-
-def _noting_the_step(task: lightning.LightningModule, data: Any) -> dict[str, Any]:
-    """Of the checkpoint as it is loaded. A live run may have replaced the file by the end."""
-    noted: dict[str, Any] = {}
-    tasks_own = task.on_load_checkpoint
-
-    def note(checkpoint: dict[str, Any]) -> None:
-        noted["steps"] = checkpoint.get("global_step")
-        tasks_own(checkpoint)
-        record.refuse_other_base(
-            record.of_checkpoint(checkpoint.get(KEY, {}), "the checkpoint", None), task, data
-        )
-
-    task.on_load_checkpoint = note  # type: ignore[method-assign]
-    return noted
+    return storage.with_parent(storage.at(location))
 
 
 def evaluate(config: Config, folder: RunFolder) -> None:
@@ -60,7 +42,15 @@ def evaluate(config: Config, folder: RunFolder) -> None:
         data.load(replicas, will_train=False)
     task = build.build_task(config, data, replicas)
     weights.store_changes(task, base=request.get("base"))
-    loaded = _noting_the_step(task, data)
+    loaded: dict[str, Any] = {}
+
+    def check(checkpoint: dict[str, Any]) -> None:
+        loaded["steps"] = checkpoint.get("global_step")  # A live run may have replaced the file by the end.
+        record.refuse_other_base(
+            record.of_checkpoint(checkpoint.get(KEY, {}), "the checkpoint", None), task, data
+        )
+
+    add_to_hook(task, "on_load_checkpoint", check)
     writers = [Predictions(_to_write(request["predictions"]))] if request["predictions"] else []
     users = build.instantiate(config.callbacks, "callbacks").values()  # They may log metrics.
     trainer = trainers.trainer_of(
@@ -76,8 +66,7 @@ def evaluate(config: Config, folder: RunFolder) -> None:
     unloaded = [request["checkpoint"]]
     Loops(trainer).around_checkpoint_choice(lambda _: unloaded.pop() if unloaded else None)
     metrics: dict[str, float] = {}
-    has_validation = trainers.has_split(task, data, "validation_step", "val_dataloader")
-    if has_validation:
+    if trainers.has_split(task, data, "validation_step", "val_dataloader"):
         trainer.validate(task, datamodule=data, verbose=False, weights_only=True)
         metrics |= trainers.scalars(trainer)
     if trainers.has_split(task, data, "test_step", "test_dataloader"):

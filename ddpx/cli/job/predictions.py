@@ -22,9 +22,8 @@ def _rows(output: Any) -> list[dict[str, Any]]:
     named = output if isinstance(output, Mapping) else {"prediction": output}
     listed = lambda each: each.tolist() if hasattr(each, "tolist") else each  # noqa: E731
     columns = {str(name): listed(each) for name, each in named.items()}
-    if len(
-        {len(each) if isinstance(each, list) else None for each in columns.values()} - {None}
-    ) != 1 or not all(isinstance(each, list) for each in columns.values()):
+    lengths = {len(each) if isinstance(each, list) else None for each in columns.values()}
+    if len(lengths) != 1 or None in lengths:
         raise DDPXError(
             "predict_step must return a tensor or list with a row for each sample, or a dict of such."
         )

@@ -6,10 +6,11 @@ from lightning import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from ddpx import weights
+from ddpx.cli.callbacks.hooks import add_to_hook
 
 
 def prepare(task: LightningModule, init_from: str | None, freeze: Sequence[str] | None) -> None:
-    """Now, or for a task that builds its model in `configure_model`, right after that."""
+    """Load and freeze weights now, or right after `configure_model` if that builds the model."""
 
     def start() -> None:
         if init_from:
@@ -17,14 +18,11 @@ def prepare(task: LightningModule, init_from: str | None, freeze: Sequence[str] 
         if freeze:
             weights.freeze(task, freeze)
 
-    if not (init_from or freeze) or not is_overridden("configure_model", task):
-        return start()
-    build = task.configure_model
-
-    def build_and_start() -> None:
-        del task.configure_model  # Later stages call it again, and keep the trained weights.
-        build()
+    def start_once() -> None:
+        hook.close()  # Later stages call `configure_model` again, and keep the trained weights.
         start()
 
-    task.configure_model = build_and_start  # type: ignore[method-assign]
-    return None
+    if (init_from or freeze) and is_overridden("configure_model", task):
+        hook = add_to_hook(task, "configure_model", start_once)
+    else:
+        start()

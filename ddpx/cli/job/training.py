@@ -1,7 +1,6 @@
 """What one rank of a job does: build it from the config, train, and say how it ended."""
 
 import contextlib
-import dataclasses
 import functools
 import shlex
 import signal
@@ -14,13 +13,13 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 import ddpx
-from ddpx import storage, weights
+from ddpx import weights
 from ddpx.cli.callbacks.best import BestCheckpoint
 from ddpx.cli.callbacks.changed_settings import ChangedSettings
 from ddpx.cli.callbacks.metrics_file import MetricsFile
 from ddpx.cli.callbacks.model_record import ModelRecord
 from ddpx.cli.callbacks.scored import ScoredWeights
-from ddpx.cli.callbacks.standard import LastCheckpoint, LastValidation, RunProgress, SendHome
+from ddpx.cli.callbacks.standard import LastCheckpoint, LastValidation, RunProgress, UploadRunFolder
 from ddpx.cli.callbacks.tracking import Tracking
 from ddpx.cli.config import build
 from ddpx.cli.config.checks import suggestion
@@ -34,6 +33,7 @@ from ddpx.lightning.internals import Loops
 from ddpx.lightning.throughput import monitor_for
 from ddpx.membership import identity
 from ddpx.recipes.data import RecipeData
+from ddpx.storage import atomic
 
 
 @rank_zero_only
@@ -41,7 +41,7 @@ def _say(message: str) -> None:
     print(message, file=sys.stderr)
 
 
-class _Watchers:
+class _Callbacks:
     """The callbacks of a run. The job asks some of them what they saw."""
 
     def __init__(self, config: Config, folder: RunFolder, throughput: lightning.Callback) -> None:
@@ -61,27 +61,25 @@ class _Watchers:
             self.scored: saves and not is_trial,
             RunProgress(): config.trainer.enable_progress_bar,
             **dict.fromkeys((self.validation, self.tracking, ModelRecord(folder.path), throughput), True),
-            SendHome(folder, last): folder.home != folder.path,
+            UploadRunFolder(folder, last): folder.is_remote,
         }
         self.all = [*(each for each, is_wanted in wanted.items() if is_wanted), *users.values()]
 
 
 def _export(task: lightning.LightningModule, data: object, folder: RunFolder) -> None:
-    """To `model/`, in the place of what an earlier start of the run left there."""
+    """Export to `model/`, replacing what an earlier start of the run left there."""
     saved = (folder.checkpoints / name for name in ("final.ckpt", "last.ckpt"))
     source = next((each for each in saved if each.exists()), task)
-    storage.remove_tree(new := folder.path / ".model")
-    weights.export(source, new, module=task, data=data)
-    storage.remove_tree(folder.path / "model")
-    new.rename(folder.path / "model")
+    with atomic.staging(folder.path / "model") as staged:
+        weights.export(source, staged, module=task, data=data)
 
 
 def train(config: Config, folder: RunFolder) -> None:
     """Fit, evaluate the final weights, and write the summary."""
     start = time.monotonic()
     replicas = int(config.trainer.devices) * int(config.trainer.num_nodes)
-    _say(f"{config.strategy['name']} on {replicas} x {config.device.upper()}, in {folder.home}")
-    rank_zero_only(folder.fetch_records)()
+    _say(f"{config.strategy['name']} on {replicas} x {config.device.upper()}, in {folder.run_dir}")
+    rank_zero_only(folder.download_records)()
     lightning.seed_everything(config.seed, workers=True, verbose=False)
     data = build.build_data(config)
     if isinstance(data, RecipeData):
@@ -90,13 +88,11 @@ def train(config: Config, folder: RunFolder) -> None:
     resuming.allow_plain_data()
     starting.prepare(task, config.init_from, config.freeze)
     weights.store_changes(task, whole=config.whole_checkpoints)
-    strategy, peak_flops = (
-        trainers.strategy_of(config),
-        config.peak_flops or hardware.peak_flops(config.device),
-    )
-    watchers = _Watchers(config, folder, monitor_for(task, strategy, peak_flops))
-    loggers = [MetricsFile(folder.path), *watchers.tracking.loggers.values()]
-    trainer = trainers.trainer_of(config, folder, strategy=strategy, logger=loggers, callbacks=watchers.all)
+    strategy = trainers.strategy_of(config)
+    peak_flops = config.peak_flops or hardware.peak_flops(config.device)
+    callbacks = _Callbacks(config, folder, monitor_for(task, strategy, peak_flops))
+    loggers = [MetricsFile(folder.path), *callbacks.tracking.loggers.values()]
+    trainer = trainers.trainer_of(config, folder, strategy=strategy, logger=loggers, callbacks=callbacks.all)
 
     loops = Loops(trainer)
     loops.around_checkpoint_choice(functools.partial(resuming.choose, config.resume, folder, trainer))
@@ -107,11 +103,11 @@ def train(config: Config, folder: RunFolder) -> None:
     report = trainer.strategy.report() if hasattr(trainer.strategy, "report") else None
     metrics = trainers.scalars(trainer)
     # Lightning does not validate when max_steps ends a run mid-epoch.
-    is_validated = watchers.validation.step == trainer.global_step and not watchers.scored.are_new
+    is_validated = callbacks.validation.step == trainer.global_step and not callbacks.scored.are_new
     if not is_validated and trainers.has_split(task, data, "validation_step", "val_dataloader"):
         trainer.validate(task, datamodule=data, verbose=False)
         metrics |= trainers.scalars(trainer)
-    watchers.scored.save_final(trainer)
+    callbacks.scored.save_final(trainer)
     if trainers.has_split(task, data, "test_step", "test_dataloader"):
         trainer.test(task, datamodule=data, verbose=False)
         metrics |= trainers.scalars(trainer)
@@ -119,7 +115,7 @@ def train(config: Config, folder: RunFolder) -> None:
     if trainer.is_global_zero:
         if config.export_at_end:
             _export(task, data, folder)
-        watchers.tracking.finish()
+        callbacks.tracking.finish()
         folder.write_summary(
             ddpx_version=ddpx.__version__,
             device=config.device,
@@ -128,22 +124,21 @@ def train(config: Config, folder: RunFolder) -> None:
             steps=trainer.global_step,
             seconds=round(time.monotonic() - start, 1),
             metrics=metrics,
-            best=watchers.best.best,
+            best=callbacks.best.best,
             report=report,
         )
-        folder.send_home()
+        folder.upload()
         print(f"Finished at step {trainer.global_step}: {trainers.described(metrics)}".rstrip())
         if (name := config.metric.name) and name not in metrics:
             _say(f"metric.name={name} was never logged.{suggestion(name, metrics)}")
 
 
 @rank_zero_only
-def _wind_up(folder: RunFolder) -> None:
-    """After SIGTERM."""
+def _after_sigterm(folder: RunFolder) -> None:
     with contextlib.suppress(DDPXError):
-        folder.send_home()
+        folder.upload()
     if (folder.checkpoints / "last.ckpt").exists():
-        _say(f"Stopped by SIGTERM. To continue, add resume=auto run_dir={shlex.quote(str(folder.home))}")
+        _say(f"Stopped by SIGTERM. To continue, add resume=auto run_dir={shlex.quote(str(folder.run_dir))}")
     else:
         _say("Stopped by SIGTERM, before any checkpoint.")
 
@@ -152,11 +147,14 @@ def main(folder: RunFolder) -> int:
     quiet.divert_libraries(folder.path / "libraries.log", first_rank=getattr(rank_zero_only, "rank", 0) == 0)
     try:
         config = folder.read_config()
-        folder = dataclasses.replace(folder, run_dir=config.run_dir)
-        (evaluation.evaluate if folder.evaluation_request.exists() else train)(config, folder)
+        folder = RunFolder(folder.path, config.run_dir)
+        if folder.evaluation_request.exists():
+            evaluation.evaluate(config, folder)
+        else:
+            train(config, folder)
     except SIGTERMException:  # A SystemExit whose status is 0.
         folder.write_error("Stopped by SIGTERM.")
-        _wind_up(folder)
+        _after_sigterm(folder)
         return 128 + signal.SIGTERM
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -18,9 +18,8 @@ _VARIABLES = {"gpu": "CUDA_VISIBLE_DEVICES", "tpu": "TPU_VISIBLE_CHIPS"}
 def leased(folder: Path, kind: str, count: int) -> Iterator[dict[str, str]]:
     """Wait until `count` devices are free, and give the variables that confine a job to them."""
     listed = [name.strip() for name in os.environ.get(_VARIABLES[kind], "").split(",") if name.strip()]
-    names = (listed or [str(index) for index in range(hardware.device_count(kind))])[
-        : hardware.device_count(kind)
-    ]
+    present = hardware.device_count(kind)
+    names = listed[:present] or [str(index) for index in range(present)]
     host = folder / ".devices" / socket.gethostname()
     taken: list[str] = []
     host.mkdir(parents=True, exist_ok=True)

@@ -14,6 +14,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, read_write
 
 from ddpx import storage
+from ddpx.cli.config.overrides import key_of
 from ddpx.cli.folder import claims
 from ddpx.cli.folder.csv_text import as_text
 from ddpx.cli.folder.run_folder import RunFolder
@@ -79,14 +80,14 @@ def _read_job(path: Path) -> _Job:
     finished = folder.summary.exists()
     return _Job(
         folder=path,
-        overrides={key.lstrip("+"): value for key, _, value in (item.partition("=") for item in overrides)},
+        overrides={key_of(each): each.partition("=")[2] for each in overrides},
         metrics=folder.read_summary()["metrics"] if finished else {},
         error=folder.read_error() or (None if finished else "It did not finish."),
     )
 
 
 def _jobs_of(sweep: storage.Place) -> list[storage.Place]:
-    """Those of the latest sweep in the folder. At a URL, the jobs' own `run_dir`s are all that there is."""
+    """The job folders of the latest sweep there. A URL has no table, only each job's `run_dir`."""
     if not isinstance(sweep, Path):
         return [each for each in storage.children(sweep) if (each / "config.yaml").exists()]
     if (table := sweep / "results.csv").exists():
@@ -101,17 +102,15 @@ def best_job(sweep: storage.Place, by_best: bool) -> storage.Place | None:
         return None
     scores, metrics = [], set()
     for job in (each for each in jobs if (each / "summary.json").exists()):
-        config, summary = (
-            yaml.safe_load((job / "config.yaml").read_bytes()),
-            json.loads((job / "summary.json").read_bytes()),
-        )
+        config = yaml.safe_load((job / "config.yaml").read_bytes())
+        summary = json.loads((job / "summary.json").read_bytes())
         name, mode = config["metric"]["name"], config["metric"]["mode"]
         value = (summary.get("best") or {}).get("value") if by_best else summary["metrics"].get(name)
         metrics.add(name)
         if value is not None:
             is_elsewhere = config.get("run_dir") and not (job / "checkpoints").exists()
-            home = storage.at(config["run_dir"]) if is_elsewhere else job
-            scores.append(((-value if mode == "max" else value, len(job.name), job.name), home))
+            run_dir = storage.at(config["run_dir"]) if is_elsewhere else job
+            scores.append(((-value if mode == "max" else value, len(job.name), job.name), run_dir))
     if not scores or len(metrics) > 1:
         cause = "its jobs have different metrics" if scores else "none of its jobs has finished with a score"
         raise DDPXError(f"The sweep {sweep} has no best job: {cause}. Name one, as in run={jobs[0]}.")

@@ -115,7 +115,7 @@ def chosen(given: str | os.PathLike[str] | None, by_default: bool) -> Cache | No
     given = given or os.environ.get("DDPX_CACHE_DIR")
     if not given and not by_default:
         return None
-    place = storage.at(given or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ddpx"))
+    place = storage.at(given or storage.cache_folder())
     try:
         if isinstance(place, Path):
             return Cache(_private_folder(place.absolute()))

@@ -1,4 +1,4 @@
-"""Where a sharded checkpoint's files lie until all are there, and how they then take its name."""
+"""The staging folder of a sharded checkpoint, which is published once every rank has written its files."""
 
 import contextlib
 import shutil
@@ -9,7 +9,7 @@ from pathlib import Path
 from ddpx import storage
 from ddpx.checkpoint import writing
 from ddpx.checkpoint.folder_format import LATEST
-from ddpx.storage import Remote
+from ddpx.storage import Remote, atomic
 
 
 class OnDisk:
@@ -19,20 +19,21 @@ class OnDisk:
 
     def __init__(self, target: Path, token: str) -> None:
         self._target = target.absolute()
-        self._folder = self._target.with_name(f".{target.name}.partial")
-        self.notes = self._folder / token
+        self._folder = self._target.with_name(atomic.staging_name(target.name, is_unique=False))
+        self.markers = self._folder / token
 
     def open(self) -> None:
-        self.discard() if self._folder.is_dir() else self._folder.unlink(missing_ok=True)
-        self.notes.mkdir(parents=True)
+        atomic.remove(self._folder)
+        self.markers.mkdir(parents=True)
 
     @contextlib.contextmanager
     def adding(self) -> Iterator[Path]:
         yield self._folder
 
     def publish(self) -> None:
-        shutil.rmtree(self.notes)
-        writing.replace(self._folder, self._target)
+        shutil.rmtree(self.markers)
+        writing.earlier_parts(self._target)
+        atomic.replace(self._folder, self._target)
 
     def discard(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -45,12 +46,12 @@ class AtUrl:
 
     def __init__(self, target: Remote, token: str) -> None:
         self._target, self._folder = target, target / token
-        self.notes = self._folder / "notes"
-        self._may_count = False
+        self.markers = self._folder / "notes"
+        self._may_be_published = False
 
     def open(self) -> None:
         writing.earlier_parts(self._target)
-        storage.write(self.notes / "open", b"")
+        storage.write(self.markers / "open", b"")
 
     @contextlib.contextmanager
     def adding(self) -> Iterator[Path]:
@@ -60,22 +61,22 @@ class AtUrl:
                 (self._folder / file.name).upload(file)
 
     def publish(self) -> None:
-        self._may_count = True  # A write that reports a failure may have taken effect.
+        self._may_be_published = True  # A write that reports a failure may have taken effect.
         storage.write(self._target / LATEST, self._folder.name.encode())
         if self._target.is_file():  # A checkpoint of one file had the name.
             self._target.unlink()
-        for part in [self.notes, *writing.earlier_parts(self._target)]:
+        for part in [self.markers, *writing.earlier_parts(self._target)]:
             if part.name not in (LATEST, self._folder.name):
                 storage.remove_tree(part)
 
     def discard(self) -> None:
-        if not self._may_count:
+        if not self._may_be_published:
             with contextlib.suppress(OSError):
                 storage.remove_tree(self._folder)
 
 
-Draft = OnDisk | AtUrl
+StagingFolder = OnDisk | AtUrl
 
 
-def draft_of(target: storage.Place, token: str) -> Draft:
+def staging_folder(target: storage.Place, token: str) -> StagingFolder:
     return AtUrl(target, token) if isinstance(target, Remote) else OnDisk(target, token)
