@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from ddpx import storage
 from ddpx.errors import DDPXError
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
@@ -95,7 +96,7 @@ def run_seed() -> int:
 
 
 def cache_folder(name: str) -> Path:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ddpx", name)
+    folder = storage.cache_folder() / name
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 

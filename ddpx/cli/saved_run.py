@@ -28,8 +28,8 @@ def _marked(argument: str) -> Any:
     hiding.register()
     with compose.plain_errors():
         value = overrides.parse(overrides.quoted(hiding.in_argument(argument))).value()
-        (resolved,) = OmegaConf.to_container(OmegaConf.create([value]), resolve=True)  # type: ignore[misc]
-    return secrets.hidden_settings(resolved, tuple(overrides.key_of(argument).split(".")))
+        resolved: Any = OmegaConf.to_container(OmegaConf.create([value]), resolve=True)
+    return secrets.hidden_settings(resolved[0], tuple(overrides.key_of(argument).split(".")))
 
 
 def split_arguments(given: Sequence[str], keys: Sequence[str]) -> tuple[dict[str, str], dict[str, Any]]:
