@@ -20,7 +20,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import ddpx
 from ddpx.checkpoint import reading, writing
 from ddpx.lightning import checkpoints
-from tests.harness import assert_close, is_xla, run_processes, run_ranks
+from tests.harness import assert_close, run_processes, run_ranks
 from tests.lightning.modules import (
     REPLAYED,
     TRACED,
@@ -126,7 +126,7 @@ class Preempting(L.Callback):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
-def resumes_exactly(rank):
+def resumes_exactly(rank, names):
     class Scheduled(Dropping):
         def configure_optimizers(self):
             optimizer = torch.optim.AdamW(self.parameters())
@@ -154,7 +154,7 @@ def resumes_exactly(rank):
             Augmented(False), 4, sampler=DistributedSampler(range(160), 2, rank), num_workers=1
         ),
     }.items():
-        if is_xla() and name != "workers":  # How a loader resumes does not depend on the back end.
+        if name not in names:
             continue
         savers = [
             ModelCheckpoint(name, "{step}", every_n_train_steps=7, save_top_k=-1),
@@ -171,7 +171,14 @@ def resumes_exactly(rank):
 
 @pytest.mark.contract
 def test_resuming_mid_epoch_at_its_end_or_after_sigterm_is_exact():
-    first, second = run_ranks(resumes_exactly, 2, deadline=400)
+    first, second = run_ranks(resumes_exactly, 2, ["workers"], deadline=400)
+    assert first == second
+
+
+@pytest.mark.slow
+@pytest.mark.eager
+def test_stateful_loaders_with_workers_resume_exactly_on_two_ranks():
+    first, second = run_ranks(resumes_exactly, 2, ["wrapped", "stateful"], deadline=400)
     assert first == second
 
 
