@@ -1,4 +1,4 @@
-"""Tensors that hold no values of their own."""
+"""Tensors that hold no values of their own, and what ddpx's tensor subclasses need to know of any tensor."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -33,6 +33,11 @@ def storage_of(tensor: Tensor) -> Any:
         return tensor.untyped_storage() if torch._C._has_storage(tensor) else tensor
 
 
+def version_of(tensor: Tensor) -> int | None:
+    """None for a tensor that was made in inference mode, which counts no writes."""
+    return None if tensor.is_inference() else tensor._version
+
+
 def has_strides(tensor: Tensor) -> bool:
     """False where views are emulated by functionalization, as on XLA, and say nothing about memory."""
     return not torch._is_functional_tensor(tensor)
@@ -49,7 +54,7 @@ class AroundField(property):
 
 
 class WrapperTensor(Tensor):
-    """It has a shape, a dtype and a device. A subclass says what using it means, and tells `ddpx.trace`."""
+    """A shape, dtype and device with no memory. A subclass implements its uses, and tells `ddpx.trace`."""
 
     # No buffer is behind it, so no step takes it for an input or an output.
     is_xla = False

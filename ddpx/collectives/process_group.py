@@ -15,6 +15,7 @@ from ddpx.collectives.group import Group
 from ddpx.errors import DDPXError
 from ddpx.padding import pad
 from ddpx.patches import Changes, Span, patch
+from ddpx.wrapper_tensor import WrapperTensor
 
 NAME = "ddpx"
 Tensors = list[torch.Tensor]
@@ -32,12 +33,19 @@ def _done(outputs: Tensors, results: Sequence[torch.Tensor] = ()) -> Any:
             raise DDPXError(
                 f"A collective's result is {describe(result)}, but its output is {describe(output)}."
             )
-        job.current().backend.write(
-            output, result if result.shape == output.shape else result.reshape(output.shape)
-        )
+        values = result if result.shape == output.shape else result.reshape(output.shape)
+        if isinstance(output, WrapperTensor):
+            output.detach().copy_(values)
+        else:
+            job.current().backend.write(output, values)
     future: torch.futures.Future[Tensors] = torch.futures.Future()
     future.set_result(outputs)
     return c10d._create_work_from_future(future)  # type: ignore[attr-defined]
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """A sharded tensor, or an entry of optimizer state, takes part with its whole value."""
+    return tensor.detach().clone() if isinstance(tensor, WrapperTensor) else tensor
 
 
 def blocks(tensor: torch.Tensor, count: int, call: str) -> torch.Tensor:
@@ -67,7 +75,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     @property
     def group(self) -> Group:
-        """On the back end that is in use now."""
+        """Looked up at each call, since the job may have changed its back end."""
         return job.current().group(self._ranks)
 
     def getBackendName(self) -> str:
@@ -82,16 +90,16 @@ class ProcessGroup(dist.ProcessGroup):
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Any:  # type: ignore[override]
         op = op_name(getattr(opts, "reduceOp", opts or "sum"))
-        return _done(tensors, [self.group.all_reduce(tensor, op) for tensor in tensors])
+        return _done(tensors, [self.group.all_reduce(_plain(tensor), op) for tensor in tensors])
 
     allreduce_coalesced = allreduce  # type: ignore[assignment]
 
     def reduce(self, tensors: Tensors, opts: Any) -> Any:  # type: ignore[override]
-        results = [self.group.all_reduce(tensor, op_name(opts.reduceOp)) for tensor in tensors]
+        results = [self.group.all_reduce(_plain(tensor), op_name(opts.reduceOp)) for tensor in tensors]
         return _done(tensors, results) if self.group.index == opts.rootRank else _done([])
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Any:  # type: ignore[override]
-        return _done(tensors, [self.group.broadcast(tensor, opts.rootRank) for tensor in tensors])
+        return _done(tensors, [self.group.broadcast(_plain(tensor), opts.rootRank) for tensor in tensors])
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Any:  # type: ignore[override]
         (parts,), (tensor,) = outputs, inputs
@@ -116,7 +124,7 @@ class ProcessGroup(dist.ProcessGroup):
         return _done(outputs, [self.group.all_gather(tensor) for tensor in inputs])
 
     def _gather(self, tensor: torch.Tensor, root: int) -> torch.Tensor:
-        return self.group.all_gather(tensor, f"gather(to {root}) of {describe(tensor)}")
+        return self.group.all_gather(_plain(tensor), f"gather(to {root}) of {describe(tensor)}")
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Any:  # type: ignore[override]
         rows = self._gather(inputs[0], opts.rootRank)

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from ddpx import trace
 from ddpx.backend import Backend
 from ddpx.nested import TiedCopies
-from ddpx.parallel.fsdp.tensor import ShardedTensor, swap
+from ddpx.parallel.fsdp.swapping import swap
+from ddpx.parallel.fsdp.tensor import ShardedTensor
 from ddpx.patches import Changes
 
 # Vocabularies and data sets are longer, and hold no tensor of the device's.

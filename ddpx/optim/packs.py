@@ -16,20 +16,15 @@ from torch.utils._pytree import tree_map_only
 from ddpx import trace
 from ddpx.backend import Backend
 from ddpx.optim.rules import State
-from ddpx.wrapper_tensor import WrapperTensor
+from ddpx.wrapper_tensor import WrapperTensor, needs_no_values, version_of
 
 LARGEST_MEMBER, FEWEST_MEMBERS = 2**14, 16
 # The time that XLA takes to compile a concatenation grows faster than its operands.
 _MOST_MEMBERS = 32
-# These need no values, which spares a read or a gather.
-METADATA_FUNCTIONS = {
-    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "is_cpu", "nbytes")),
-    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.element_size, Tensor.is_floating_point, Tensor.__len__),
-}
 
 
 class PackedEntry(WrapperTensor):
-    """An entry of `optimizer.state`. Each use of it gets a view of the buffer as that is then."""
+    """An entry of `optimizer.state` that is a span of a pack's buffer. Each use takes a new view of it."""
 
     whole: Tensor
     span: slice
@@ -39,15 +34,9 @@ class PackedEntry(WrapperTensor):
         with torch._C.DisableTorchFunctionSubclass():
             return whole[self.span].view(self.shape)
 
-    def assign(self, value: Tensor) -> None:
-        """Write one entry by way of the host, so that no graph is compiled for it."""
-        (whole,) = self._backend.read([self.whole])
-        self.within(whole).copy_(value)
-        self._backend.write(self.whole, whole)
-
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in METADATA_FUNCTIONS:
+        if needs_no_values(func):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
         trace.prevent_replay("uses the optimizer's state. Do that in a hook outside the step")
@@ -106,3 +95,18 @@ def on_host(values: list[Tensor], backend: Backend) -> list[Tensor]:
         value.within(read[id(whole)]).clone() if isinstance(value, PackedEntry) else read[id(whole)]
         for value, whole in zip(values, wholes, strict=True)
     ]
+
+
+def write(stored: Tensor, values: Tensor, backend: Backend) -> None:
+    """`backend.write`, for entries too. It goes by way of the host, so that no graph is compiled for it."""
+    if isinstance(stored, PackedEntry):
+        (whole,) = backend.read([stored.whole])
+        stored.within(whole).copy_(values)
+        stored, values = stored.whole, whole
+    backend.write(stored, values)
+
+
+def stamp_of(stored: Tensor) -> Hashable:
+    """Changes with each write to the tensor or the entry."""
+    buffer = stored.whole if isinstance(stored, PackedEntry) else stored
+    return id(buffer), version_of(buffer)

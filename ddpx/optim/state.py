@@ -1,36 +1,36 @@
 """An optimizer's state on the device, and its way to and from torch's own layout.
 
-Three things differ on the device. Parameters that always step together share one tensor for each
-counter, so that bias corrections are traced once for all of them. The rest is this rank's shard, and
-that of small parameters is packed. `optimizer.state` shows none of this, and is the user's to edit: each
-update first takes in whatever it finds there that it did not put there.
+Three things differ on the device. Parameters that always step together share one tensor for each counter, so
+that bias corrections are traced once for all of them. Other tensors are this rank's shards, and those of
+small parameters are packed. `optimizer.state` shows none of this, and is the user's to edit: each update
+first adopts the entries that were added or replaced since the last one.
 """
 
 import itertools
 import math
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
 
 from ddpx import trace
 from ddpx.backend import Backend
 from ddpx.errors import DDPXError
 from ddpx.optim import packs
-from ddpx.optim.entries import Counter, Entry, ShardedEntry, scalar
+from ddpx.optim.entries import Counter, Entry, SavedEntry, ShardedEntry, scalar, stored
+from ddpx.optim.mirror import Mirror, mirrored
 from ddpx.optim.packs import Pack, PackedEntry
 from ddpx.optim.partition import ParameterPartition
 from ddpx.optim.rules import Rule, Settings, State
+from ddpx.wrapper_tensor import WrapperTensor, storage_of
 
 # torch has no such counter, so `optimizer.state` does not show it. It is 0 until the momentum has started.
 _SGD_COUNTER = "momentum_steps"
 Cohort = tuple[State, list[nn.Parameter]]
-
-
-def _stored(value: Any) -> Any:
-    return value.shard if isinstance(value, ShardedEntry) else value
 
 
 class DeviceState:
@@ -40,7 +40,7 @@ class DeviceState:
         # Changes whenever a recorded step may no longer know where the state is.
         self.layout_version = 0
         self.pack_of: dict[nn.Parameter, Pack] = {}
-        self.touched: dict[int, Entry] = {}
+        self.touched: dict[int, Counter] = {}
         # The rule's entries of each parameter's state, as the last update left them.
         self._shown: dict[nn.Parameter, State] = {}
         self._counters: dict[nn.Parameter, State] = {}
@@ -72,9 +72,7 @@ class DeviceState:
     def buffers_of(self, parameter: nn.Parameter) -> State:
         """This rank's tensors, apart from the counters."""
         shown = self._shown[parameter]
-        return {
-            name: _stored(shown[name]) for name in sorted(shown.keys() - self._counters[parameter].keys())
-        }
+        return {name: stored(shown[name]) for name in sorted(shown.keys() - self._counters[parameter].keys())}
 
     def packs(self, parameters: Iterable[nn.Parameter]) -> list[Pack]:
         return list(dict.fromkeys(filter(None, map(self.pack_of.get, parameters))))
@@ -87,10 +85,8 @@ class DeviceState:
                     del optimizer.state[parameter]
 
     def settle(self) -> None:
-        """Before an update, store what the user has written to entries since the last one."""
-        for entry in list(self.touched.values()):
-            entry.settle()
-            self.layout_version += isinstance(entry, Counter) and entry.written is not None
+        """Before an update: counters that the user has written to may no longer share a tensor."""
+        self.layout_version += bool(self.touched)
         self.touched.clear()
 
     def _declare(self, state: State, parameter: nn.Parameter) -> None:
@@ -112,7 +108,7 @@ class DeviceState:
                 and shown.keys() >= self.rule.buffers(group, self.partition.shape_of(parameter)).keys()
                 and (
                     parameter in self.pack_of
-                    or not any(isinstance(_stored(v), PackedEntry) for v in shown.values())
+                    or not any(isinstance(stored(v), PackedEntry) for v in shown.values())
                 )
                 and all(state.get(name) is value for name, value in shown.items())
                 and not any(isinstance(each, Counter) and each.written is not None for each in shown.values())
@@ -149,7 +145,6 @@ class DeviceState:
 
         def number(value: Any) -> float:
             if isinstance(value, Counter):
-                value.flush()
                 value = value.shared[value.key] if value.written is None else value.written
             if isinstance(value, Tensor) and id(value) not in read:
                 read[id(value)] = float(self._backend.read([value])[0])
@@ -212,7 +207,7 @@ class DeviceState:
     def _as_entry(self, shard: Tensor, parameter: nn.Parameter) -> Tensor:
         if not self.partition.is_sharded:
             return shard
-        return ShardedEntry.of(shard, parameter, self.partition, self._backend, self.touched)
+        return ShardedEntry.of(shard, parameter, self.partition, self._backend)
 
     def _share_counters(self, parameter: nn.Parameter, counters: State) -> None:
         self._counters[parameter] = counters
@@ -270,36 +265,46 @@ class DeviceState:
 
     def to_torch_layout(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         """A `state_dict` hook. Under ZeRO it gathers on the host, so every rank must call it."""
-        for entry in list(self.touched.values()):
-            entry.flush()
         saved["state"] = {number: dict(state) for number, state in saved["state"].items()}
         states = saved["state"].values()
         places = [
-            (each, name) for each in states for name in each if isinstance(_stored(each[name]), PackedEntry)
+            (each, name) for each in states for name in each if isinstance(stored(each[name]), PackedEntry)
         ]
-        packed = packs.on_host([_stored(state[name]) for state, name in places], self._backend)
+        packed = packs.on_host([stored(state[name]) for state, name in places], self._backend)
         on_host = {id(state[name]): value for (state, name), value in zip(places, packed, strict=True)}
         for group, numbered in _numbered(optimizer, saved):
             first = self.rule.counters(group)
             counts = self._counter_values(optimizer, list(numbered.values()), first)
-            for number, values in zip(numbered, counts, strict=True):
+            for (number, parameter), values in zip(numbered.items(), counts, strict=True):
                 state, counters = saved["state"][number], dict(zip(first, values, strict=True))
                 for name, value in state.items():
-                    if name in counters and value is not None:
-                        state[name] = scalar(counters[name])
-                    elif isinstance(value, ShardedEntry):
-                        shard = on_host.get(id(value), value.shard)
-                        state[name] = value.partition.state_to_save(shard, value.parameter)
-                    else:
-                        state[name] = on_host.get(id(value), value)
+                    copy = (
+                        scalar(counters[name])
+                        if name in counters and value is not None
+                        else on_host.get(id(value), value)
+                    )
+                    state[name] = self._to_save(copy, _finder(optimizer, parameter, name))
                 if counters.get(_SGD_COUNTER) == 0:
                     state.pop("momentum_buffer", None)
                 if not state:
                     del saved["state"][number]
 
+    def _to_save(self, copy: Any, find: Callable[[], Any]) -> Any:
+        """As in torch, a tensor of a `state_dict` stays one with the entry. `copy` is what was read of it."""
+        whole, shard = (SavedEntry(find, self._backend, is_whole) for is_whole in (True, False))
+        if isinstance(entry := find(), Counter | PackedEntry):
+            return mirrored(copy, whole if isinstance(entry, Counter) else shard)
+        if not isinstance(entry, ShardedEntry):
+            return copy
+        (copy,) = self._backend.read([stored(copy)])
+        if storage_of(copy) is not storage_of(entry.shard):
+            copy = mirrored(copy, shard)
+        saved = entry.partition.state_to_save(copy, entry.parameter)
+        return saved if isinstance(saved, WrapperTensor) else mirrored(saved, whole)
+
     def from_torch_layout(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         """A `load_state_dict` hook. It cuts the shards before torch copies the state to the device."""
-        saved["state"] = dict(saved["state"])
+        saved["state"] = tree_map_only(Mirror, Tensor.clone, dict(saved["state"]))
         for group, numbered in _numbered(optimizer, saved):
             names = self._buffer_names(group)
             for number in numbered:
@@ -322,6 +327,17 @@ class DeviceState:
         self.pack_of.clear()
         self.touched.clear()
         self.layout_version += 1
+
+
+def _finder(optimizer: Optimizer, parameter: nn.Parameter, name: str) -> Callable[[], Any]:
+    """Returns the present entry for as long as the optimizer has it, and keeps neither alive."""
+    owner, identity = weakref.ref(optimizer), id(optimizer.state[parameter].get(name))
+
+    def find() -> Any:
+        entry = getattr(owner(), "state", {}).get(parameter, {}).get(name)
+        return entry if id(entry) == identity and isinstance(entry, WrapperTensor) else None
+
+    return find
 
 
 def _numbered(optimizer: Optimizer, saved: dict[str, Any]) -> list[tuple[Settings, dict[int, nn.Parameter]]]:

@@ -4,7 +4,6 @@ Every parameter is sharded as a flat vector. So all ranks trace the same update,
 special care.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +11,6 @@ import torch
 from torch import nn
 
 from ddpx.errors import DDPXError
-from ddpx.padding import pad
 from ddpx.parallel.fsdp.shard_spec import ShardSpec
 from ddpx.parallel.sharding import ShardingStrategy
 
@@ -58,7 +56,7 @@ class ZeroSharding(ShardingStrategy):
         return self.spec.chunking((parameter.numel(),)).shard_shape
 
     def shard_of(self, whole: torch.Tensor) -> torch.Tensor:
-        return self.spec.own_row(self._rows(whole))
+        return self.spec.own_shard(whole.detach().reshape(-1))
 
     def gradient_of(self, parameter: nn.Parameter) -> torch.Tensor:
         if isinstance(parameter.grad, _ShardedGradient):
@@ -84,7 +82,7 @@ class ZeroSharding(ShardingStrategy):
 
     def _begin_scattering(self, parameters: list[nn.Parameter], in_background: bool) -> Callable[[], None]:
         with torch._C.DisableTorchFunctionSubclass():
-            rows = torch.cat([self._rows(parameter.grad) for parameter in parameters], 1)  # type: ignore[arg-type]
+            rows = torch.cat([self.spec.to_rows(each.grad.reshape(-1)) for each in parameters], 1)  # type: ignore[union-attr]
         dtype, sent = rows.dtype, rows.to(self.compression or rows.dtype)
         total = self.spec.shard_group.begin_reducing("reduce_scatter", sent, in_background=in_background)
 
@@ -140,7 +138,7 @@ class ZeroSharding(ShardingStrategy):
             return value
         label = f"gathering ZeRO state of shape {tuple(parameter.shape)} (every rank must call state_dict)"
         rows = self.spec.shard_group.all_gather(self.backend.read([value])[0], label)
-        return _unpadded(rows, parameter.shape).clone()
+        return self._unflattened(rows, parameter).clone()
 
     def _gather(self, shards: dict[nn.Parameter, torch.Tensor]) -> dict[nn.Parameter, torch.Tensor]:
         """Whole tensors from every rank's shards, with one all-gather a bucket."""
@@ -151,13 +149,8 @@ class ZeroSharding(ShardingStrategy):
                     torch.cat([shards[parameter] for parameter in members])
                 )
                 pieces = rows.split([len(shards[parameter]) for parameter in members], 1)
-                whole |= {p: _unpadded(piece, p.shape) for p, piece in zip(members, pieces, strict=True)}
+                whole |= {p: self._unflattened(piece, p) for p, piece in zip(members, pieces, strict=True)}
         return whole
 
-    def _rows(self, whole: torch.Tensor) -> torch.Tensor:
-        (length,) = self.shape_of(whole)
-        return pad(whole.detach().reshape(-1), 0, self.spec.size * length).view(self.spec.size, length)
-
-
-def _unpadded(rows: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-    return rows.reshape(-1)[: math.prod(shape)].view(shape)
+    def _unflattened(self, rows: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+        return self.spec.from_rows(rows, (parameter.numel(),)).view(parameter.shape)

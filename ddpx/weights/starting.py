@@ -13,7 +13,7 @@ from ddpx.checkpoint import weights
 from ddpx.checkpoint.reading import Path
 from ddpx.checkpoint.weights import Weights
 from ddpx.errors import DDPXError, listed
-from ddpx.parallel.fsdp.tensor import swap
+from ddpx.parallel.fsdp.swapping import swap
 from ddpx.weights import adapters, changes, fitting_adapters, published, record
 from ddpx.weights.models import bare_name, library_models, library_of, plain_name, without_peft
 

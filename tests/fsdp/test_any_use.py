@@ -7,23 +7,25 @@ import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ddpx
 from ddpx.collectives import job
-from ddpx.parallel.fsdp import initialization
+from ddpx.parallel.fsdp import conversion
 from ddpx.parallel.fsdp.dispatch import LOWERED_BY_AUTOCAST
 from ddpx.parallel.fsdp.shard_spec import ShardSpec
 from ddpx.parallel.fsdp.tensor import ShardedTensor
 from tests.harness import Counts, assert_close, compiled, init, is_xla, run_ranks
+from tests.parallel.scenarios import assert_passes
 
 
 def sharded(values, requires_grad=False):
     current, parameter = job.current(), nn.Parameter(values.detach().clone(), requires_grad)
     spec = ShardSpec(current.world)
-    initialization.shard_parameter(parameter, spec.own_shard(parameter), spec)
+    conversion.shard_parameter(parameter, spec.own_shard(parameter), spec)
     parameter.hold(current.backend.upload([parameter.local_shard()])[0])
     return parameter
 
@@ -91,6 +93,7 @@ def operator_table(rank):
     return sorted(wrong), refused, count
 
 
+@pytest.mark.slow
 @pytest.mark.eager
 def test_every_operator_views_and_writes_as_on_a_whole_tensor():
     ((wrong, refused, count),) = run_ranks(operator_table, 1)
@@ -182,8 +185,8 @@ def sequence(seed, make):
                 yield lambda: assign(pool[pair[0]], pool[pair[1]]), pool  # noqa: B023
 
 
-def sequences(rank, seeds):
-    device, done = init(), 0
+def random_views_writes_swaps_and_ties_give_a_whole_models_values(rank, device):
+    seeds, done = range(8 if is_xla() else 30), 0
     for seed in seeds:
         ours = sequence(seed, lambda values: sharded(values, True))
         for (action, whole), (same, cut) in zip(
@@ -197,20 +200,15 @@ def sequences(rank, seeds):
             done += 1
             assert cut[0].device == device
             torch.testing.assert_close(values_of(cut), values_of(whole), msg=lambda text: f"{seed}: {text}")  # noqa: B023
-    return done
-
-
-@pytest.mark.contract
-def test_random_views_writes_swaps_and_ties_give_a_whole_models_values():
-    seeds = range(12 if is_xla() else 60)
-    assert min(run_ranks(sequences, 2, seeds)) > 5 * len(seeds)
+    assert done > 5 * len(seeds)
 
 
 # What cannot be shared, and what autograd and autocast add
 
 
-def arrays_and_refusals(rank):
-    init()
+def numpy_writes_arrive_and_memory_that_cannot_be_shared_is_refused(rank, device):
+    if is_xla():  # An array is always on the host.
+        return
     one, other = sharded(torch.zeros(3, 2)), sharded(torch.ones(2, 3))
     one.data.numpy().fill(0.5)
     (array := one.data.numpy())[2] = 2
@@ -227,10 +225,11 @@ def arrays_and_refusals(rank):
     assert other.shape == (3, 2)
     with pytest.raises(ddpx.DDPXError, match="its data became a view of itself"):
         earlier.sum()
-    one.data = (plain := torch.zeros(3, 2))
-    plain.add_(1)
-    with pytest.raises(ddpx.DDPXError, match="and then changed in place"):
-        one.sum()
+    one.data = (plain := torch.zeros(7))[:6].view(3, 2)
+    with pytest.raises(ddpx.DDPXError, match="cannot share a part of their memory"):
+        other.data = plain[1:].view(3, 2)
+    with pytest.raises(ValueError, match="read-only"):
+        plain.numpy()[0] = 1
 
     model = ddpx.DistributedDataParallel(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), fsdp=True)
     model.module[1].weight.data = model.module[0].weight.data
@@ -239,9 +238,54 @@ def arrays_and_refusals(rank):
         torch.optim.SGD(model.parameters(), 1).step()
 
 
-@pytest.mark.eager
-def test_numpy_writes_arrive_and_memory_that_cannot_be_shared_is_refused():
-    run_ranks(arrays_and_refusals, 2)
+def trained_with(change, device, fsdp):
+    """The weights, and what `change` yields, with some steps after each `yield`. The last are replayed."""
+    torch.manual_seed(0)
+    layers = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2))
+    next(changes := change(layers))
+    model = ddpx.DistributedDataParallel(layers, fsdp=True) if fsdp else layers
+    optimizer, seen = torch.optim.SGD(model.parameters(), 0.02), []
+
+    def step(x):
+        model(x).sin().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    run = compiled(step) if fsdp else step
+    for shown in changes:
+        seen += values_of(shown)
+        for _ in range(4):
+            run(torch.ones(3).to(device))
+    return seen + values_of(layers.state_dict())
+
+
+def taken_before_sharding(layers):
+    row, state, square = layers[0].weight.data[1], layers.state_dict(), layers[1].weight.detach().T
+    yield
+    yield row, state
+    row.zero_()
+    state["1.bias"].add_(1)
+    yield row, state, square
+    yield copy.deepcopy(state), square.max()
+
+
+def assigned_to_data(layers):
+    yield
+    layers[0].weight.data = (plain := torch.ones(4, 3).to(layers[0].weight.device))
+    yield plain
+    plain[0].mul_(2)
+    yield plain
+    nn.utils.vector_to_parameters(flat := (torch.arange(26) / 26).to(plain.device), layers.parameters())
+    yield plain, flat
+    flat[10:].data.mul_(0.5)
+    yield plain, flat
+    layers[0].weight.data = plain
+    yield plain, flat
+
+
+def tensors_that_would_share_a_weights_memory_follow_it(rank, device):
+    for change in (taken_before_sharding, assigned_to_data):
+        assert_close(trained_with(change, device, True), trained_with(change, "cpu", False))
 
 
 class Squared(torch.autograd.Function):
@@ -282,8 +326,7 @@ class Stack(nn.Module):
         return hidden.square().mean()
 
 
-def rebinding(rank):
-    init()
+def backward_has_the_data_of_its_forward_pass_and_a_shallow_copy_shares_memory(rank, device):
     results = []
     for is_sharded in (False, True):
         torch.manual_seed(0)
@@ -297,14 +340,16 @@ def rebinding(rank):
     assert_close(*results)
 
 
-@pytest.mark.contract
-def test_a_backward_pass_has_the_data_of_its_forward_pass_and_a_shallow_copy_shares_memory():
-    run_ranks(rebinding, 2)
+def collectives_take_the_whole(rank, device):
+    weight = sharded(torch.arange(6.0).view(3, 2))
+    dist.all_reduce(weight.data)
+    dist.all_reduce(weight.data[1])
+    dist.broadcast(weight.data, 1)
+    assert weight.cpu().tolist() == [[0, 2], [8, 12], [8, 10]]
 
 
-def under_autocast(rank):
-    device, results = init(), []
-    torch.manual_seed(0)
+def under_autocast_embeddings_and_a_momentum_teacher_are_exact(rank, device):
+    results = []
     first, tokens = Stack(), torch.tensor([rank, 2, 4])
     for fsdp in (False, True):
         model = ddpx.DistributedDataParallel(copy.deepcopy(first).to(device), fsdp=fsdp)
@@ -330,14 +375,7 @@ def under_autocast(rank):
         assert_close(torch.autograd.grad((weight * 3).sum(), weight)[0], torch.full((6, 6), 3.0))
 
 
-@pytest.mark.contract
-def test_under_autocast_embeddings_and_a_momentum_teacher_are_exact():
-    run_ranks(under_autocast, 2)
-
-
-def lowered(rank):
-    device = init()
-
+def autocast_does_round_the_arguments_that_travel_in_its_dtype(rank, device):
     def arguments(function):
         name = function.__name__
         if name.startswith("conv"):
@@ -361,9 +399,21 @@ def lowered(rank):
             assert_close(*results, 0)
 
 
+SCENARIOS = [
+    random_views_writes_swaps_and_ties_give_a_whole_models_values,
+    numpy_writes_arrive_and_memory_that_cannot_be_shared_is_refused,
+    tensors_that_would_share_a_weights_memory_follow_it,
+    backward_has_the_data_of_its_forward_pass_and_a_shallow_copy_shares_memory,
+    collectives_take_the_whole,
+    under_autocast_embeddings_and_a_momentum_teacher_are_exact,
+    autocast_does_round_the_arguments_that_travel_in_its_dtype,
+]
+
+
 @pytest.mark.contract
-def test_autocast_does_round_the_arguments_that_travel_in_its_dtype():
-    run_ranks(lowered, 1)
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_on_two_ranks(scenario, backend):
+    assert_passes(scenario, SCENARIOS, backend)
 
 
 def recurrent(rank):

@@ -5,6 +5,7 @@ import copy
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelPruning
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -90,7 +91,8 @@ def keeps_what_constructors_set(rank):
             Constructed(),
             get_peft_model(LlamaForCausalLM(config), LoraConfig(target_modules=["q_proj"])),
         )
-        written_later, adapted_later = Constructed(), LlamaForCausalLM(config)
+        written_later, adapted_later = [Constructed() for _ in range(5)], LlamaForCausalLM(config)
+        normed, converted = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)), nn.Linear(3, 3)
     found, adapted = (
         {
             name: each.cpu()
@@ -112,8 +114,18 @@ def keeps_what_constructors_set(rank):
     )
     assert adapted[f"{layer}.base_layer.weight"].std() == pytest.approx(config.initializer_range, rel=0.15)
 
-    nn.init.ones_(written_later.swapped.bias)
-    for model in (written_later, get_peft_model(adapted_later, LoraConfig(target_modules=["q_proj"]))):
+    ddpx.DistributedDataParallel(nn.Sequential(normed, converted.double()), fsdp=True)
+    assert converted.weight.dtype == torch.float64 and converted.weight.all()
+    assert float(torch.linalg.matrix_norm(normed.weight.detach(), 2)) == pytest.approx(1, abs=0.05)
+
+    nn.init.ones_(written_later[0].swapped.bias)
+    written_later[1].head.weight.data[0].fill_(1)
+    written_later[2].head.weight.data = torch.ones_like(written_later[2].head.weight)
+    written_later[3].mask.data.zero_()
+    written_later[4].narrow.bias.data.zero_()
+    with torch.device("meta"):  # A later block does not hide it.
+        written_later[4].narrow.bias.clone(), written_later[4].narrow.bias.clone()
+    for model in (*written_later, get_peft_model(adapted_later, LoraConfig(target_modules=["q_proj"]))):
         with pytest.raises(ddpx.DDPXError, match="ddpx did not see how it got its values"):
             ddpx.DistributedDataParallel(model, fsdp=True)
 
@@ -221,7 +233,28 @@ class Built(Blocks):
             nn.init.orthogonal_(self.net[-1].weight)
 
 
+class Pruned(Blocks):
+    """It keeps a view from before sharding, and the lottery ticket ties each weight to a plain tensor."""
+
+    def setup(self, stage):
+        self.row = vars(self).get("row", self.net.first.weight.data[0])
+
+    def on_train_batch_end(self, *_):
+        self.row.mul_(0.5)
+
+    def configure_callbacks(self):
+        weights = [(layer, "weight") for layer in list(self.modules())[::-1] if type(layer) is nn.Linear][:1]
+        return [ModelPruning("l1_unstructured", weights, amount=0.2)]
+
+
 def built_by_libraries(rank):
+    pruned = []
+    for strategy in () if is_xla() else ("ddp", FSDP):  # A move to a device unties them under DDP too.
+        torch.manual_seed(0)
+        trainer(strategy, limit_val_batches=0, max_epochs=2).fit(module := Pruned(), loader(16))
+        module.row.add_(1)
+        pruned.append(module.state_dict())
+    assert_close(pruned[:1], pruned[1:])
     results = []
     for strategy in ("ddp", FSDP):
         torch.manual_seed(0)
@@ -307,6 +340,7 @@ def mixed_precision(rank):
     return [float((each - weights[0]).norm()) for each in weights[1:]]
 
 
+@pytest.mark.slow
 @pytest.mark.contract
 def test_in_bfloat16_a_sharded_language_model_is_as_close_to_float32_as_ddps():
     (of_ddp, sharded), _ = run_ranks(mixed_precision, 2, join=False)

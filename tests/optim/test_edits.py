@@ -34,6 +34,21 @@ def write_through_views(optimizer):
         state["step"].data.add_(3)
 
 
+def write_to_the_state_dict(optimizer):
+    saved = optimizer.state_dict()["state"]
+    saved[0]["exp_avg"].zero_()
+    saved[1]["exp_avg_sq"].data[2] = 0.5
+    for state in saved.values():
+        state["step"].add_(2)
+    optimizer.kept = saved[0]["exp_avg"], first(optimizer)["exp_avg_sq"].view(-1)
+
+
+def use_what_was_kept(optimizer):
+    average, squares = optimizer.kept
+    average.mul_(3)
+    squares[:4].add_(squares.max())
+
+
 def write_from_the_parameter(optimizer):
     parameter = optimizer.param_groups[0]["params"][0]
     optimizer.state[parameter]["exp_avg"] = parameter.detach() * 0.1
@@ -82,6 +97,8 @@ EDITS = {
     functools.partial(optim.Adam, lr=0.01): [
         scale_and_mask,
         write_through_views,
+        write_to_the_state_dict,
+        use_what_was_kept,
         write_from_the_parameter,
         restart_by_replacing,
         reload,

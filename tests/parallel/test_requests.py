@@ -1,8 +1,5 @@
 """What a model's own layers and attributes ask of DDP, and activation checkpointing."""
 
-import functools
-import traceback
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,6 +10,7 @@ import ddpx
 from tests.harness import assert_close, compiled, is_xla, run_ranks
 from tests.lightning.modules import Classifier, compare_with_ddp, loader, trainer
 from tests.parallel import checkpointed
+from tests.parallel.scenarios import assert_passes
 
 
 def gradients(model, x):
@@ -75,27 +73,10 @@ SCENARIOS = [
 ]
 
 
-def run_all(rank):
-    faults = {}
-    for scenario in SCENARIOS:
-        torch.manual_seed(0)
-        try:
-            scenario(rank, ddpx.init())
-        except Exception:
-            faults[scenario] = traceback.format_exc()
-    return faults
-
-
-@functools.cache
-def faults_on(backend):
-    return run_ranks(run_all, 2, deadline=300)
-
-
 @pytest.mark.contract
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_in_a_plain_loop(scenario, backend):
-    for faults in faults_on(backend):
-        assert scenario not in faults, faults[scenario]
+    assert_passes(scenario, SCENARIOS, backend)
 
 
 class Ignoring(Classifier):

@@ -21,12 +21,12 @@ from torch.utils._pytree import tree_flatten, tree_leaves
 
 from ddpx import trace
 from ddpx.backend import Backend
-from ddpx.parallel.activation_checkpointing.snapshot import Snapshot, version_of
+from ddpx.parallel.activation_checkpointing.snapshot import Snapshot
 from ddpx.parallel.activation_checkpointing.tape import Call, RandomState, Saved, Slot, Tape, save, unchanged
 from ddpx.parallel.fsdp import writes
 from ddpx.parallel.fsdp.probe import written_by
 from ddpx.parallel.fsdp.tensor import ShardedTensor
-from ddpx.wrapper_tensor import WrapperTensor, needs_no_values, storage_of
+from ddpx.wrapper_tensor import WrapperTensor, needs_no_values, storage_of, version_of
 
 _CONSTANTS = (
     *(numbers.Number, str, range, enum.Enum, type(None), type(...)),

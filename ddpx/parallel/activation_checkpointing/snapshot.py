@@ -8,7 +8,7 @@ from torch import Tensor
 from ddpx.errors import DDPXError
 from ddpx.parallel.fsdp import writes
 from ddpx.parallel.fsdp.tensor import ShardedTensor
-from ddpx.wrapper_tensor import has_strides, storage_of
+from ddpx.wrapper_tensor import has_strides, storage_of, version_of
 
 # A copy of a tensor up to this size costs less than any block's activations.
 _SMALL = 2**16
@@ -67,7 +67,3 @@ def copy_of(tensor: Tensor) -> Tensor:
     if isinstance(tensor, ShardedTensor) or _extent(tensor) == tensor.numel():
         return tensor.clone()
     return tensor.as_strided((_extent(tensor),), (1,)).clone().as_strided(tensor.shape, tensor.stride())
-
-
-def version_of(tensor: Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version

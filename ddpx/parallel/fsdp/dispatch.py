@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ddpx.errors import DDPXError
 from ddpx.parallel.fsdp.probe import Alias, Findings, follow, keeps_statistics, probe
-from ddpx.wrapper_tensor import needs_no_values
+from ddpx.wrapper_tensor import has_strides, needs_no_values
 
 aten = torch.ops.aten
 
@@ -44,8 +44,8 @@ _OF_THE_LAYOUT_ALONE = {
 }
 _OVERWRITING = {aten.copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_}
 # They act on each element, and leave the padding at 0: with a number, or else with another sharded tensor.
-_ON_PARTS = {aten.zero_, aten.mul_, aten.div_}
-_BETWEEN_PARTS = {aten.add_, aten.sub_, aten.lerp_}
+_ON_SHARDS = {aten.zero_, aten.mul_, aten.div_}
+_BETWEEN_SHARDS = {aten.add_, aten.sub_, aten.lerp_}
 
 
 def call(kind: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -100,7 +100,7 @@ class _Call:
             and self._is_one_operator()
         ):
             return self._with(lambda each: each.local_shard().new_zeros(()).expand(each.shape))
-        if found.is_complete and len(found.writes) == 1 and self._write_parts(*found.writes[0]):
+        if found.is_complete and len(found.writes) == 1 and self._write_shards(*found.writes[0]):
             return tree_map_only(Alias, self._view, found.result)
         return self._in_general(found)
 
@@ -127,7 +127,7 @@ class _Call:
         return self._of(alias).is_entire and not alias.path
 
     def _is_one_operator(self) -> bool:
-        """A function in Python may go on after the operator at which the probe stopped."""
+        """Whether the function is native. One in Python may do more after the probe has stopped it."""
         return not hasattr(self.func, "__code__")
 
     # The general way
@@ -238,12 +238,12 @@ class _Call:
         squares = shard.to(torch.promote_types(shard.dtype, torch.float32)).abs().square().sum()
         return tensor.spec.shard_group.all_reduce(squares).sqrt().to(own.device, shard.dtype.to_real())
 
-    def _write_parts(self, operator: Any, alias: Alias) -> bool:
+    def _write_shards(self, operator: Any, alias: Alias) -> bool:
         """Whether the call's one write could be done shard by shard."""
         target, others, packet = self.first, self.tensors[1:], operator.overloadpacket
         if self._of(alias) is not target or not self.is_on_first or not self._is_entire(alias):
             return False
-        alike = [each for each in others if isinstance(each, self.kind) and _are_cut_alike(each, target)]
+        alike = [each for each in others if isinstance(each, self.kind) and _are_sharded_alike(each, target)]
         if packet is aten.copy_ and self._is_one_operator() and len(others) == 1:
             if alike:
                 target.write(alike[0].local_shard().clone())
@@ -253,7 +253,9 @@ class _Call:
                 target.keep(others[0])
             return True
         numbers = [each for each in others if each.dim() == 0 and not isinstance(each, self.kind)]
-        if len(numbers) + len(alike) < len(others) or packet not in (_BETWEEN_PARTS if alike else _ON_PARTS):
+        if len(numbers) + len(alike) < len(others) or packet not in (
+            _BETWEEN_SHARDS if alike else _ON_SHARDS
+        ):
             return False
         if alike and others[0] is not alike[0]:
             return False
@@ -282,7 +284,7 @@ class _Call:
         return self.func(*args, **kwargs)
 
 
-def _are_cut_alike(one: Any, other: Any) -> bool:
+def _are_sharded_alike(one: Any, other: Any) -> bool:
     return (
         one.is_entire
         and one.shape == other.shape
@@ -291,11 +293,10 @@ def _are_cut_alike(one: Any, other: Any) -> bool:
 
 
 def _outline_in(whole: Tensor, value: Tensor) -> Tensor | None:
-    """A meta tensor that is laid out as `value` is in that whole, if it lies there."""
+    """If `value` is a view of `whole`, a meta tensor with its shape, strides and offset from the whole."""
     if type(value) is not Tensor or value.layout != torch.strided or value.dtype != whole.dtype:
         return None
-    # XLA has no strides to go by.
-    if whole.device.type == "xla" or not torch._C._is_alias_of(value, whole):  # type: ignore[attr-defined]
+    if not has_strides(whole) or not torch._C._is_alias_of(value, whole):  # type: ignore[attr-defined]
         return None
     outline = torch.empty_like(whole, device="meta")
     offset = value.storage_offset() - whole.storage_offset()

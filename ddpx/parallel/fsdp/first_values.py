@@ -55,7 +55,7 @@ def _fingerprint(tensor: Tensor) -> Any:
 
 @contextlib.contextmanager
 def _hidden(module: nn.Module, is_hidden: Callable[[Tensor], bool]) -> Iterator[None]:
-    """Within the block, the module has meta tensors in the place of these."""
+    """Within the block, the module has meta tensors in the place of those that `is_hidden` picks."""
     with contextlib.ExitStack() as stack:
         holders: list[Any] = [each for one in module.modules() for each in (one._parameters, one._buffers)]
         for holder in holders:
@@ -68,7 +68,7 @@ def _hidden(module: nn.Module, is_hidden: Callable[[Tensor], bool]) -> Iterator[
 
 
 class FirstValues:
-    """Made while the model is still on the meta device. Tensors that are not keep their values."""
+    """Make it while the model is on the meta device, and call `give` once its tensors have memory."""
 
     def __init__(self, model: nn.Module, left_to_load: Collection[str]) -> None:
         self._model = model
@@ -77,11 +77,7 @@ class FirstValues:
         self._recorded = {each: meta_recording.value_of(each) for each in absent.values()}
         self._needed = [each for name, each in absent.items() if name not in left_to_load]
         for tensor in self._needed:
-            if (
-                isinstance(tensor, nn.Parameter)
-                and tensor.numel()
-                and meta_recording.has_unseen_writes(tensor)
-            ):
+            if tensor.numel() and meta_recording.has_unseen_writes(tensor):
                 raise DDPXError(
                     f"{self._names[tensor]} is on the meta device, and ddpx did not see how it got its "
                     f"values. {_BUILD_IT_SO}"
@@ -99,7 +95,7 @@ class FirstValues:
             ) from None
 
     def _release(self, tensor: Tensor) -> None:
-        """Before it is written: other tensors may yet be computed from what an initializer left in it."""
+        """Copy an initializer's result before it is overwritten, since other tensors may depend on it."""
         moment = self._held.pop(tensor, None)
         if self._rerun.replaced.get(moment) is tensor:
             self._rerun.replaced[moment] = tensor.detach().clone()
@@ -141,7 +137,7 @@ class FirstValues:
                 self._rerun.replaced[value.moment] = tensor
 
     def give(self, agree: Callable[[Tensor], Tensor]) -> None:
-        """Once the tensors have memory. `agree` returns the first rank's of a generator's state."""
+        """`agree` broadcasts a generator's state from the first rank."""
         self._rerun = meta_recording.Rerun(agree)
         for module in dict.fromkeys(_children_first(self._model)):
             self._initialize(module)

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from ddpx.errors import DDPXError
+from ddpx.optim.mirror import Mirror
 from ddpx.parallel import replicas
-from ddpx.parallel.fsdp import initialization
+from ddpx.parallel.fsdp import conversion, initialization
 from ddpx.parallel.fsdp.blocks import find_blocks
+from ddpx.parallel.fsdp.holders import Holders
 from ddpx.parallel.fsdp.shard_spec import ShardSpec
 from ddpx.parallel.fsdp.tensor import ShardedTensor
 from ddpx.parallel.fsdp.unshard import Unsharder
@@ -34,7 +36,7 @@ def _refuse_what_cannot_be_sharded(model: nn.Module) -> None:
         raise DDPXError(f"FSDP cannot shard {ignored[0]}, which the model asks DDP to leave to each rank.")
     owners: dict[int, str] = {}
     for name, parameter in model.named_parameters():
-        if type(parameter) not in (nn.Parameter, ShardedTensor):
+        if type(parameter) not in (nn.Parameter, ShardedTensor, Mirror):
             raise DDPXError(f"FSDP cannot shard {name}, a {type(parameter).__name__}.")
         if isinstance(parameter, ShardedTensor):
             address = id(parameter.local_shard())
@@ -47,23 +49,21 @@ def _refuse_what_cannot_be_sharded(model: nn.Module) -> None:
 def shard_on_host(model: nn.Module, spec: ShardSpec, will_load: bool = False) -> None:
     """Leave each rank with its shard of the first rank's weights. It may be called again."""
     _refuse_what_cannot_be_sharded(model)
-    backend = spec.backend
-    for parameter in model.parameters():
-        if (
-            isinstance(parameter, ShardedTensor)
-            and parameter.spec.shard_group.ranks != spec.shard_group.ranks
-        ):
-            initialization.unshard(parameter)
-        if isinstance(parameter, ShardedTensor) and not parameter.is_entire:
-            parameter.data = parameter.detach().clone()
+    sharded = [each for each in model.parameters() if isinstance(each, ShardedTensor)]
+    conversion.unshard([each for each in sharded if each.spec.shard_group.ranks != spec.shard_group.ranks])
+    holders = Holders()
+    for name, parameter in model.named_parameters():
+        vars(parameter)["label"] = name
         if isinstance(parameter, ShardedTensor):
+            if not parameter.is_entire:
+                parameter.data = parameter.detach().clone()
             parameter.spec = spec
         elif not parameter.is_meta:
-            (whole,) = backend.read([parameter])
-            whole = spec.everyone.broadcast(whole) if spec.everyone.size > 1 else whole
-            initialization.shard_parameter(parameter, spec.own_shard(whole), spec)
+            whole = spec.everyone.broadcast(spec.backend.read([parameter])[0])
+            if link := conversion.shard_parameter(parameter, spec.own_shard(whole), spec, holders):
+                link.fill(whole)
     initialization.materialize(model, spec.everyone, spec, will_load)
-    for name, parameter in model.named_parameters():
+    for name, parameter in model.named_parameters():  # An initializer may have made new ones.
         vars(parameter)["label"] = name
 
 
@@ -86,12 +86,15 @@ class FullSharding(ShardingStrategy):
         if self.backend.host != "meta":
             replicas.broadcast(replicas.shared_buffers(model), self.group)
         for parameter in self._sharded:
-            (shard,) = self.backend.read([parameter.local_shard()])
-            if spec.replicate_group.size > 1 and not shard.is_meta:
-                shard = spec.replicate_group.broadcast(shard)
             parameter.grad = None
-            parameter.hold(self.backend.upload([shard])[0])
             changes.set(parameter, "unsharder", self.unsharder)
+        conversion.move(self._sharded, self._uploaded)
+
+    def _uploaded(self, shard: Tensor) -> Tensor:
+        (shard,) = self.backend.read([shard])
+        if self._spec.replicate_group.size > 1 and not shard.is_meta:
+            shard = self._spec.replicate_group.broadcast(shard)
+        return self.backend.upload([shard])[0]
 
     def owns(self, parameter: Tensor) -> bool:
         return getattr(parameter, "unsharder", None) is self.unsharder
@@ -120,12 +123,11 @@ class FullSharding(ShardingStrategy):
         for parameter in self._sharded:
             gradient = parameter.grad
             parameter.grad = None
-            parameter.hold(self.backend.read([parameter.local_shard()])[0])
             if isinstance(gradient, ShardedTensor):
                 parameter.shards["grad"] = self.backend.read([gradient.local_shard()])[0]
+        conversion.move(self._sharded, lambda shard: self.backend.read([shard])[0])
         if sum(parameter.nbytes for parameter in self._sharded) <= SMALL_MODEL_BYTES:
-            for parameter in self._sharded:
-                initialization.unshard(parameter)
+            conversion.unshard(self._sharded)
             for state in (each for optimizer in optimizers for each in optimizer.state.values()):
                 state.update(
                     {k: each.on_host() for k, each in state.items() if isinstance(each, ShardedTensor)}

@@ -8,21 +8,13 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ddpx.collectives.group import Group
+from ddpx.optim.mirror import Mirror
+from ddpx.parallel.fsdp.conversion import shard_parameter, unshard
 from ddpx.parallel.fsdp.first_values import FirstValues, tensors_of
 from ddpx.parallel.fsdp.shard_spec import ShardSpec
-from ddpx.parallel.fsdp.tensor import ShardedTensor, swap, turn_into, turn_plain
+from ddpx.parallel.fsdp.swapping import swap
+from ddpx.parallel.fsdp.tensor import ShardedTensor
 from ddpx.patches import Changes
-
-
-def shard_parameter(parameter: Tensor, shard: Tensor, spec: ShardSpec) -> None:
-    turn_into(parameter, ShardedTensor.of(shard, parameter.shape, spec))
-
-
-def unshard(parameter: ShardedTensor) -> None:
-    gradient = parameter.grad
-    gradient = gradient.on_host() if isinstance(gradient, ShardedTensor) else None
-    turn_plain(parameter, parameter.on_host())
-    parameter.grad = gradient
 
 
 @contextlib.contextmanager
@@ -40,7 +32,7 @@ def sharding_new_parameters(spec: ShardSpec) -> Iterator[None]:
     """Shard each parameter as it is registered. The model's own code then initializes or loads it."""
 
     def on_parameter(module: nn.Module, name: str, parameter: Tensor) -> None:
-        if type(parameter) is nn.Parameter and not parameter.is_meta:
+        if type(parameter) in (nn.Parameter, Mirror) and not parameter.is_meta:
             shard_parameter(parameter, spec.own_shard(parameter), spec)
 
     with Changes() as changes, _with_first_ranks_generator(spec.everyone):
@@ -77,7 +69,5 @@ def materialize(model: nn.Module, group: Group, spec: ShardSpec | None, will_loa
 
 def make_whole(model: nn.Module, group: Group) -> None:
     """Give a model plain, whole tensors, whether it is on the meta device or an earlier run sharded it."""
-    for parameter in model.parameters():
-        if isinstance(parameter, ShardedTensor):
-            unshard(parameter)
+    unshard([each for each in model.parameters() if isinstance(each, ShardedTensor)])
     materialize(model, group, None)

@@ -1,5 +1,6 @@
 """Record what constructors do to tensors under `torch.device("meta")`, to do it again with real memory."""
 
+import math
 import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator
@@ -13,8 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ddpx.parallel.fsdp import writes
 from ddpx.parallel.fsdp.probe import written_by
 from ddpx.patches import Changes, Span, patch
+from ddpx.wrapper_tensor import storage_of
 
 aten = torch.ops.aten
 INITIALIZERS = ("reset_parameters", "_reset_parameters", "init_weights")
@@ -26,8 +29,10 @@ _MOST_KEPT = 2**16
 _latest = WeakIdKeyDictionary()
 # A parameter's storage, which it no longer has after a conversion such as `module.half()`.
 _storage_of = WeakIdKeyDictionary()
-# For a parameter that was given other data: by how much its version exceeded that data's number of writes.
+# By how much a tensor's version may exceed its recorded writes, after `set_` or an assignment to `data`.
 _earlier_writes = WeakIdKeyDictionary()
+# For a parameter: the `_Draws` of the meta block that last used it.
+_block_of = WeakIdKeyDictionary()
 _has_called_init_weights = WeakIdKeyDictionary()
 
 
@@ -79,7 +84,7 @@ class Value:
                 return
 
     def latest_in(self, module: nn.Module, methods: Collection[str]) -> "Value | None":
-        """As one of these methods of the module's class left it, if any of them had a part in it."""
+        """The latest value in its history that one of these methods of the module's class wrote."""
         for value in self.history():
             if value.step and any(
                 name in methods and isinstance(module, kind) for kind, name in value.step.callers
@@ -95,14 +100,33 @@ def value_of(tensor: Tensor) -> Value:
 
 
 def _unrecorded_writes(tensor: Tensor) -> int:
-    """Its version counts writes, of which its history has one fewer than it has steps."""
+    """Its version counts all writes. Its history has a step for each recorded one, and one that made it."""
     return tensor._version + 1 - len(list(value_of(tensor).history(through_copies=False)))
 
 
-def has_unseen_writes(parameter: Tensor) -> bool:
-    return value_of(parameter).step is None or _unrecorded_writes(parameter) > _earlier_writes.get(
-        parameter, 0
-    )
+def has_unseen_writes(tensor: Tensor) -> bool:
+    """A buffer with no history at all is left to its module's initializer."""
+    if value_of(tensor).step is None:
+        return isinstance(tensor, nn.Parameter)
+    return _unrecorded_writes(tensor) > _earlier_writes.get(tensor, 0)
+
+
+def _note_assignment(tensor: Tensor, value: Tensor) -> bool:
+    """An assignment to `data` is an unseen write, unless `Module.to` makes it or a block records it."""
+    with torch._C.DisableTorchFunction():
+        if _is_plain_meta(tensor) and _is_plain_meta(value) and value_of(tensor).step is not None:
+            is_same = (
+                storage_of(tensor) is storage_of(value) and value_of(tensor).layout == value_of(value).layout
+            )
+            if not is_same and not any(frame.f_code is nn.Module._apply.__code__ for _, frame in _callers()):
+                _earlier_writes[tensor], _storage_of[tensor] = (
+                    -math.inf,
+                    _storage_of.get(tensor, storage_of(tensor)),
+                )
+    return False
+
+
+writes.assigners.append(_note_assignment)
 
 
 class Rerun:
@@ -206,7 +230,7 @@ def _callers() -> Iterator[tuple[str, FrameType]]:
 
 
 def _running_methods() -> frozenset[tuple[type, str]]:
-    """A constructor's work after its `init_weights` is left out, since that does not overwrite it."""
+    """The running constructors and initializers, but no constructor that is past its `init_weights`."""
     running = []
     for _, frame in _callers():
         code = frame.f_code
@@ -276,7 +300,9 @@ def recording(changes: Changes) -> None:
 
     def init(self: Any, device: Any) -> None:
         stock_init(self, device)
-        self._ddpx_draws = _Draws() if self.device.type == "meta" else None
+        if self.device.type == "meta":
+            self._ddpx_draws = _Draws()
+            writes.data_field.keep()
 
     def call(self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (draws := getattr(self, "_ddpx_draws", None)) is None or isinstance(
@@ -285,6 +311,10 @@ def recording(changes: Changes) -> None:
             return stock(self, func, types, args, kwargs)
         if args and type(args[0]) is nn.Parameter and _is_plain_meta(args[0]):
             _storage_of[args[0]] = args[0].untyped_storage()
+            if _block_of.get(args[0]) is draws:  # Within a block, only `set_` passes the recorder by.
+                _earlier_writes[args[0]] = _unrecorded_writes(args[0])
+            elif not has_unseen_writes(args[0]):
+                _block_of[args[0]] = draws
         if func == Tensor.is_meta.__get__:  # type: ignore[attr-defined]
             _record_skipped_initializer(args[0], draws)
         with _Recorder(draws):

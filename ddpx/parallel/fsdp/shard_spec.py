@@ -18,6 +18,7 @@ from ddpx.collectives.group import Group, watching
 from ddpx.errors import DDPXError
 from ddpx.padding import pad
 from ddpx.transport import as_bytes
+from ddpx.wrapper_tensor import has_strides
 
 Shape = tuple[int, ...]
 # Where no call overlaps, a shard of this many elements travels alone, which saves two copies.
@@ -68,7 +69,7 @@ class ShardSpec:
         self.shard_group = everyone.subgroup(grid.tolist()).queued()
         self.replicate_group = everyone.subgroup(grid.T.tolist()).queued()
         self.own_row = self.backend.row_picker(self.shard_group.index)
-        # How often a tensor that is no parameter has been given another part. Recordings are guarded by it.
+        # How often a tensor that is no parameter has been given another shard. Recordings are guarded by it.
         self.assignments = 0
 
     def __deepcopy__(self, memo: object) -> "ShardSpec":
@@ -84,11 +85,12 @@ class ShardSpec:
         start = min(self.shard_group.index * rows, length)
         return dim, start, min(rows, length - start)
 
+    @_as_plain_tensors()
     def own_shard(self, whole: Tensor) -> Tensor:
         """A copy of this rank's shard. On the host, the rest of `whole` is not read."""
         shape, whole = self.chunking(whole.shape).shard_shape, whole.detach()
-        if whole.device.type == "xla":
-            return torch.view_copy(self.own_row(self._rows(whole)), shape)
+        if not has_strides(whole):
+            return torch.view_copy(self.own_row(self.to_rows(whole)), shape)
         (dim, start, length), shard = self.own_span(whole.shape), whole.new_zeros(shape)
         shard.narrow(dim, 0, length).copy_(torch.atleast_1d(whole).narrow(dim, start, length))
         return shard
@@ -100,8 +102,8 @@ class ShardSpec:
         self, shards: Sequence[Tensor], shapes: Sequence[Shape], name: str
     ) -> Callable[[], list[Tensor]]:
         """Returns a function that waits for the whole tensors. They are no views, and count versions."""
-        # XLA cannot view one dtype as another.
-        batches = self._batches(shards, by_dtype=shards[0].device.type == "xla")
+        # Only real memory can be viewed as another dtype.
+        batches = self._batches(shards, by_dtype=not has_strides(shards[0]))
         with _as_plain_tensors():
             begun = [self._begin_one_gather([shards[index] for index in batch], name) for batch in batches]
 
@@ -109,7 +111,7 @@ class ShardSpec:
             with _as_plain_tensors():
                 rows = (each for wait in begun for each in wait())
                 by_index = dict(zip(itertools.chain(*batches), rows, strict=True))
-                return [self._whole(by_index[index], shape) for index, shape in enumerate(shapes)]
+                return [self.from_rows(by_index[index], shape) for index, shape in enumerate(shapes)]
 
         return finish
 
@@ -134,7 +136,7 @@ class ShardSpec:
 
     def begin_averaging(self, wholes: Sequence[Tensor], name: str) -> Callable[[], list[Tensor]]:
         """Returns a function that waits for this rank's shard of each tensor's mean over all ranks."""
-        rows = list(map(self._rows, wholes))
+        rows = list(map(self.to_rows, wholes))
         shapes = [self.chunking(whole.shape).shard_shape for whole in wholes]
         outlines = [torch.empty(each.shape[1], dtype=each.dtype, device="meta") for each in rows]
         begun = []
@@ -170,16 +172,17 @@ class ShardSpec:
         batches = [sorted(batch, key=lambda index: -shards[index].itemsize) for batch in together.values()]
         return sorted(batches, key=lambda batch: sum(shards[index].nbytes for index in batch))
 
-    def _rows(self, whole: Tensor) -> Tensor:
+    def to_rows(self, whole: Tensor) -> Tensor:
         """A matrix with each rank's flattened shard as a row."""
         dim, rows, shape = self.chunking(whole.shape)
         padded = pad(torch.atleast_1d(whole.detach()), dim, rows * self.size)
         return padded.unflatten(dim, (self.size, rows)).movedim(dim, 0).reshape(self.size, math.prod(shape))
 
-    def _whole(self, rows: Tensor, shape: Shape) -> Tensor:
+    def from_rows(self, rows: Tensor, shape: Shape) -> Tensor:
+        """The reverse of `to_rows`. The result is no view."""
         dim, _, shard_shape = self.chunking(shape)
         padded = rows.reshape(self.size, *shard_shape).movedim(0, dim).flatten(dim, dim + 1)
         whole = padded.narrow(dim, 0, (shape or (1,))[dim])
-        if whole.device.type == "xla":
+        if not has_strides(whole):
             return torch.view_copy(whole, shape)
         return whole.contiguous().view(shape).data

@@ -13,9 +13,12 @@ from torch import Tensor, nn
 
 from ddpx import trace
 from ddpx.errors import DDPXError
+from ddpx.optim.mirror import links_of
 from ddpx.parallel.fsdp import aliases, dcp, dispatch, writes
+from ddpx.parallel.fsdp.holders import Holders
 from ddpx.parallel.fsdp.probe import ViewPath, follow
 from ddpx.parallel.fsdp.shard_spec import ShardSpec
+from ddpx.parallel.fsdp.swapping import make_sharded, swap
 from ddpx.wrapper_tensor import WrapperTensor
 
 
@@ -37,7 +40,7 @@ class BlockUnsharder(Protocol):
 
 
 class _InPlaceOf(torch.autograd.Function):
-    """Returns `make()`, and sends its gradient to `tensor`."""
+    """Returns `make()`, which autograd takes for the identity of `tensor`."""
 
     @staticmethod
     def forward(context: Any, tensor: Tensor, make: Callable[[], Tensor]) -> Tensor:
@@ -110,6 +113,12 @@ class ShardedTensor(WrapperTensor):
         swap(self, before)
         return before
 
+    def follow_move(self, moved: "ShardedTensor") -> None:
+        """As a view of the shard that `moved` had, take the one that it has now."""
+        if self.device != moved.device and self.grad_fn is None:
+            swap(self, moved._view(self.path, self))
+        self.shards["value"] = moved.shards["value"]
+
     # Gathering. For a view, the whole is the tensor that it was taken from
 
     def _gather(self, shard: Tensor) -> Tensor:
@@ -141,7 +150,7 @@ class ShardedTensor(WrapperTensor):
         )
 
     def within(self, whole: Tensor) -> Tensor:
-        """This tensor as a view of `whole`, with its place in autograd's graph."""
+        """This tensor's values as a view of the gathered `whole`. Their gradient goes to this tensor."""
         values = follow(self.path, whole)
         if self.requires_grad and torch.is_grad_enabled():
             return _InPlaceOf.apply(self, lambda: values.view_as(values))
@@ -248,12 +257,14 @@ class ShardedTensor(WrapperTensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         old = self.shards["value"]
+        if (tied := aliases.mirrored_by(value)) is not None:
+            value = tied
+        holders = [] if isinstance(value, WrapperTensor) else Holders().of(value)
         if not isinstance(value, ShardedTensor):
             backend = self.spec.backend
             is_read = backend.holds(value) and backend.prefers_host
             shard = self.spec.own_shard(backend.read([value])[0] if is_read else value)
             shard = backend.upload([shard])[0] if is_read else shard
-            aliases.refuse_later_writes(value, shard)
         elif value.is_entire and value.spec.shard_group.ranks == self.spec.shard_group.ranks:
             shard = value.local_shard()
         elif value.shards["value"] is old:
@@ -265,9 +276,12 @@ class ShardedTensor(WrapperTensor):
                 "Assign the view's clone()."
             )
         if shard is not old or not self.is_entire:
-            self._take(shard, value.shape)
+            aliases.before_dropping(old)
+            self._replace_shard(shard, value.shape)
+        if holders:
+            aliases.follow_tensors(holders, links_of(value), value, self)
 
-    def _take(self, shard: Tensor, shape: Any) -> None:
+    def _replace_shard(self, shard: Tensor, shape: Any) -> None:
         old = self.shards["value"]
         if self.gradient_in is not None and self.gradient_in["grad"] is old:
             trace.state(self.gradient_in, "grad")
@@ -317,7 +331,7 @@ class ShardedTensor(WrapperTensor):
     # Copies
 
     def __copy__(self) -> Tensor:
-        """It shares the memory, as a plain tensor's does."""
+        """The copy shares the shard, as a plain tensor's shares the storage."""
         return self.data.requires_grad_(self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -361,29 +375,14 @@ class ShardedTensor(WrapperTensor):
         return torch.autograd.graph.GradientEdge(*output.grad_fn.next_functions[0])
 
 
-def turn_into(tensor: Tensor, sharded: ShardedTensor) -> None:
-    """Make `tensor` sharded in place, so that ties, optimizers and hooks still refer to it."""
-    is_parameter = isinstance(tensor, nn.Parameter)
-    attributes = vars(sharded) | ({"_is_param": True} if is_parameter else {})
-    swap(tensor, sharded)
-    vars(tensor).update(attributes)
-
-
 def _assign_to_plain(tensor: Tensor, value: Tensor) -> bool:
     if isinstance(value, ShardedTensor):
         trace.prevent_replay("assigns a sharded tensor to a plain one's data. Do that outside the step")
-        turn_into(tensor, value.data)  # type: ignore[arg-type]
+        make_sharded(tensor, value.data)
     return isinstance(value, ShardedTensor)
 
 
 writes.assigners.append(_assign_to_plain)
-
-
-def turn_plain(parameter: ShardedTensor, whole: Tensor) -> None:
-    """The reverse of `turn_into`."""
-    swap(parameter, nn.Parameter(whole, requires_grad=False))
-    for name in {*vars(ShardedTensor), *ShardedTensor.__annotations__, "_is_param"} & vars(parameter).keys():
-        del vars(parameter)[name]
 
 
 def whole_gradient(parameter: Tensor, clear: bool = False) -> Tensor | None:
@@ -393,14 +392,3 @@ def whole_gradient(parameter: Tensor, clear: bool = False) -> Tensor | None:
         if clear:
             Tensor.grad.__set__(parameter, None)  # type: ignore[union-attr]
     return gradient
-
-
-def swap(tensor: Tensor, other: Tensor) -> None:
-    """Swap two tensors' contents and classes. Each Python object keeps its attributes and hooks."""
-    with torch._C.DisableTorchFunction():
-        other.requires_grad = tensor.requires_grad
-        torch._C._swap_tensor_impl(tensor, other)  # type: ignore[attr-defined]
-        tensor.__class__, other.__class__ = type(other), type(tensor)
-        for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-            if getattr(tensor, hooks):
-                setattr(tensor, hooks, getattr(tensor, hooks))
