@@ -90,7 +90,10 @@ class Mirror(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         with _refreshed([self]):
-            return self.__reduce_ex__(protocol)
+            # Another object, since pickle reads the attributes when this one has its links again.
+            alias = self.detach().requires_grad_(self.requires_grad)
+            alias.__class__, alias.__dict__ = type(self), dict(vars(self))
+        return alias.__reduce_ex__(protocol)
 
 
 def links_of(tensor: Tensor) -> list[Link]:
@@ -108,7 +111,8 @@ def unmark(tensor: Any) -> list[Link]:
     """Make a mirror plain again, and return the links that it had."""
     if type(tensor) is not Mirror:
         return []
-    tensor.__class__ = nn.Parameter if vars(tensor).pop("_is_param", False) else Tensor
+    kind: Any = nn.Parameter if vars(tensor).pop("_is_param", False) else Tensor
+    tensor.__class__ = kind
     return vars(tensor).pop("links")
 
 

@@ -1,6 +1,7 @@
 """Whatever is done to a sharded tensor gives the values of a whole one, or a refusal that names it."""
 
 import copy
+import pickle
 import random
 import re
 import warnings
@@ -266,7 +267,8 @@ def taken_before_sharding(layers):
     row.zero_()
     state["1.bias"].add_(1)
     yield row, state, square
-    yield copy.deepcopy(state), square.max()
+    row.note = "It is pickled too."
+    yield copy.deepcopy(state), square.max(), pickle.loads(pickle.dumps(row))
 
 
 def assigned_to_data(layers):

@@ -118,7 +118,7 @@ class Tape:
                             values.pop(each, None)
 
     def _run(self, call: Call, values: dict[Any, Tensor], may_stop: bool) -> Any:
-        def refill(tensor: Tensor) -> None:
+        def refill(tensor: Tensor) -> Any:
             if call.saved and not waiting:
                 raise _different(call)
             if waiting and (reference := waiting.pop(0)) and (saved := reference()):
@@ -137,7 +137,7 @@ class Tape:
         self._apply(call.settings)
         if call.random_state:
             self._set_random_state(call.random_state)
-        with torch.autograd.graph.saved_tensors_hooks(refill, lambda _: None):
+        with torch.autograd.graph.saved_tensors_hooks(refill, lambda nothing: nothing):
             result = refill(*args) if call.function is save else call.function(*args, **kwargs)
         if waiting:
             raise _different(call)
@@ -195,7 +195,7 @@ def _function_modes(modes: list[Any]) -> Iterator[None]:
 def _switches(device_type: str) -> list[tuple[Callable[[], Any], Callable[[Any], None]]]:
     """The getter and setter of each setting that decides which operators a torch function runs."""
     native: Any = torch._C
-    switches = [(torch.is_grad_enabled, native._set_grad_enabled)]
+    switches: list[Any] = [(torch.is_grad_enabled, native._set_grad_enabled)]
     for kind in {device_type, "cpu"}:
         switches += [
             (functools.partial(get, kind), functools.partial(put, kind))
