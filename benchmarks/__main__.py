@@ -13,16 +13,18 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from benchmarks import images, peak, report, speed_report
+from benchmarks import images, native_report, peak, report, speed_report
 from benchmarks.contenders import CONTENDERS
 from benchmarks.porting import CASES
 from benchmarks.runner import Record, Run, compare, measure
-from benchmarks.workloads import ALL, HOST_BOUND, STACKS, WORKLOADS
+from benchmarks.workloads import ALL, FULL_SIZE, HOST_BOUND, STACKS, WORKLOADS
 
 _WARM_UP_STEPS = 10
 _OURS = "ddpx-replay"
+_USUAL = [name for name, contender in CONTENDERS.items() if contender.by_default]
 _TABLES: dict[str, Callable[..., str]] = {
     "speed": speed_report.judged,
+    "native": native_report.native,
     "growth": report.growth,
     "scaling": report.scaling,
     "porting": report.porting,
@@ -32,6 +34,7 @@ _TABLES: dict[str, Callable[..., str]] = {
 }
 _FOR_THE_MANUAL: dict[str, Callable[..., str]] = {
     "speed": speed_report.expectations,
+    "native": partial(native_report.native, is_judged=False),
     "growth": partial(report.growth, is_judged=False),
     "scaling": partial(report.scaling, is_judged=False),
     "porting": report.porting,
@@ -43,12 +46,16 @@ _FOR_THE_MANUAL: dict[str, Callable[..., str]] = {
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    usual = [name for name, contender in CONTENDERS.items() if contender.by_default]
     add = parser.add_argument
     add("mode", nargs="?", choices=_TABLES, default="speed", help="growth and scaling run ddpx-replay only")
     add("--device", choices=["cpu"], help="for a GPU, see scripts/bench --device gpu --help")
-    add("--workloads", nargs="+", choices=[*WORKLOADS, *CASES], help="default: all, or mlp for growth")
-    add("--contenders", nargs="+", choices=CONTENDERS, default=usual)
+    add(
+        "--workloads",
+        nargs="+",
+        choices=[*WORKLOADS, *HOST_BOUND, *CASES],
+        help="default: all, or mlp for growth",
+    )
+    add("--contenders", nargs="+", choices=CONTENDERS, default=_USUAL)
     add("--replicas", nargs="+", type=int, choices=(1, 2), help="default: both, or 1 for scaling")
     add("--repeats", type=int, help="for growth, scaling and porting. Default: 1, or 3 for porting")
     add("--turns", type=int, help="for the others: the most that a pair may take. Default: 60")
@@ -59,7 +66,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     for name, least in {"repeats": 1, "turns": 2, "steps": 1}.items():
         if getattr(options, name) is not None and getattr(options, name) < least:
             parser.error(f"--{name} must be at least {least}")
-    unused = "repeats" if options.mode in ("speed", "host", "sharding", "images") else "turns"
+    unused = "repeats" if options.mode in ("speed", "native", "host", "sharding", "images") else "turns"
     if getattr(options, unused):
         parser.error(f"{options.mode} takes no --{unused}")
     if options.markdown and not (
@@ -70,12 +77,14 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         name for name in options.workloads or () if (name in CASES) != (options.mode == "porting")
     ]:
         parser.error(f"{strangers[0]} is no workload of {options.mode}")
-    is_chosen = options.workloads or options.replicas or options.contenders != usual
+    is_chosen = options.workloads or options.replicas or options.contenders != _USUAL
     if options.mode in ("host", "sharding", "images") and is_chosen:
         parser.error(f"{options.mode} takes no --workloads, --replicas or --contenders")
+    if options.mode == "native" and options.replicas:
+        parser.error("native takes no --replicas")
     if options.mode == "images" and options.steps:
         parser.error("images takes no --steps")
-    if options.mode == "porting" and (options.steps or options.replicas or options.contenders != usual):
+    if options.mode == "porting" and (options.steps or options.replicas or options.contenders != _USUAL):
         parser.error("porting takes no --steps, --replicas or --contenders")
     return options
 
@@ -107,6 +116,11 @@ def _groups(options: argparse.Namespace) -> Iterator[list[Run]]:
             yield [Run(workload="llama-438m", contender=name, replicas=count, warm_up_steps=3, steps=1)]
     elif options.mode == "host":
         yield from (group(name, [_OURS, report.peer_of(name)], 1) for name in HOST_BOUND)
+    elif options.mode == "native":
+        for name in options.workloads or [*HOST_BOUND, *FULL_SIZE]:
+            first, *others = native_report.contenders_for(name)
+            chosen = [each for each in others if each in options.contenders or options.contenders == _USUAL]
+            yield group(name, [first, *chosen], 1 if name in HOST_BOUND else 2)
     elif options.mode == "speed":
         for name, count in itertools.product(options.workloads or WORKLOADS, counts):
             yield group(name, [_OURS, *options.contenders], count)

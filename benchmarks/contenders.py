@@ -184,6 +184,10 @@ CONTENDERS = {
     "ddpx-zero": Contender(partial(_ddpx, zero=True), replicas=(2,)),
     "ddpx-no-kernels": Contender(partial(_ddpx, cpu_kernels=False), by_default=False),
     "ddpx-eager": Contender(partial(_ddpx, backend="eager"), xla=False),
+    "ddpx-native": Contender(partial(_ddpx, backend="native"), xla=False, by_default=False),
+    "ddpx-native-compile": Contender(
+        partial(_ddpx, backend="native", compile=True), xla=False, by_default=False
+    ),
     "ddpx-fsdp": Contender(partial(_ddpx, fsdp=True), by_default=False),
     "ddpx-fsdp-eager": Contender(partial(_ddpx, fsdp=True, backend="eager"), xla=False, by_default=False),
     "fsdp2": Contender(_fsdp2, xla=False, by_default=False, mixes_precisions=False),

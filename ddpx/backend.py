@@ -16,7 +16,7 @@ from ddpx.membership.identity import RankInfo
 from ddpx.patches import Changes
 from ddpx.transport import Transport
 
-Replay = bool | Literal["auto"]
+ReplayOption = bool | Literal["auto"]
 # A tensor's shape in an earlier call and in this one, where it may be gone.
 Reshaping = tuple[tuple[int, ...], tuple[int, ...] | None]
 
@@ -56,7 +56,9 @@ class Step:
     # Where to look for the Python state that may explain a recompile, and the types not to look into.
     roots: dict[str, Any]
     opaque: tuple[type, ...] = ()
-    replay: Replay = False
+    replay: ReplayOption = False
+    # Whether a back end that can go without a compiler is to use one.
+    compile: bool = False
     hlo_dir: Path | None = None
 
 
@@ -74,8 +76,6 @@ class Backend(ABC):
     name: str
     kind: str
     device: torch.device
-    # Whether a step is captured as a graph, so that there are compiles and replays to report.
-    captures_steps = False
     # Whether a compiler overlaps collectives with other work. If not, they overlap only if begun early.
     schedules_collectives = False
     # Whether a compiler plans a step's memory. If not, gradient buckets keep their buffers between steps.
@@ -84,6 +84,8 @@ class Backend(ABC):
     needs_static_program = False
     # Whether torch's optimizers are replaced by update rules, in which each hyperparameter is a tensor.
     updates_by_rule = False
+    # Whether torch's fused kernel does a rule's work, where there is one.
+    fuses_updates = False
     # Whether the optimizer state of small parameters is packed, since each tensor adds to a launch's cost.
     packs_optimizer_state = False
     # Whether a step's random numbers follow from `seed_at`, and not from torch's own generator.
@@ -92,10 +94,12 @@ class Backend(ABC):
     starts_once = False
     # Where values are made before they are uploaded. A plan, which needs none, makes them on "meta".
     host = "cpu"
+    # If set, it moves a batch's tensor to the device while the step before is still running.
+    prefetch: Callable[[Tensor], Tensor] | None = None
 
     # Starting
 
-    def place(self, rank_info: RankInfo) -> RankInfo:
+    def locate(self, rank_info: RankInfo) -> RankInfo:
         """Add what the hardware knows to one host's `rank_info`, such as the other hosts of a pod."""
         return rank_info
 

@@ -129,10 +129,10 @@ def _last_line(error: Exception) -> str:
 
 def _rows(backend: str, device: str, devices: int | None, timeout: float) -> list[Row]:
     rows = [_version_row(*pin) for pin in _PINNED.items()]
-    if backend == "eager":
-        rows = [("torch", "pass", metadata.version("torch")), rows[-1]]
     try:
-        kind = registry.choose_device(backend, device)
+        backend, kind = registry.choose(backend, device)
+        if backend != "xla":
+            rows = [("back end", "pass", backend), ("torch", "pass", metadata.version("torch")), rows[-1]]
         if kind != "cpu" and backend == "xla":
             rows.append(_version_row(*_PLUGINS[cuda_plugin.extra() if kind == "gpu" else kind]))
         return rows + _device_rows(backend, kind, devices, timeout)
@@ -150,7 +150,7 @@ def _table(rows: list[Row]) -> str:
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m ddpx.check", description=__doc__)
-    parser.add_argument("--backend", choices=("xla", "eager"), default="xla")
+    parser.add_argument("--backend", choices=registry.NAMES, default="auto")
     parser.add_argument("--device", choices=("auto", "cpu", "tpu", "gpu"), default="auto")
     parser.add_argument(
         "--devices", type=int, help="processes on this host: by default one a device, or 2 on a CPU"

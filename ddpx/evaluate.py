@@ -20,6 +20,7 @@ import yaml
 from omegaconf import OmegaConf
 
 from ddpx import storage
+from ddpx.backends import registry
 from ddpx.cli import saved_run, supervise
 from ddpx.cli.config import compose, placement
 from ddpx.cli.config.checks import check, upgraded
@@ -101,8 +102,8 @@ def _config(run: saved_run.SavedRun, overrides: dict[str, Any], base: str | None
     if values["strategy"]["name"] == "ddp":  # It repeats samples to even out the ranks.
         values["strategy"] = compose.load(["strategy.backend=eager"]).strategy
     values["strategy"] |= dict.fromkeys(values["strategy"].keys() & _RESET_IN_STRATEGY)
-    if overrides.get("strategy.backend") == "eager":
-        values["strategy"] |= {"replay": False, "strict": False, "cpu_kernels": True}
+    if backend := overrides.get("strategy.backend"):  # The run's options may be those of another one.
+        values["strategy"] |= registry.fixed_options(backend)
     for key in ("fast_dev_run", "overfit_batches", "enable_checkpointing"):
         values["trainer"].pop(key, None)
     values["device"] = values["device"] if hardware.device_count(values["device"]) else "auto"

@@ -5,8 +5,9 @@ it depends on. Where no step is traced, as on the eager back end, these calls do
 """
 
 import contextlib
+import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,9 @@ __replay_scope__ = "trusted"
 
 class Observer:
     """Receives the calls of this module's functions. This base, for unrecorded calls, ignores them."""
+
+    # Whether the step may still be replayed, for all that it has done so far.
+    can_replay = False
 
     def prevent_replay(self, reason: str) -> None: ...
 
@@ -40,6 +44,8 @@ class Observer:
 
 @dataclass
 class Trace:
+    # The type of the device whose operators are captured.
+    device_type: str
     observer: Observer = field(default_factory=Observer)
     feeds: list[tuple[torch.Tensor, Callable[[], torch.Tensor]]] = field(default_factory=list)
     checks: list[tuple[Callable[..., None], tuple[Any, ...]]] = field(default_factory=list)
@@ -47,6 +53,9 @@ class Trace:
     host_work: str | None = None
     on_state: Callable[[Any], None] = lambda value: None
     before_graph_break: Callable[[], None] | None = None
+    # Set by a back end that runs the step for real while it records it.
+    host_call: Callable[..., Any] | None = None
+    unrecorded: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
 
 class _Local(threading.local):
@@ -58,6 +67,16 @@ _local = _Local()
 
 def current() -> Trace | None:
     return _local.trace
+
+
+def is_lazy() -> bool:
+    """Whether operators only join a graph now, and run when the step has ended."""
+    return _local.trace is not None and _local.trace.host_call is None
+
+
+def is_captured(device: torch.device) -> bool:
+    """Whether operators on this device are, at this moment, part of a step's graph."""
+    return _local.trace is not None and _local.trace.device_type == device.type
 
 
 @contextlib.contextmanager
@@ -74,9 +93,33 @@ def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def unobserved() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
     """Around a library's Python that ddpx calls for its own bookkeeping."""
-    return _local.trace.observer.unobserved() if _local.trace is not None else contextlib.nullcontext()
+    if (step := _local.trace) is None:
+        yield
+        return
+    with step.observer.unobserved(), step.unrecorded():
+        yield
+
+
+def host_call(
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    writes: Sequence[torch.Tensor] = (),
+    reads: list[Any] | None = None,
+) -> Any:
+    """Call `function(*args)` now, and at this point of each replay of a step that ran for real.
+
+    Its tensors must be among `args`, and `writes` has those that it changes. It returns new tensors, one of
+    its own, or an object for later host calls. If that can be called, it waits for work on those tensors.
+    `reads` are the containers that it looks in, which the step must not have changed so far.
+    """
+    if (step := _local.trace) is None or step.host_call is None:
+        return function(*args)
+    step.observer.feeds_from(reads or [])
+    return step.host_call(function, *args, writes=writes)
 
 
 def prevent_replay(reason: str) -> None:
@@ -89,6 +132,13 @@ def guard(name: str, read: Callable[[], Any]) -> None:
     """Replay this step only while `read()` gives what it does now: an object, a plain value or a tuple."""
     if _local.trace is not None:
         _local.trace.observer.guard(name, read)
+
+
+def decide(name: str, question: Callable[..., bool], /, *args: Any) -> bool:
+    """Return `question(*args)`, and guard only its answer, not all that it reads."""
+    guard(name, functools.partial(question, *args))
+    with unobserved():
+        return question(*args)
 
 
 def on_replay(effect: Callable[[], None]) -> None:
@@ -133,6 +183,8 @@ def feed(
 
     `reads` are the containers that `make` looks in, which the step must not have changed so far.
     """
+    if _local.trace is not None and _local.trace.host_call is not None:
+        return host_call(lambda: upload([make()])[0], reads=reads)
     (tensor,) = upload([make()])
     if _local.trace is not None:
         _local.trace.observer.feeds_from(reads or [])

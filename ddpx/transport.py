@@ -37,6 +37,8 @@ class Members:
     ranks: tuple[int, ...]
     # Every group that makes the same call at the same time, where these cover the job.
     partition: tuple[tuple[int, ...], ...] | None = None
+    # How many seconds they wait for one another, if not as long as the job's ranks do.
+    timeout: float | None = None
 
 
 @dataclass(frozen=True)

@@ -22,14 +22,15 @@ pytest.register_assert_rewrite("tests.harness", "tests.lightning.modules")
 
 def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("contract"):
-        metafunc.parametrize(
-            "backend", ["xla", pytest.param("eager", marks=pytest.mark.eager)], indirect=True
-        )
+        # The native back end runs some calls as the eager one does, so CI leaves that one out.
+        marks = {"native": [], "eager": [pytest.mark.slow], "graphs": [pytest.mark.slow]}
+        others = [pytest.param(name, marks=[pytest.mark.eager, *own]) for name, own in marks.items()]
+        metafunc.parametrize("backend", ["xla", *others], indirect=True)
 
 
 @pytest.fixture(autouse=True)
 def backend(request, monkeypatch):
-    name = "eager" if request.node.get_closest_marker("eager") else "xla"
+    name = getattr(request, "param", "eager" if request.node.get_closest_marker("eager") else "xla")
     monkeypatch.setattr("tests.harness.BACKEND", name)
     return name
 

@@ -26,6 +26,7 @@ ROOT = Path(__file__).parent.parent
 FORMAT_1 = ROOT / "tests/format_1"
 DEADLINE = 150
 # That of the present test, here and in its processes. conftest.py sets it from the test's marks.
+# "graphs" is the native back end, with a stand-in for CUDA graphs.
 BACKEND = "xla"
 needs_libtpu = pytest.mark.skipif(
     not hardware.has_libtpu(), reason="libtpu, the real TPU compiler, is not installed (the extra `tpu`)"
@@ -36,6 +37,7 @@ _context.set_forkserver_preload(
         "ddpx",
         "lightning.pytorch",
         "ddpx.lightning.strategy",
+        "ddpx.backends.native.backend",
         "ddpx.backends.xla.backend",
         "torchvision",
         "pytest",
@@ -55,13 +57,23 @@ def is_xla():
     return BACKEND == "xla"
 
 
+def replays():
+    return BACKEND != "eager"
+
+
+def backend_name():
+    return "native" if BACKEND == "graphs" else BACKEND
+
+
 def init(timeout=60):
-    return ddpx.init("cpu", timeout, backend=BACKEND)
+    return ddpx.init("cpu", timeout, backend=backend_name())
 
 
 def compiled(step, **options):
     """`ddpx.compile`, with those options that this back end has."""
-    return ddpx.compile(step, **options if is_xla() else {})
+    if not is_xla():
+        options.pop("strict", None)
+    return ddpx.compile(step, **options if replays() else {})
 
 
 def _main(folder, index, environment, join, function, args, backend):
@@ -76,6 +88,10 @@ def _main(folder, index, environment, join, function, args, backend):
     faulthandler.enable()
     code = 0
     try:
+        if backend == "graphs":
+            from tests.native import cuda_stand_in
+
+            cuda_stand_in.install()
         if join:
             init()
         result = {"result": function(index, *args)}

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import ddpx
+from ddpx.backends import registry
 from ddpx.collectives import job
 from tests.harness import ROOT, assert_close, is_xla, run_ranks
 from tests.lightning.modules import Classifier, loader, trainer
@@ -35,7 +36,7 @@ def primitives(_):
     backend.set_random_state(own | {"another back end's": None})
     assert draw() == drawn != draw()
     assert backend.memory()["peak_bytes_used"] > 2**20
-    assert (backend.statistics().compiles > 0) == backend.captures_steps == is_xla()
+    assert (backend.statistics().compiles > 0) == is_xla()
 
     trainer({"profile_dir": "profile"}, 1).fit(Classifier(), loader(8))
     assert [file for file in Path("profile/rank0").rglob("*.*") if file.stat().st_size]
@@ -69,17 +70,47 @@ def test_both_back_ends_take_turns_in_one_job():
 @pytest.mark.eager
 @pytest.mark.parametrize(
     "option",
-    [{"replay": True}, {"strict": True}, {"cpu_kernels": False}, {"hlo_dir": "x"}, {"cache_dir": "x"}],
+    [
+        {"replay": True},
+        {"strict": True},
+        {"compile": True},
+        {"cpu_kernels": False},
+        {"hlo_dir": "x"},
+        {"cache_dir": "x"},
+    ],
 )
 def test_options_of_a_compiled_step_are_refused_by_name(option):
     with pytest.raises(ddpx.DDPXError, match=f"eager back end .* {next(iter(option))}="):
         ddpx.DDPXStrategy(backend="eager", **option)
 
 
+@pytest.mark.eager
+@pytest.mark.parametrize(
+    "options",
+    [{"cpu_kernels": False}, {"hlo_dir": "x"}, {"cache_dir": "x"}, {"replay": False, "compile": True}],
+)
+def test_the_native_back_end_refuses_by_name(options):
+    with pytest.raises(ddpx.DDPXError, match=f"{next(iter(options))}="):
+        ddpx.DDPXStrategy(backend="native", **options)
+
+
+def test_auto_is_xla_where_that_can_serve_and_a_named_back_end_never_falls_back(monkeypatch):
+    assert registry.choose("auto", "cpu") == ("xla", "cpu")
+    monkeypatch.setattr("ddpx.host.hardware.gpus", lambda: 1)
+    monkeypatch.setattr(registry.cuda_plugin, "is_installed", lambda: True)
+    assert registry.choose("auto", "auto") == ("xla", "gpu")
+    monkeypatch.setattr(registry.cuda_plugin, "is_installed", lambda: False)
+    assert registry.choose("auto", "auto") == ("native", "gpu")
+    with pytest.raises(ddpx.DDPXError, match=r"not its XLA plugin.*ddpx_native"):
+        registry.choose("xla", "auto")
+    monkeypatch.setattr(registry.metadata, "version", {"torch": "2.14.1", "torch_xla": "2.9.0"}.get)
+    assert registry.choose("auto", "cpu") == ("native", "cpu")
+
+
 def refusals(_):
     with pytest.raises(ddpx.DDPXError, match="replay=True"):
         ddpx.compile(lambda: None, replay=True)()
-    with pytest.raises(ddpx.DDPXError, match="backend='Eager' is not one of xla, eager"):
+    with pytest.raises(ddpx.DDPXError, match="backend='Eager' is not one of auto, xla, native, eager"):
         ddpx.init(backend="Eager")
     with pytest.raises(ddpx.DDPXError, match="eager back end cannot use a TPU"):
         L.Trainer(strategy="ddpx_eager", accelerator="tpu")

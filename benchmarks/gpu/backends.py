@@ -28,6 +28,8 @@ class Backend:
 
 BACKENDS = {
     "eager": Backend({"backend": "eager"}),
+    "native": Backend({"backend": "native"}),
+    "native-compile": Backend({"backend": "native", "compile": True}, compiles=True),
     "xla": Backend({"backend": "xla"}, compiles=True),
 }
 

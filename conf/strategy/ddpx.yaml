@@ -1,5 +1,6 @@
 name: ddpx
-backend: xla
+backend: auto
+compile: false
 bucket_cap_mb: 25
 find_unused_parameters: false
 zero: false

@@ -37,9 +37,16 @@ class Graph(ABC):
     # Equal for two graphs that compute the same from the same inputs, and write to the same ones.
     fingerprint: Hashable
 
+    def recognizes(self, tensors: list[Tensor]) -> bool:
+        """A quick test that the inputs have the classes, devices, dtypes and shapes of accepted ones."""
+        return False
+
     @abstractmethod
     def accepts(self, tensors: list[Tensor]) -> bool:
-        """Whether the inputs, less repeats of one object, share memory as those of the capture did."""
+        """Whether the inputs, less repeats of one object, share memory as those of the capture did.
+
+        It may raise `GuardFailure` for another difference.
+        """
 
     @abstractmethod
     def bind(self, tensors: list[Tensor], scalars: Sequence[Any]) -> Any:
@@ -78,6 +85,9 @@ class Capture(ABC):
         """The tensors from before the step whose `.data` it replaced."""
         return ()
 
+    def detach_if_spent(self, tensor: Tensor) -> None:  # noqa: B027
+        """Detach a new tensor in place if its backward pass has run, unless `compile` has seen to that."""
+
     @abstractmethod
     def output_of(self, tensor: Tensor, argument_ids: Container[int]) -> int | Tensor:
         """A new tensor's position among the graph's outputs, or the old tensor of which it is an alias."""
@@ -98,6 +108,8 @@ class Capturer(ABC):
 
     # Whether draws from torch's CPU generator are part of the graph, as they are where the CPU is the device.
     captures_host_draws = False
+    # Whether a call that is not replayed runs as plain PyTorch, and is no graph at all.
+    runs_eagerly = False
 
     @abstractmethod
     def owns(self, tensor: Tensor) -> bool:
@@ -119,7 +131,7 @@ class Capturer(ABC):
         """Whether the caller runs inside a step already, and so is part of that step's graph."""
         return trace.current() is not None
 
-    def step(self) -> contextlib.AbstractContextManager[Any]:
+    def step(self, call: Call) -> contextlib.AbstractContextManager[Any]:
         """Entered around every call, whether it is replayed, captured or neither."""
         return contextlib.nullcontext()
 

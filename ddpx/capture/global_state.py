@@ -1,6 +1,5 @@
 """The settings that torch's C++ reads out of the observer's sight. A recording serves one set of them."""
 
-import abc
 import functools
 import operator
 import sys
@@ -12,6 +11,7 @@ from torch.utils._device import DeviceContext
 
 from ddpx.capture.capturer import Capturer
 from ddpx.capture.cpython import self_test
+from ddpx.capture.observer import torch_internals
 
 _C = torch._C
 _READERS = (
@@ -27,7 +27,7 @@ _READERS = (
     *(getattr(_C, f"_get_{kind}_sdp_enabled") for kind in ("flash", "mem_efficient", "math", "cudnn")),
     _C._get_deterministic_algorithms,
     _C._is_torch_function_enabled,
-    abc.get_cache_token,
+    torch_internals.virtual_subclasses,
     lambda: dist.group.WORLD,
 )
 

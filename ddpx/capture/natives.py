@@ -104,7 +104,7 @@ _IMPURE = """
     print open input exec eval breakpoint globals locals dir __import__ __build_class__ memoryview
     methodcaller getweakrefs getweakrefcount _abc_register call
     from_file _print fromfile fromregex tofile dump datetime64 __subclasses__
-    data_ptr untyped_storage _typed_storage _version _cdata share_memory_ retain_grad
+    data_ptr storage_offset is_set_to untyped_storage _typed_storage _version _cdata share_memory_ retain_grad
 """
 _PURE = """
     sys.exc_info sys.exception sys.intern posix.fspath torch._C._log_api_usage_once torch._C._parse_to

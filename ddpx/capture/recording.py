@@ -77,17 +77,26 @@ class Recording:
         try:
             tensors = list(map(operator.call, self._getters))
             distinct = list(map(tensors.__getitem__, self._distinct))
-            if list(map(tensor_kind, distinct)) != self._kinds or not all(map(self._owns, distinct)):
-                for position, tensor, kind in zip(self._distinct, distinct, self._kinds, strict=True):
-                    if tensor_kind(tensor) != kind or not self._owns(tensor):
-                        raise SourceChanged(self._sources[position])
-            if aliasing(map(id, tensors)) != self._identities or not self._graph.accepts(distinct):
+            if not self._graph.recognizes(distinct):
+                self._check_kinds(distinct)
+            if aliasing(map(id, tensors)) != self._identities:
+                raise GuardFailure(
+                    "which of its tensors are one object keeps changing. If it sets an argument's "
+                    "attribute, such as `requires_grad`, do that to a detached copy"
+                )
+            if not self._graph.accepts(distinct):
                 raise GuardFailure("which of its tensors share memory keeps changing")
             return Match(tensors, self._scalars.run({}))
         except GuardFailure:
             raise
         except Exception as error:  # The step itself will meet this, or pass it by.
             raise GuardFailure(f"a value that it reads is gone ({error!r})") from None
+
+    def _check_kinds(self, distinct: list[Tensor]) -> None:
+        if list(map(tensor_kind, distinct)) != self._kinds or not all(map(self._owns, distinct)):
+            for position, tensor, kind in zip(self._distinct, distinct, self._kinds, strict=True):
+                if tensor_kind(tensor) != kind or not self._owns(tensor):
+                    raise SourceChanged(self._sources[position])
 
     def prepare(self, match: Match) -> Replay:
         """Raises `GuardFailure` if the graph cannot take a dynamic scalar's value."""

@@ -17,6 +17,9 @@ _CALLS_TO_FORGET = 256
 _MOST_GROUPS, _MOST_VARIANTS = 64, 8
 # It takes a round of three observed calls to see a number change, make it dynamic, and confirm that.
 _ROUND, _FREE_ROUNDS, _LONGEST_WAIT = 3, 2, 1024
+# The observed calls that a step may spend on new groups, and what earns it another. Shapes that seldom come
+# back would otherwise be observed for ever.
+_MOST_CREDIT, _CALLS_A_CREDIT, _REPLAYS_A_CREDIT = 24, 256, 8
 
 
 @dataclass
@@ -37,9 +40,9 @@ class Backoff:
         self.wasted = max(self.wasted - 1, 0)
 
     def end_round(self) -> None:
-        """The step did something unsupported, and the rest of a late round would only meet that again."""
-        if self.wasted > _FREE_ROUNDS * _ROUND and self.wasted % _ROUND:
-            self.note_observed(-self.wasted % _ROUND)
+        """The step did something unsupported again, and further calls now would only meet that too."""
+        if calls := max(_FREE_ROUNDS * _ROUND - self.wasted, -self.wasted % _ROUND):
+            self.note_observed(calls)
 
 
 @dataclass(eq=False)
@@ -80,9 +83,13 @@ class CallGroup:
     reason: str = "it has not had arguments of these shapes and types often enough"
     has_failed_a_check: bool = False
 
+    def note_unsupported(self, reason: str) -> None:
+        """A first call often does things that no later one does."""
+        if reason == self.reason:
+            self.backoff.end_round()
+        self.reason = reason
+
     def should_observe(self) -> bool:
-        """Ask once for each call that is not replayed."""
-        self.traces_in_a_row += 1
         if self.backoff.wait or self.has_failed_a_check:
             self.backoff.wait = max(self.backoff.wait - 1, 0)
             return False
@@ -109,17 +116,29 @@ class CallGroup:
 
 class Recordings:
     def __init__(self) -> None:
-        self.history = History()
+        self.history, self._credit = History(), float(_MOST_CREDIT)
         self._groups: OrderedDict[Hashable, CallGroup] = OrderedDict()
 
     def group(self, key: Hashable) -> CallGroup:
         if (group := self._groups.get(key)) is None:
             # Where forms seldom come back, only those that do are worth observing.
-            group = self._groups[key] = CallGroup(Backoff(wait=len(self._groups) >= _MOST_GROUPS // 4))
+            group = self._groups[key] = CallGroup(Backoff(wait=len(self._groups) >= _MOST_GROUPS // 8))
             if len(self._groups) > _MOST_GROUPS:
                 self._groups.popitem(last=False)
         self._groups.move_to_end(key)
         return group
+
+    def should_observe(self, group: CallGroup) -> bool:
+        """Ask once for each call that is not replayed."""
+        group.traces_in_a_row += 1
+        self._earn(1 / _CALLS_A_CREDIT)
+        if (self._credit < 1 and not group.variants) or not group.should_observe():
+            return False
+        self._earn(-1)
+        return True
+
+    def _earn(self, credit: float) -> None:
+        self._credit = max(min(self._credit + credit, _MOST_CREDIT), -_MOST_CREDIT)
 
     def find(self, group: CallGroup) -> tuple[Variant | None, Replay | None]:
         """The variant that this call belongs to, and its replay unless the call must be traced."""
@@ -137,6 +156,7 @@ class Recordings:
                     replay = recording.prepare(match)
                     variant.replays, group.traces_in_a_row = variant.replays + 1, 0
                     group.backoff.note_replay()
+                    self._earn(1 / _REPLAYS_A_CREDIT)
                     return variant, replay
             except GuardFailure as failure:
                 if position == 0:

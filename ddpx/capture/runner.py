@@ -31,7 +31,7 @@ class Runner:
     def run(self, call: Call) -> Any:
         if self._capturer.is_capturing():
             return call.run()
-        with self._capturer.step():
+        with self._capturer.step(call):
             if not self._step.replay:
                 return self._run_uncaptured(call)
             try:
@@ -49,15 +49,15 @@ class Runner:
             variant, replay = (None, None) if reason else self._recordings.find(group)
             if variant is not None and replay is not None:
                 return self._replay(call, variant, replay)
-        outcome: Recording | str | None = reason
-        if group.should_observe() and not reason:
+        outcome: Recording | str | None = None
+        if self._recordings.should_observe(group) and not reason:
             result, outcome = self._capture(call)
         else:
             result = self._run_uncaptured(call)
-        if isinstance(outcome, str):
-            group.reason = outcome
-            if not reason:
-                group.backoff.end_round()
+        if reason:
+            group.reason = reason
+        elif isinstance(outcome, str):
+            group.note_unsupported(outcome)
         elif outcome is not None and (difference := group.add(variant, outcome)):
             assert variant is not None
             raise DDPXError(variant.describe_failed_check(self._step.name, difference))
@@ -98,18 +98,24 @@ class Runner:
         self._capturer.check_later(capture.trace.checks)
         return result, outcome
 
-    @staticmethod
-    def _record(capture: Capture, observation: Observation, result: Any) -> Recording | str:
+    def _record(self, capture: Capture, observation: Observation, result: Any) -> Recording | str:
         try:
             capture.compile()
             return observation.unsupported or Recording(observation, (result, capture.trace.checks))
         except Unsupported as unsupported:
             return observation.unsupported or f"it {unsupported}"
+        except Exception as error:
+            if not self._capturer.runs_eagerly:
+                raise
+            return f"it is beyond what ddpx records ({error!r})"  # The call itself has run, and is right.
 
     def _note_not_replayed(self, group: CallGroup) -> None:
         self._traces_in_a_row += 1
         if not self._was_ever_replayed:
             self._stats.not_replayed[self._step.name] = group.reason
         if group.traces_in_a_row == _OF_ONE_GROUP or self._traces_in_a_row == _CALLS_BEFORE_NOTICE:
-            notice = f"The {self._step.name} is being traced, not replayed"
+            how = "runs eagerly, and is" if self._capturer.runs_eagerly else "is being traced,"
+            notice = f"The {self._step.name} {how} not replayed"
+            if self._capturer.runs_eagerly and self._stats.strict and self._step.replay:
+                raise DDPXError(f"{notice}: {group.reason}. (strict=True)")
             self._stats.say_once(f"{notice}: {group.reason}.", notice)

@@ -148,6 +148,12 @@ class SideEffects:
 
     def _new_tensor(self, tensor: Tensor) -> int:
         is_new = self._capture.before(tensor) is None
+        if is_new and tensor.grad_fn is not None:
+            self._capture.detach_if_spent(tensor)
+            if tensor.grad_fn is not None:
+                raise Unsupported(
+                    "leaves a tensor whose backward pass is still to come. Detach it, or use no_grad"
+                )
         if is_new and (type(tensor) is not Tensor or vars(tensor) or tensor.requires_grad):
             raise Unsupported(f"leaves a new {type(tensor).__name__} that is no plain tensor. Detach it")
         output = self._capture.output_of(tensor, self._leaves)

@@ -41,7 +41,7 @@ def _expect(actual: torch.Tensor, expected: torch.Tensor) -> str:
 
 def _in_graph(function: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
     backend = job.current().backend
-    return ddpx.compile(lambda tensor: function(tensor), strict=backend.captures_steps)(
+    return ddpx.compile(lambda tensor: function(tensor), strict=backend.name == "xla")(
         tensor.to(backend.device)
     )
 
@@ -116,10 +116,9 @@ def _train(replay: bool = False, zero: bool = False) -> str:
     pairs = zip(backend.read(list(model.parameters())), eager.parameters(), strict=True)
     error = float(torch.stack([(ours - theirs.detach()).abs().max() for ours, theirs in pairs]).max())
     detail = f"{error:.0e} from eager; {_STEPS} steps"
-    detail += f", {_STEPS - len(replays)} traced, {graphs} compiled" if backend.captures_steps else ""
-    expected = (
-        (0, 1) if replay else (int(backend.captures_steps),)
-    )  # Replay runs the graph of the check before.
+    detail += f", {len(replays)} replayed, {graphs} compiled" if backend.name != "eager" else ""
+    # Replay runs the graph of the check before.
+    expected = (0, 1) if replay else (int(backend.name == "xla"),)
     if not error <= _TOLERANCE or graphs not in expected or (replay and not replays):
         raise Mismatch(detail)
     return detail
@@ -186,9 +185,11 @@ _COLLECTIVES: dict[str, Callable[[], str]] = {
 
 
 def checks(backend: str) -> dict[str, Callable[[], str]]:
-    compiled: dict[str, Any] = {"one compile": _train, "replay": functools.partial(_train, replay=True)}
-    compiled |= {"exact float32": _exact_gradients, "a graph on one rank": _on_one_rank}
-    training = compiled if backend == "xla" else {"training": _train}
+    training: dict[str, Any] = {"one compile" if backend == "xla" else "training": _train}
+    if backend != "eager":
+        training["replay"] = functools.partial(_train, replay=True)
+    if backend == "xla":
+        training |= {"exact float32": _exact_gradients, "a graph on one rank": _on_one_rank}
     restarted = {AFTER_A_RESTART: _loads_its_graph} if backend == "xla" else {}
     return {**_COLLECTIVES, **training, "ZeRO": functools.partial(_train, zero=True), **restarted}
 

@@ -76,6 +76,8 @@ class Channel:
         self.ranks, self.size, self.index = ranks, len(ranks), ranks.index(monitor.rank)
         self.calls: collections.Counter[str] = collections.Counter()
         self._meeting, self._monitor, self._timeout = meeting, monitor, timeout
+        # That of the present call. Groups with the same ranks share a channel, and may differ in this.
+        self._own_timeout: float | None = None
         self._gloo: Any = None
         self._shared: SharedMemory | None = None
         self._has_tried_sharing = False
@@ -86,19 +88,22 @@ class Channel:
         return self._gloo is not None
 
     def run(self, call: Collective, tensor: torch.Tensor, result: torch.Tensor) -> None:
+        self._own_timeout = call.members.timeout
         getattr(self, call.kind)(call.label, tensor, result, *call.options)
 
-    def barrier(self, description: str) -> None:
+    def barrier(self, description: str, timeout: float | None = None) -> None:
+        self._own_timeout = timeout
         self._agree("barrier", description)
 
-    def admit(self, description: str) -> Wait:
+    def admit(self, description: str, timeout: float | None = None) -> Wait:
         """Return once a device may launch this call, with the wait that is to watch it.
 
         The call that the history predicts needs no header, since all ranks have the same history. A rank that
         means another one launches nothing before all have sent a header, so different calls never meet.
         """
+        self._own_timeout = timeout
         if description == self._admitted.expected:
-            wait = Wait(self._monitor, description, self.ranks, self._timeout(), has_header=False)
+            wait = Wait(self._monitor, description, self.ranks, timeout or self._timeout(), has_header=False)
         else:
             wait = self._agree("barrier", description)
         self._admitted.add(description)
@@ -212,7 +217,7 @@ class Channel:
     def _agree(self, kind: str, description: str) -> Wait:
         """Wait for every rank to arrive, and compare what each came to do."""
         self.calls[kind] += 1
-        wait = Wait(self._monitor, description, self.ranks, self._timeout())
+        wait = Wait(self._monitor, description, self.ranks, self._own_timeout or self._timeout())
         if self._gloo is None:
             self._connect(wait)
         own = _header(wait.number, description)

@@ -147,7 +147,7 @@ class Group:
             if watcher := _watcher.get():
                 watcher(())
             self._prepare_host()
-            self.channel_of(self.ranks).barrier(label)
+            self.channel_of(self.ranks).barrier(label, self.members.timeout)
 
     def gather_objects(self, value: T, label: str = "all_gather_object") -> list[T]:
         if self.size == 1:

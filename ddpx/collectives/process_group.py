@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -69,14 +70,15 @@ def exchange_rows(
 
 
 class ProcessGroup(dist.ProcessGroup):
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, timeout: float | None = None) -> None:
         super().__init__(group.index, group.size)  # type: ignore[call-arg,arg-type]
-        self._ranks = group.ranks
+        self._ranks, self._timeout = group.ranks, timeout
 
     @property
     def group(self) -> Group:
         """Looked up at each call, since the job may have changed its back end."""
-        return job.current().group(self._ranks)
+        group = job.current().group(self._ranks)
+        return replace(group, members=replace(group.members, timeout=self._timeout))
 
     def getBackendName(self) -> str:
         return NAME
@@ -209,7 +211,12 @@ def members(process_group: Any, everyone: Group) -> Group:
 
 
 def _create(options: Any, _: Any) -> ProcessGroup:
-    return ProcessGroup(job.current().group(options.global_ranks_in_group or range(options.group_size)))
+    # Only its identity, in the frame of torch's that calls this, tells the default from a chosen 30 minutes.
+    is_default = sys._getframe(1).f_locals["timeout"] is dist.constants.default_pg_timeout
+    if not is_default and options.timeout.total_seconds() <= 0:
+        raise DDPXError(f"A group's timeout must be positive, not {options.timeout}.")
+    group = job.current().group(options.global_ranks_in_group or range(options.group_size))
+    return ProcessGroup(group, None if is_default else options.timeout.total_seconds())
 
 
 @patch(

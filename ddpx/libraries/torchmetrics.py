@@ -44,10 +44,10 @@ def _validate(stock: Callable[..., None], options: tuple[Any, ...], predictions:
     stock(_zeros(predictions) if isinstance(predictions, _Scores) else predictions, *args, **dict(options))
 
 
-def _validating_later(backend: Backend, stock: Callable[..., None]) -> Callable[..., None]:
+def _validating_later(stock: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(stock)
     def validate(predictions: Any, *args: Any, **options: Any) -> None:
-        if trace.current() is None or not (isinstance(predictions, Tensor) and backend.holds(predictions)):
+        if not (isinstance(predictions, Tensor) and trace.is_captured(predictions.device)):
             return stock(predictions, *args, **options)
         # Shapes and types are known now, and so are refused at their line.
         with trace.tracing(None):
@@ -94,10 +94,23 @@ def _confusion_ignoring(stock: Callable[..., Any]) -> Callable[..., Any]:
         if trace.current() is None or ignore_index is None or not convert_to_labels:
             return stock(preds, target, ignore_index, convert_to_labels)
         preds, target = stock(preds, target)
-        # With torch_xla installed, torchmetrics counts by comparing with each bin, and these match none.
+        # These fall in no bin.
         return preds, target.long().masked_fill(target == ignore_index, -(2**31))
 
     return format
+
+
+def _counting_in_fixed_bins(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The length of `torch.bincount`'s result depends on the data."""
+
+    def bincount(x: Tensor, minlength: int | None = None) -> Tensor:
+        if not minlength or not trace.is_captured(x.device):
+            return stock(x, minlength)
+        x = x.flatten().long()
+        has_a_bin = (x >= 0) & (x < minlength)
+        return x.new_zeros(minlength).scatter_add(0, x * has_a_bin, has_a_bin.long())
+
+    return bincount
 
 
 def _report_nans(strategy: str, has_nan: Tensor) -> None:
@@ -107,11 +120,10 @@ def _report_nans(strategy: str, has_nan: Tensor) -> None:
         sys.modules["torchmetrics"].utilities.rank_zero_warn("A metric met `nan` values, and left them out.")
 
 
-def _masking_nans(backend: Backend, stock: Callable[..., Any]) -> Callable[..., Any]:
+def _masking_nans(stock: Callable[..., Any]) -> Callable[..., Any]:
     def cast(metric: Any, x: Any, weight: Any = None) -> Any:
         strategy, neutral = metric.nan_strategy, _NEUTRAL.get(metric.state_name)
-        is_traced = trace.current() is not None and metric.device.type == backend.device.type
-        if not is_traced or strategy == "disable" or neutral is None:
+        if not trace.is_captured(metric.device) or strategy == "disable" or neutral is None:
             return stock(metric, x, weight)
         x = torch.as_tensor(x, device=metric.device).to(metric.dtype)
         weight = (
@@ -209,29 +221,32 @@ def _compute_on_host(changes: Changes, backend: Backend, module: ModuleType) -> 
     changes.set(module, "apply_to_collection", finish)
 
 
-@patch(
-    "torchmetrics checks its inputs after the step, and computes on the host",
-    Span.RUN,
-    "Its checks would cause a graph break, and each `compute` would compile dozens",
-)
-def without_cuts(changes: Changes, backend: Backend) -> None:
+@patch("torchmetrics checks its inputs after the step", Span.RUN, "Its checks would read from the device")
+def without_reads(changes: Changes) -> None:
     def adapt(package: ModuleType) -> None:
         wrappers = {
-            "_tensor_validation": functools.cache(functools.partial(_validating_later, backend)),
+            "_tensor_validation": functools.cache(_validating_later),
             "_multiclass_stat_scores_update": functools.cache(_scores_ignoring),
             "_multiclass_confusion_matrix_format": functools.cache(_confusion_ignoring),
+            "_bincount": functools.cache(_counting_in_fixed_bins),
         }
         # Each module has imported them by name.
         for module in [each for name, each in sys.modules.items() if name.startswith("torchmetrics.")]:
             for name, (ending, wrapper) in itertools.product(list(vars(module)), wrappers.items()):
-                if name.endswith(ending):
+                if name == ending or (name.endswith(ending) and ending == "_tensor_validation"):
                     changes.wrap(module, name, wrapper)
-        aggregator = package.aggregation.BaseAggregator
-        changes.wrap(aggregator, "_cast_and_nan_check_input", functools.partial(_masking_nans, backend))
+        changes.wrap(package.aggregation.BaseAggregator, "_cast_and_nan_check_input", _masking_nans)
+        # It would read the states, to find metrics that can share one.
+        changes.wrap(package.MetricCollection, "_merge_compute_groups", _unless_traced)
+
+    changes.enter_context(on_import("torchmetrics", adapt))
+
+
+@patch("torchmetrics computes on the host", Span.RUN, "Each `compute` would compile dozens of graphs")
+def computing_on_the_host(changes: Changes, backend: Backend) -> None:
+    def adapt(package: ModuleType) -> None:
         changes.wrap(package.Metric, "reset", functools.partial(_with_new_buffers, backend))
         changes.wrap(package.Metric, "_apply", functools.partial(_leaving_without_a_graph, backend))
-        # It would read the states, to find metrics that can share one. XLA computes equal ones once anyway.
-        changes.wrap(package.MetricCollection, "_merge_compute_groups", _unless_traced)
         _compute_on_host(changes, backend, package.metric)
 
     changes.enter_context(on_import("torchmetrics", adapt))

@@ -93,7 +93,7 @@ class GpuAccelerator(DDPXAccelerator):
 
 def accelerator_for(requested: str | Accelerator, backend: str) -> DDPXAccelerator:
     name = requested if isinstance(requested, str) else requested.name()
-    kind = registry.choose_device(backend, {"cuda": "gpu", "xla": "tpu"}.get(name, name))
+    backend, kind = registry.choose(backend, {"cuda": "gpu", "xla": "tpu"}.get(name, name))
     kinds = {"cpu": CpuAccelerator, "tpu": TpuAccelerator, "gpu": GpuAccelerator}
     accelerator = requested if isinstance(requested, DDPXAccelerator) else kinds[kind]()
     accelerator.backend = backend

@@ -100,13 +100,13 @@ class DummySteps:
 
     def _announce(self, description: Any) -> None:
         self._unsent.append(description)
-        if trace.current() is None:
+        if not trace.is_lazy():
             self._send_announcements()
 
     def _send_announcements(self) -> None:
         if self._unsent:
             unsent, self._unsent = self._unsent, []
-            self._send((unsent, trace.current() is not None))
+            self._send((unsent, trace.is_lazy()))
 
     def _end_batch(self) -> None:
         if self._listeners is not None:

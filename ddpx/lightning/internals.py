@@ -18,6 +18,7 @@ from lightning.pytorch.loops.fetchers import _DataFetcherWrapper
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.strategies.launchers.launcher import _Launcher
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from ddpx.patches import Changes
 
@@ -129,6 +130,12 @@ class Loops:
     @property
     def is_accumulating(self) -> bool:
         return self.trainer.lightning_module.automatic_optimization and self._epoch._should_accumulate()
+
+    @functools.cached_property
+    def moves_batches_itself(self) -> bool:
+        """Whether Lightning's own `transfer_batch_to_device` does, and so would move every tensor."""
+        owner = self.trainer._data_connector._datahook_selector.get_instance("transfer_batch_to_device")  # type: ignore[union-attr]
+        return not is_overridden("transfer_batch_to_device", owner)
 
     @property
     def batches_trained(self) -> int:

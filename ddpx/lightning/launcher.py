@@ -51,11 +51,12 @@ class Launcher(internals.Launcher):
         )
         if strategy.num_processes > 1 and not ranks_exist:
             first = strategy.rank_info()
-            places = [
+            rank_infos = [
                 replace(first, rank=first.rank + i, local_rank=i) for i in range(strategy.num_processes)
             ]
             environments = [
-                place.as_environment() | {"NODE_RANK": str(strategy.node_rank)} for place in places
+                rank_info.as_environment() | {"NODE_RANK": str(strategy.node_rank)}
+                for rank_info in rank_infos
             ]
             if internals.is_interactive() and trainer is None:  # Fabric's.
                 return spawn(functools.partial(function, *args, **kwargs), environments)[0]
@@ -63,7 +64,7 @@ class Launcher(internals.Launcher):
                 return self._run_in_workers(
                     functools.partial(function, *args, **kwargs), trainer, environments
                 )
-            _rerun_script(places[1:], environments[1:])
+            _rerun_script(rank_infos[1:], environments[1:])
         return function(*args, **kwargs)
 
     def _run_in_workers(
@@ -90,11 +91,11 @@ def _work(call: Callable[[], Any], trainer: pl.Trainer, random_state: torch.Tens
     return internals.collect_results(trainer, call()), strategy.report()
 
 
-def _rerun_script(places: list[RankInfo], environments: list[dict[str, str]]) -> None:
+def _rerun_script(rank_infos: list[RankInfo], environments: list[dict[str, str]]) -> None:
     children = processes.Children()
-    for place, environment in zip(places, environments, strict=True):
-        command, folder = internals.rerun_command(place.local_rank)
-        children.start(place.rank, command, environment, folder)
+    for rank_info, environment in zip(rank_infos, environments, strict=True):
+        command, folder = internals.rerun_command(rank_info.local_rank)
+        children.start(rank_info.rank, command, environment, folder)
     is_exiting = threading.Event()
 
     def is_agreed_stop(code: int) -> bool:

@@ -26,7 +26,8 @@ class StrategyOptions(ParallelOptions):
     hlo_dir: Folder = None
     profile_dir: Folder = None
     cache_dir: Folder = None
-    backend: str = "xla"
+    backend: str = "auto"
+    compile: bool = False
     pad_to_buckets: bool | Sequence[int] = False
     single_file: bool = False
 
@@ -43,5 +44,5 @@ class StrategyOptions(ParallelOptions):
         super().__post_init__()
 
     def that_ranks_must_share(self) -> dict[str, object]:
-        own = {name: getattr(self, name) for name in ("skip_nonfinite", "backend", "single_file")}
+        own = {name: getattr(self, name) for name in ("skip_nonfinite", "single_file")}
         return super().that_ranks_must_share() | own

@@ -115,8 +115,9 @@ class Ranks(_Parallel):  # type: ignore[valid-type,misc]
                 check_group_size(name, getattr(self.options, name), self.world_size)
 
     def prepare_to_launch(self) -> None:
+        registry.check(self.accelerator.backend, vars(self.options))  # By now `auto` has been decided.
         # Lightning got the devices from the accelerator's class, which knows no back end.
-        if (kind := registry.device_type(self.options.backend, self.accelerator.kind)) != "cpu":
+        if (kind := registry.device_type(self.accelerator.backend, self.accelerator.kind)) != "cpu":
             self.parallel_devices = [torch.device(kind, index) for index in range(self.num_processes)]
         self.check_group_sizes()
 
@@ -124,7 +125,7 @@ class Ranks(_Parallel):  # type: ignore[valid-type,misc]
         reset_seed()
         self._group = None
         self.set_world_ranks()
-        return self.rank_info(), registry.create(self.options.backend, self.accelerator.kind)
+        return self.rank_info(), registry.create(self.accelerator.backend, self.accelerator.kind)
 
     def barrier(self, name: str | None = None) -> None:
         if self._group:

@@ -16,6 +16,7 @@ _NAMES: dict[str, dict[str, Any]] = {
     "ddpx": {},
     "ddpx_zero": {"zero": True},
     "ddpx_fsdp": {"fsdp": True},
+    "ddpx_native": {"backend": "native"},
     "ddpx_eager": {"backend": "eager"},
 }
 
@@ -23,7 +24,7 @@ _NAMES: dict[str, dict[str, Any]] = {
 def _backend_of(strategy: Any) -> str | None:
     """The strategy's back end, or None if it is not ddpx's."""
     if isinstance(strategy, str):
-        return _NAMES[strategy.lower()].get("backend", "xla") if strategy.lower() in _NAMES else None
+        return _NAMES[strategy.lower()].get("backend", "auto") if strategy.lower() in _NAMES else None
     return strategy.options.backend if getattr(strategy, "strategy_name", None) == "ddpx" else None
 
 

@@ -62,6 +62,7 @@ class RunClock:
             ],
             "traced_calls": stats.calls["traced"],
             "replayed_calls": stats.calls["replayed"],
+            "cuda_graph_calls": stats.calls["in CUDA graphs"],
             "replayed_share": _replayed_fraction(stats.calls["replayed"], stats.calls["traced"]),
             "not_replayed": dict(stats.not_replayed),
             "skipped_steps": skipped_steps,
@@ -74,7 +75,8 @@ def followed_by(earlier: dict[str, Any], evaluation: dict[str, Any]) -> dict[str
     """Add an evaluation's report to an earlier one, whose buckets and speed stay as they were."""
     if not earlier:
         return evaluation
-    counted = ("graphs", "graph_cuts", "compiles", "compile_cache_hits", "traced_calls", "replayed_calls")
+    counted = ["graphs", "graph_cuts", "compiles", "compile_cache_hits"]
+    counted += ["traced_calls", "replayed_calls", "cuda_graph_calls"]
     seconds = {name: value + evaluation["seconds"][name] for name, value in earlier["seconds"].items()}
     both: dict[str, Any] = (
         earlier | {name: earlier[name] + evaluation[name] for name in counted} | {"seconds": seconds}
@@ -87,7 +89,8 @@ def _replayed_fraction(replayed: int, traced: int) -> float:
     return replayed / (replayed + traced) if replayed else 0.0
 
 
-def show(report: dict[str, Any], is_compiled: bool) -> None:
+def show(report: dict[str, Any]) -> None:
+    is_compiled = report["backend"] == "xla" or report["graphs"]
     seconds, graphs, buckets = report["seconds"], report["graphs"], report["buckets"]
     lines = [
         f"{report['samples_per_second']:,.1f} samples/s. Of {seconds['total']:.1f} s: "
@@ -96,11 +99,18 @@ def show(report: dict[str, Any], is_compiled: bool) -> None:
     ]
     if buckets:
         lines.append(f"Gradient buckets: {len(buckets)}, {sum(b['bytes'] for b in buckets) / 2**20:.2f} MB.")
+    replayed = f"{report['replayed_calls']} replayed ({report['replayed_share']:.0%})"
+    if report["backend"] == "xla":
+        lines.append(
+            f"{report['traced_calls']} calls traced, {replayed}. Tracing took {seconds['trace']:.1f} s."
+        )
+    elif report["backend"] == "native":
+        replayed += f", {count} as CUDA graphs" if (count := report["cuda_graph_calls"]) else ""
+        lines.append(
+            f"{report['traced_calls']} calls eager, {replayed}. Recording took {seconds['trace']:.1f} s."
+        )
     if is_compiled:
         lines += [
-            f"{report['traced_calls']} calls traced, {report['replayed_calls']} replayed "
-            f"({report['replayed_share']:.0%}). "
-            f"Tracing took {seconds['trace']:.1f} s.",
             f"Compiles: {report['compiles']}. Loaded from the compile cache: {report['compile_cache_hits']}.",
             *(
                 f"  {g['name']}, at step {g['step']}, {g['seconds']:.1f} s: {g['reason']}"

@@ -43,7 +43,7 @@ class Session:
         self.model = ParallelModel(trainer.lightning_module, group, options, run)
         self.evaluation = UnevenEvaluation(self.loops, self.model, self.stats)
         hlo_dir = self._folder(options.hlo_dir)
-        self.steps = Steps(self.loops, group, self.evaluation, self.stats, options.replay, hlo_dir)
+        self.steps = Steps(self.loops, group, self.evaluation, self.stats, options, hlo_dir)
         self.reducer: Reducer | None = None
         self.skipped_before: list[int] = []
         checkpoints.clear()
@@ -91,7 +91,7 @@ class Session:
         self.loops.changes.callback(self.reducer.close)
         for number, optimizer in enumerate(self.trainer.optimizers):
             name = type(optimizer).__name__
-            if self.backend.updates_by_rule and isinstance(optimizer, LBFGS | SparseAdam):
+            if self.backend.needs_static_program and isinstance(optimizer, LBFGS | SparseAdam):
                 raise DDPXError(f"ddpx does not support {name}, whose step cannot be one graph.")
             if self.backend.updates_by_rule or options.skip_nonfinite:
                 updates.by_rule(optimizer, self.backend)

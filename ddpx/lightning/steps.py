@@ -20,7 +20,7 @@ import torch
 from lightning.pytorch.loggers import Logger
 
 from ddpx import trace
-from ddpx.backend import Call, Replay, Reshaping, Step
+from ddpx.backend import Call, Reshaping, Step
 from ddpx.collectives import repeats
 from ddpx.collectives.group import Group
 from ddpx.compile_stats import CompileStats
@@ -28,6 +28,7 @@ from ddpx.host import watchdog
 from ddpx.lightning.batches import samples_and_tokens
 from ddpx.lightning.dummy_steps import DummySteps
 from ddpx.lightning.internals import Loops, fetching_to
+from ddpx.lightning.options import StrategyOptions
 from ddpx.lightning.padding import LengthBuckets
 from ddpx.lightning.results import DeferredResults, Entry
 from ddpx.lightning.uneven_evaluation import UnevenEvaluation
@@ -56,7 +57,7 @@ class Steps:
         group: Group,
         evaluation: UnevenEvaluation,
         stats: CompileStats,
-        replay: Replay,
+        options: StrategyOptions,
         hlo_dir: Path | None,
     ) -> None:
         self._loops, self._group, self._evaluation, self._stats = loops, group, evaluation, stats
@@ -68,11 +69,9 @@ class Steps:
         self._seed_at(anew=True)
         self.before_shared_batch: Callable[[], None] = lambda: None
         self.buckets: LengthBuckets | None = None
-        options: Any = {"roots": {"self": self._module}, "opaque": (pl.Trainer, Logger), "hlo_dir": hlo_dir}
-        self._runners = {
-            name: group.backend.runner(Step(name=name, stats=stats, replay=replay, **options))
-            for name in _STEP_NAMES
-        }
+        common: Any = {"roots": {"self": self._module}, "opaque": (pl.Trainer, Logger), "hlo_dir": hlo_dir}
+        common |= {"stats": stats, "replay": options.replay, "compile": options.compile}
+        self._runners = {name: group.backend.runner(Step(name=name, **common)) for name in _STEP_NAMES}
         loops.around_optimization(self.train)
         loops.around_accumulation_choice(_should_accumulate)
 
@@ -201,9 +200,7 @@ def _with_logged_values(step: Callable[[Given], Any], results: Any, given: Given
 
 def _should_accumulate(lightnings_answer: Callable[[], bool]) -> bool:
     """Guard only the answer. The counters behind it would have each epoch's last batch traced again."""
-    trace.guard("whether gradients accumulate", lightnings_answer)
-    with trace.unobserved():
-        return lightnings_answer()
+    return trace.decide("whether gradients accumulate", lightnings_answer)
 
 
 def _length_hint(leaves: Mapping[str, Any]) -> str:

@@ -13,6 +13,7 @@ from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning_utilities import apply_to_collection
 
 from ddpx import api, compile_stats
 from ddpx.checkpoint import folder_writing, scatter
@@ -28,6 +29,7 @@ from ddpx.lightning.session import Session
 from ddpx.optim.updates import parameters_of
 from ddpx.parallel import batch_norm
 from ddpx.patches import Changes
+from ddpx.weights import adapter_state
 
 __replay_scope__ = "observed"
 
@@ -61,7 +63,9 @@ class DDPXStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
         hlo_dir: Write each step graph's HLO here.
         profile_dir: Write a profile of five training batches here.
         cache_dir: Keep compiled graphs in this folder or at this URL, for later runs to load.
-        backend: "xla" compiles each step as one graph. "eager" runs it as plain PyTorch.
+        backend: "xla" compiles each step as one graph. "native" records a real step and replays it, on stock
+            PyTorch. "eager" only runs it. "auto" is "xla" where that can drive the device, and else "native".
+        compile: On the native back end, send each replayed graph through inductor. XLA always compiles.
         pad_to_buckets: Pad batches of tokens to 128, 256, 512 and so on, or to the next of these lengths.
         fsdp: Shard parameters, gradients and optimizer state across ranks.
         fsdp_group_size: Shard within groups of this many neighbouring ranks. The default is all ranks.
@@ -154,6 +158,8 @@ class DDPXStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         if self._session is not None and self._session.trainer.state.stage is not None:
             batch = self._session.steps.prepare_batch(batch)
+            if (prefetch := self._session.backend.prefetch) and self._session.loops.moves_batches_itself:
+                batch = apply_to_collection(batch, torch.Tensor, prefetch)
         return super().batch_to_device(batch, device, dataloader_idx)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -206,6 +212,8 @@ class DDPXStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
         self._checkpoint_io = io
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if self.lightning_module is not None:
+            adapter_state.on_save(self.lightning_module, checkpoint := dict(checkpoint))
         own: dict[str, Any] = {"world_size": self.world_size}
         session = self._session
         if session is not None:
@@ -242,11 +250,11 @@ class DDPXStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
 
     def _read_whole(self, path: Any, weights_only: bool | None) -> dict[str, Any] | DDPXError:
         try:
-            if self.checkpoint_io is not self._own_io or is_folder(place := self._own_io.locate(path)):
+            if self.checkpoint_io is not self._own_io or is_folder(located := self._own_io.locate(path)):
                 loaded = super().load_checkpoint(path, weights_only)
             else:
-                require_state_dict(place)
-                loaded = read(place, weights_only is not False, may_map=self.options.fsdp)
+                require_state_dict(located)
+                loaded = read(located, weights_only is not False, may_map=self.options.fsdp)
             if "state_dict" not in loaded:
                 raise DDPXError(f"{path} is not a Lightning checkpoint: it has no state_dict.")
         except DDPXError as error:
@@ -259,9 +267,11 @@ class DDPXStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
         self._own_io.wait()
         self._loaded_path, spec = os.fspath(checkpoint_path), self._session and self._session.model.spec
         loaded: Any
-        place = self._own_io.locate(checkpoint_path) if spec and self.checkpoint_io is self._own_io else None
-        if spec and place and self.broadcast(self.is_global_zero and is_folder(place)):
-            loaded = scatter.parts_of_folder(place, weights_only is not False, spec)
+        located = (
+            self._own_io.locate(checkpoint_path) if spec and self.checkpoint_io is self._own_io else None
+        )
+        if spec and located and self.broadcast(self.is_global_zero and is_folder(located)):
+            loaded = scatter.parts_of_folder(located, weights_only is not False, spec)
         else:
             loaded = self._read_whole(checkpoint_path, weights_only) if self.is_global_zero else None
             loaded = scatter.parts_of_whole(loaded, spec) if spec else self.broadcast(loaded)
@@ -274,6 +284,7 @@ class DDPXStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         if self._session is not None:
             self._session.model.prepare_to_load()
+            adapter_state.on_load(self._session.trainer.lightning_module, checkpoint)
         with self._naming_the_file("is from another model"):
             super().load_model_state_dict(checkpoint, strict)
 
@@ -299,7 +310,7 @@ class DDPXStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
         self._running.backend.wait()
         self.last_report = self._running.report()
         if self.is_global_zero:
-            report.show(self.last_report, self._running.backend.captures_steps)
+            report.show(self.last_report)
 
     def on_exception(self, exception: BaseException) -> None:
         session = self._session

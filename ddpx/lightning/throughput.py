@@ -9,6 +9,7 @@ import lightning.pytorch as pl
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ddpx.dispatch_modes import run_operator
 from ddpx.lightning.batches import samples_and_tokens
 from ddpx.lightning.internals import Loops
 from ddpx.lightning.precision import FullPrecision
@@ -27,7 +28,7 @@ class _CountingFlops(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         from torch.utils.flop_counter import flop_registry
 
-        result = operator(*args, **kwargs or {})
+        result = run_operator(operator, args, kwargs)
         if formula := flop_registry.get(operator.overloadpacket):
             self.total += formula(*args, **kwargs or {}, out_val=result)
         elif "flash_attention_for_cpu" in operator.name():
@@ -51,7 +52,7 @@ class ThroughputMonitor(pl.Callback):
         strategy, self._module = trainer.strategy, module
         if isinstance(plugin := strategy.precision_plugin, FullPrecision) and type(self) is ThroughputMonitor:
             plugin.on_gradient_norm = self._log_norm
-        if self._peak_flops and isinstance(strategy, DDPXStrategy) and strategy.options.backend == "xla":
+        if self._peak_flops and isinstance(strategy, DDPXStrategy) and strategy.root_device.type == "xla":
             strategy._running.stats.flops = self._in_graphs
         elif self._peak_flops:
             self._in_eager = _CountingFlops()

@@ -17,13 +17,14 @@ from torch.optim import Optimizer
 from ddpx import trace
 from ddpx.backend import Backend
 from ddpx.errors import DDPXError
-from ddpx.optim import step_override
+from ddpx.optim import fused, step_override
 from ddpx.optim.matrix_rules import MATRIX_RULES
 from ddpx.optim.packs import Pack
 from ddpx.optim.partition import ParameterPartition
 from ddpx.optim.rules import ELEMENTWISE_RULES, Rule, Settings, State
 from ddpx.optim.state import DeviceState
 
+TorchsStep = Callable[..., Any]
 _updates: "weakref.WeakKeyDictionary[Optimizer, Update]" = weakref.WeakKeyDictionary()
 
 
@@ -47,13 +48,39 @@ def _rule_for(optimizer: Optimizer) -> Rule | None:
     return next((rule for kind, rule in rules if inspect.unwrap(kind.step) is step), None)
 
 
-def _step(torchs_step: Callable[..., Any], optimizer: Optimizer, closure: Any = None) -> Any:
+def _step(torchs_step: TorchsStep, optimizer: Optimizer, closure: Any = None) -> Any:
     """The body of `step` for every optimizer of a class, of which some may have no `Update`."""
     trace.guard("whether ddpx updates the optimizer", lambda: update_of(optimizer))
     update = update_of(optimizer)
     if update is None or not update.is_on_device(optimizer):
         return trace.call(torchs_step, optimizer, closure)
-    return update.step(optimizer, closure)
+    return update.step(optimizer, closure, torchs_step)
+
+
+def _with_these_gradients(
+    torchs_step: TorchsStep, optimizer: Optimizer, parameters: list[Any], gradients: list[Any]
+) -> None:
+    """A replay puts its gradients into the parameters only when it has ended."""
+    before = [each.grad for each in parameters]
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient
+    try:
+        torchs_step(optimizer)
+    finally:
+        for parameter, gradient in zip(parameters, before, strict=True):
+            parameter.grad = gradient
+
+
+def _by_torchs_step(optimizer: Optimizer, torchs_step: TorchsStep) -> None:
+    """As a host call, it may read its step count and branch on its hyperparameters."""
+    parameters = parameters_of(optimizer)
+    gradients = [each.grad for each in parameters]
+    trace.host_call(
+        _with_these_gradients,
+        *(torchs_step, optimizer, parameters, gradients),
+        writes=parameters,
+        reads=[*optimizer.param_groups, optimizer.state, *optimizer.state.values()],
+    )
 
 
 class Update:
@@ -63,7 +90,8 @@ class Update:
         self.rule, self.state, self._backend = rule, DeviceState(rule, backend), backend
         self.skips: State = {}
         self._is_finite: torch.Tensor | None = None
-        self.state.drop_untouched(optimizer)
+        if not backend.fuses_updates:  # Otherwise torch's own step may still do the work.
+            self.state.drop_untouched(optimizer)
         self._hooks = [
             optimizer.register_state_dict_post_hook(self.state.to_torch_layout, prepend=True),
             optimizer.register_load_state_dict_pre_hook(self.state.from_torch_layout),
@@ -90,7 +118,7 @@ class Update:
     def is_on_device(self, optimizer: Optimizer) -> bool:
         return all(each.device.type == self._backend.device.type for each in parameters_of(optimizer))
 
-    def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Any:
+    def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None, torchs_step: TorchsStep) -> Any:
         """Under a Trainer, `closure` runs the forward and backward passes, and clips."""
         with torch.enable_grad():
             loss = closure() if closure else None
@@ -99,7 +127,7 @@ class Update:
             torch.autocast(self._backend.device.type, enabled=False),
             self._backend.constants(),
         ):
-            self._apply(optimizer)
+            self._apply(optimizer, torchs_step)
         return loss
 
     def check_gradients(self, optimizer: Optimizer) -> None:
@@ -110,11 +138,69 @@ class Update:
     def skip_next_unless(self, is_finite: torch.Tensor) -> None:
         self._is_finite = is_finite
 
-    def _apply(self, optimizer: Optimizer) -> None:
+    def _apply(self, optimizer: Optimizer, torchs_step: TorchsStep) -> None:
         partition, parameters = self.state.partition, parameters_of(optimizer)
         partition.adopt(parameters)
         self.state.settle()
+        self._heed_grad_scaler(optimizer)
         self.check_gradients(optimizer)
+        kernel = fused.kernel_for(self.rule, optimizer, parameters) if self._backend.fuses_updates else None
+        if kernel is not None:
+            updated = self._by_kernel(optimizer, kernel)
+        elif self._backend.fuses_updates and not partition.is_sharded and self._is_finite is None:
+            _by_torchs_step(optimizer, torchs_step)
+            return
+        else:
+            updated = self._by_rule(optimizer, parameters)
+        for parameter, value in partition.finish_update(updated).items():
+            if value is not parameter:
+                self._backend.write(parameter, value)
+        if self._is_finite is not None and self.skips:
+            trace.state(self.skips, "count")
+            self.skips["count"].add_((~self._is_finite).long())
+        self._is_finite = None
+        trace.guard("the optimizer's groups or state", lambda: self._graph_key(optimizer))
+
+    def _heed_grad_scaler(self, optimizer: Optimizer) -> None:
+        """torch's `GradScaler` leaves unscaling and skipping to an optimizer that has `fused=True`."""
+        if (found_inf := getattr(optimizer, "found_inf", None)) is not None:
+            self._is_finite = found_inf.reshape(()) == 0
+            if (scale := getattr(optimizer, "grad_scale", None)) is not None:
+                self.state.partition.multiply_gradients(with_gradients(optimizer), scale.reciprocal())
+
+    def _by_kernel(self, optimizer: Optimizer, kernel: fused.Kernel) -> dict[nn.Parameter, torch.Tensor]:
+        partition, updated = self.state.partition, {}
+        skip = None if self._is_finite is None else (~self._is_finite).float()
+        for index, group in enumerate(optimizer.param_groups):
+            in_group = [parameter for parameter in group["params"] if parameter.grad is not None]
+            for counters, members in self.state.cohorts(optimizer, group, in_group):
+                by_dtype: dict[torch.dtype, list[list[torch.Tensor]]] = {}
+                names = self.rule.zeros(group)
+                for parameter in members:
+                    buffers = self.state.buffers_of(parameter)
+                    weight, gradient = fused.operands(
+                        partition.shard_of(parameter), partition.gradient_of(parameter), buffers
+                    )
+                    by_dtype.setdefault(weight.dtype, []).append([weight, gradient, *map(buffers.get, names)])  # type: ignore[list-item]
+                    updated[parameter] = weight
+                (counter,) = counters.values()
+                columns = [list(map(list, zip(*rows, strict=True))) for rows in by_dtype.values()]
+                written = [
+                    each for of_dtype in columns for i, c in enumerate(of_dtype) if i != 1 for each in c
+                ]
+                trace.host_call(
+                    kernel,
+                    *(optimizer, index, columns, counter, skip),
+                    writes=[counter, *written],
+                    reads=optimizer.param_groups,
+                )
+                torch._C._increment_version(written)
+        return updated
+
+    def _by_rule(
+        self, optimizer: Optimizer, parameters: list[nn.Parameter]
+    ) -> dict[nn.Parameter, torch.Tensor]:
+        partition = self.state.partition
         dtype = torch.float64 if any(p.dtype == torch.float64 for p in parameters) else torch.float32
 
         def hyperparameters() -> torch.Tensor:
@@ -144,13 +230,7 @@ class Update:
                     self._store(buffers, state)
         for pack in self.state.packs(stepping):
             updated |= self._update_pack(pack, stepping)
-        for parameter, value in partition.finish_update(updated).items():
-            self._backend.write(parameter, value)
-        if self._is_finite is not None and self.skips:
-            trace.state(self.skips, "count")
-            self.skips["count"].add_((~self._is_finite).long())
-        self._is_finite = None
-        trace.guard("the optimizer's groups or state", lambda: self._graph_key(optimizer))
+        return updated
 
     def _updated(
         self, h: Scalars, group: Settings, old: torch.Tensor, gradient: torch.Tensor, buffers: State
@@ -192,6 +272,7 @@ class Update:
         switches = [
             (
                 bool(group.get("momentum")),
+                bool(group.get("dampening")),
                 group.get("ns_steps"),
                 *(value for value in group.values() if isinstance(value, bool | str)),
             )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ddpx import trace
 from ddpx.parallel.options import check_cap
 
 
@@ -49,10 +50,12 @@ class Buffers:
     def __init__(self, count: int) -> None:
         self._free: collections.deque[torch.Tensor] = collections.deque(maxlen=count)
 
-    def pack(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    def pack(self, tensors: Sequence[torch.Tensor], dtype: torch.dtype | None = None) -> torch.Tensor:
         """Always returns a copy, which the caller may overwrite."""
         flat = [tensor.detach().reshape(-1) for tensor in tensors]
-        wanted = (sum(map(len, flat)), flat[0].dtype, flat[0].device)
+        wanted = (sum(map(len, flat)), dtype or flat[0].dtype, flat[0].device)
+        if trace.current() is not None:  # A replay has memory of its own, and these would lie idle.
+            self._free.clear()
         for index, buffer in enumerate(self._free):
             if (len(buffer), buffer.dtype, buffer.device) == wanted:
                 del self._free[index]
@@ -60,4 +63,5 @@ class Buffers:
         return torch.cat(flat)
 
     def give_back(self, buffer: torch.Tensor) -> None:
-        self._free.append(buffer)
+        if trace.current() is None:
+            self._free.append(buffer)

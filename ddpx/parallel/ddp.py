@@ -52,8 +52,7 @@ class DistributedDataParallel(nn.Module):
             )
         for name, parameter in module.named_parameters():
             if not fsdp and not group.backend.holds(parameter):
-                device = "the XLA device" if group.backend.name == "xla" else group.backend.device
-                raise DDPXError(f"{name} is not on {device}. Pass `model.to(ddpx.init())`.")
+                raise DDPXError(f"{name} is not on {group.backend.device}. Pass `model.to(ddpx.init())`.")
         options = ParallelOptions(
             bucket_cap_mb,
             find_unused_parameters,

@@ -41,6 +41,7 @@ class ParallelModel:
     def distribute(self, broadcast_buffers: bool = True, **settings: Any) -> None:
         """Give every rank the first rank's weights, or its shards of them. All must have equal `settings`."""
         settings |= self._options.that_ranks_must_share() | {"broadcast_buffers": broadcast_buffers}
+        settings["backend"] = self.group.backend.name
         replicas.check_same_model(self.module, self.group, settings)
         if self.spec:
             self.fsdp = FullSharding(self.module, self.spec, self._options.fsdp_blocks, self._changes)

@@ -10,13 +10,14 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from ddpx import trace
+from ddpx.collectives.group import Group
 from ddpx.parallel import replicas
-from ddpx.parallel.sharding import ShardingStrategy
+from ddpx.parallel.sharding import ShardingStrategy, Staleness
 
 
 class _Begun(NamedTuple):
     gradients: Any
-    finish: Callable[[], None]
+    finish: Callable[[Staleness], None]
 
 
 def _with_gradients(bucket: list[nn.Parameter]) -> list[nn.Parameter]:
@@ -90,25 +91,26 @@ class Reducer:
         buckets = sharding.buckets[len(begun) :]
         if sharding.backend.schedules_collectives:
             for bucket in buckets:
-                self._begin(bucket)()
+                self._begin(bucket)(None)
             return
         # All are begun before any ends, since ranks may differ in how many they began early.
         begun += [_Begun(None, self._begin(bucket)) for bucket in buckets]
-        for bucket, each, is_stale in zip(sharding.buckets, begun, self._stale(begun), strict=True):
-            (self._begin(bucket) if is_stale else each.finish)()
+        stale = self._stale(begun)
+        for number, each in enumerate(begun):
+            each.finish(None if stale is None else (stale, number))
 
-    def _stale(self, begun: list[_Begun]) -> list[bool]:
-        """Whether each bucket changed on any rank after it left, by a reentrant checkpoint or a hook."""
+    def _stale(self, begun: list[_Begun]) -> set[int] | None:
+        """The buckets that changed on any rank after they left, by a reentrant checkpoint or a hook."""
         sharding = self.sharding
+        if len(begun) < 2 or sharding.find_unused_parameters:  # None can have left early.
+            return None
         here = [
             each.gradients is not None and each.gradients != _versions(bucket)
             for bucket, each in zip(sharding.buckets, begun, strict=True)
         ]
-        if len(here) < 2 or sharding.find_unused_parameters:  # None can have left early.
-            return here
-        return sharding.group.all_reduce(torch.tensor(here, device="cpu"), "max").tolist()
+        return trace.host_call(_on_any_rank, sharding.group, here)
 
-    def _begin(self, bucket: list[nn.Parameter], in_background: bool = False) -> Callable[[], None]:
+    def _begin(self, bucket: list[nn.Parameter], in_background: bool = False) -> Callable[[Staleness], None]:
         members = _with_gradients(bucket)
         return self.sharding.begin_reducing(members, in_background, self._keep_whole) if members else _nothing
 
@@ -148,5 +150,11 @@ class Reducer:
             self._start_over()
 
 
-def _nothing() -> None:
+def _on_any_rank(group: Group, flags: list[bool]) -> set[int]:
+    with trace.tracing(None):  # A replay makes this call too, though it is a collective on the host.
+        anywhere = group.all_reduce(torch.tensor(flags, device="cpu"), "max").tolist()
+    return {number for number, flag in enumerate(anywhere) if flag}
+
+
+def _nothing(staleness: Staleness) -> None:
     pass

@@ -12,7 +12,7 @@ from torch import nn
 
 from ddpx.errors import DDPXError
 from ddpx.parallel.fsdp.shard_spec import ShardSpec
-from ddpx.parallel.sharding import ShardingStrategy
+from ddpx.parallel.sharding import ShardingStrategy, Staleness, begin_sending
 
 
 class _ShardedGradient(torch.Tensor):
@@ -68,27 +68,32 @@ class ZeroSharding(ShardingStrategy):
 
     def begin_reducing(
         self, parameters: list[nn.Parameter], in_background: bool, keep_whole: bool
-    ) -> Callable[[], None]:
+    ) -> Callable[[Staleness], None]:
         whole = [parameter for parameter in parameters if keep_whole or parameter not in self._sharded]
         sharded = [parameter for parameter in parameters if parameter in self._sharded and not keep_whole]
         finishers = [super().begin_reducing(whole, in_background, keep_whole)] if whole else []
         finishers += [self._begin_scattering(sharded, in_background)] if sharded else []
 
-        def finish() -> None:
+        def finish(staleness: Staleness) -> None:
             for each in finishers:
-                each()
+                each(staleness)
 
         return finish
 
-    def _begin_scattering(self, parameters: list[nn.Parameter], in_background: bool) -> Callable[[], None]:
-        with torch._C.DisableTorchFunctionSubclass():
-            rows = torch.cat([self.spec.to_rows(each.grad.reshape(-1)) for each in parameters], 1)  # type: ignore[union-attr]
-        dtype, sent = rows.dtype, rows.to(self.compression or rows.dtype)
-        total = self.spec.shard_group.begin_reducing("reduce_scatter", sent, in_background=in_background)
+    def _begin_scattering(
+        self, parameters: list[nn.Parameter], in_background: bool
+    ) -> Callable[[Staleness], None]:
+        def send(gradients: list[torch.Tensor]) -> Callable[[], torch.Tensor]:
+            with torch._C.DisableTorchFunctionSubclass():
+                rows = torch.cat([self.spec.to_rows(each.reshape(-1)) for each in gradients], 1)
+            sent = rows.to(self.compression or rows.dtype)
+            return self.spec.shard_group.begin_reducing("reduce_scatter", sent, in_background=in_background)
 
-        def finish() -> None:
+        total, dtype = begin_sending(send, parameters), parameters[0].dtype
+
+        def finish(staleness: Staleness) -> None:
             shards = self.backend.split(
-                self.spec.replicate_group.all_reduce(total()), list(map(self.shape_of, parameters))
+                self.spec.replicate_group.all_reduce(total(staleness)), list(map(self.shape_of, parameters))
             )
             ranks = shards[0].new_full((), self.group.size, dtype=dtype)
             for parameter, shard in zip(parameters, shards, strict=True):

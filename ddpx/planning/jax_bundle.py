@@ -13,7 +13,7 @@ import ddpx
 from ddpx import api
 from ddpx.backends.xla.backend import XlaBackend
 from ddpx.backends.xla.planning.exported import models, run
-from ddpx.backends.xla.planning.exporting import Export, ExportingDevice
+from ddpx.backends.xla.planning.stablehlo import Export, ExportingDevice
 from ddpx.backends.xla.runtime import cuda_plugin
 from ddpx.membership.identity import RankInfo
 

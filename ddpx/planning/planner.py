@@ -31,8 +31,10 @@ _TRACING_ENVIRONMENT = {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1", "TPU_AC
 
 def make_plan(job: Job, target: Target) -> Plan:
     """If the job does not fit, smaller forms of it are planned too."""
-    if job.strategy.get("backend") == "eager":
-        raise DDPXError("The eager back end has no graph to plan. Use the XLA back end.")
+    if job.strategy.get("backend") in ("native", "eager"):
+        raise DDPXError(
+            f"The {job.strategy['backend']} back end has no XLA graph to plan. Use the XLA back end."
+        )
     registry.check("xla")
     _require_compiler(target)
     plan = _plan(job, target)

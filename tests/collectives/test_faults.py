@@ -7,6 +7,7 @@ import socket
 import sys
 import threading
 import time
+from datetime import timedelta
 from traceback import extract_stack
 
 import pytest
@@ -223,3 +224,22 @@ def test_slurms_variables_are_read(monkeypatch):
     )
     del os.environ["SLURM_STEP_NODELIST"]  # A batch script outside srun.
     assert identity.from_environment() == identity.RankInfo()
+
+
+def wait_in_groups(rank):
+    device = init()
+    patient, hasty = (dist.new_group(timeout=timedelta(seconds=seconds)) for seconds in (LONG, 1))
+    run = ddpx.compile(lambda values, group: (dist.all_reduce(values, group=group), values)[1])
+    assert run(torch.ones(2).to(device), patient).tolist() == [2, 2]
+    init(0.5)
+    time.sleep(1.5 * rank)
+    dist.barrier(patient)
+    init(LONG)
+    time.sleep(LONG * rank)
+    run(torch.ones(2).to(device), hasty).tolist()
+
+
+@pytest.mark.contract
+def test_a_groups_timeout_replaces_the_jobs():
+    outcomes = run_processes(wait_in_groups, environments(2), wait_for=[0])
+    assert_errors(outcomes, [0], "all_reduce.*after 1 s, rank 1 had not called it")

@@ -15,7 +15,7 @@ import ddpx
 from ddpx.backends.xla import cpu_kernels
 from ddpx.backends.xla.ops import corrections
 from ddpx.backends.xla.runtime import lazy
-from ddpx.backends.xla.transports.native import NativeTransport
+from ddpx.backends.xla.transports.hlo import HloTransport
 from ddpx.collectives import job
 from ddpx.collectives.group import Group
 from ddpx.optim import updates
@@ -145,7 +145,7 @@ def over_xla(_, replica_ids):
             members,
             rank,
             job.current().backend,
-            NativeTransport(corrections.install(), replica_ids, rank),
+            HloTransport(corrections.install(), replica_ids, rank),
             None,
         )
     )
@@ -208,8 +208,8 @@ def test_training_matches_one_eager_process(ranks, scenario, state_size):
 def without_peers(_):
     ddpx.init("cpu")
     with pytest.raises(ddpx.DDPXError, match=r"XLA devices \[0, 0\]"):
-        NativeTransport(corrections.install(), [0, 0], 0)
-    transport = NativeTransport(corrections.install(), [2, 0, 3, 1], 0)
+        HloTransport(corrections.install(), [0, 0], 0)
+    transport = HloTransport(corrections.install(), [2, 0, 3, 1], 0)
     partitions = [((0, 1), (2, 3)), ((0, 1, 2), (3,)), None]
     calls = [Collective("all_gather", "", Members((0, 1), partition), (2, 2)) for partition in partitions]
     (ones,) = lazy.upload([torch.ones(2)])

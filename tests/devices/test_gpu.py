@@ -157,7 +157,7 @@ def test_a_gpu_with_no_nvidia_device_files_is_found_through_torch(monkeypatch, t
     """As under WSL2 and ROCm."""
     monkeypatch.setattr(hardware, "_DEVICE_FILES", tmp_path)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert [registry.choose_device("eager", each) for each in ("auto", "gpu")] == ["gpu", "gpu"]
+    assert [registry.choose("eager", each)[1] for each in ("auto", "gpu")] == ["gpu", "gpu"]
     assert hardware.own_gpu(1, 2, may_be_confined=False) == 1
 
 

@@ -76,11 +76,11 @@ def test_a_job_takes_one_chip_or_the_whole_slice(chips, monkeypatch):
     for name, value in (POD | {"TPU_WORKER_ID": "1"}).items():
         monkeypatch.setenv(name, value)
     by_torchrun = RankInfo(rank=1, world_size=8, local_rank=1, local_world_size=4, port=9)
-    assert tpu.Tpu().place(by_torchrun) == by_torchrun
-    assert tpu.Tpu().place(RankInfo()) == RankInfo()
+    assert tpu.Tpu().locate(by_torchrun) == by_torchrun
+    assert tpu.Tpu().locate(RankInfo()) == RankInfo()
     for size, local in ((2, 2), (12, 4)):
         with pytest.raises(ddpx.DDPXError, match="4 chips on each of 2 host"):
-            tpu.Tpu().place(RankInfo(world_size=size, local_world_size=local, port=9))
+            tpu.Tpu().locate(RankInfo(world_size=size, local_world_size=local, port=9))
 
 
 def test_a_slice_that_is_not_described_names_what_is_missing(chips, monkeypatch):
@@ -88,7 +88,7 @@ def test_a_slice_that_is_not_described_names_what_is_missing(chips, monkeypatch)
     monkeypatch.setenv("TPU_WORKER_HOSTNAMES", POD["TPU_WORKER_HOSTNAMES"])
     monkeypatch.delenv("TPU_WORKER_ID", raising=False)
     with pytest.raises(ddpx.DDPXError, match="TPU_WORKER_ID"):
-        tpu.Tpu().place(RankInfo(world_size=4, local_world_size=4, port=9))
+        tpu.Tpu().locate(RankInfo(world_size=4, local_world_size=4, port=9))
 
 
 def train_on_one_chip(_):

@@ -15,9 +15,9 @@ from tests.harness import ROOT
 
 REFUSED = """
 import sys, ddpx, lightning
-for ask in (ddpx.init, ddpx.DDPXStrategy, lambda: lightning.Trainer(strategy="ddpx")):
+for ask in (ddpx.init, ddpx.DDPXStrategy):
     try:
-        ask()
+        ask(backend="xla")
     except ddpx.DDPXError as error:
         print(error)
 """
@@ -55,8 +55,9 @@ def test_ddpx_is_added_to_an_environment_with_no_torch_xla_and_trains_there(tmp_
     assert (packages / "torch").is_symlink()
 
     printed = run(python, "-c", REFUSED, cwd=tmp_path)
-    assert printed.count("needs torch_xla, which is not installed. The eager back end needs none") == 3
+    assert printed.count("needs torch_xla, which is not installed. The native back end needs none") == 2
     train = [python, "-m", "ddpx.train", "trainer.max_epochs=3", "hydra.run.dir=run"]
-    assert "strategy.backend=eager" in run(*train, cwd=tmp_path, status=1)
-    run(*train, "strategy=zero", "strategy.backend=eager", cwd=tmp_path)
-    assert summary(tmp_path / "run")["metrics"]["val/accuracy"] > 0.8
+    printed = run(*train, "strategy=zero", cwd=tmp_path)
+    assert printed.count("using its native back end, since torch_xla is not installed") == 1
+    result = summary(tmp_path / "run")
+    assert result["metrics"]["val/accuracy"] > 0.8 and result["report"]["replayed_share"] > 0.5

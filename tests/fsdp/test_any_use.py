@@ -342,6 +342,20 @@ def backward_has_the_data_of_its_forward_pass_and_a_shallow_copy_shares_memory(r
     assert_close(*results)
 
 
+def torch_func_takes_clones_of_the_weights(rank, device):
+    if is_xla():
+        return
+    layer = ddpx.DistributedDataParallel(nn.Linear(2, 1), fsdp=True).module
+    gradient = torch.func.grad(
+        lambda weights: torch.func.functional_call(layer, weights, torch.ones(2)).sum()
+    )
+    assert gradient({name: each.clone() for name, each in layer.state_dict().items()})["weight"].tolist() == [
+        [1, 1]
+    ]
+    with pytest.raises(ddpx.DDPXError, match="Pass its clone"):
+        gradient(layer.state_dict())
+
+
 def collectives_take_the_whole(rank, device):
     weight = sharded(torch.arange(6.0).view(3, 2))
     dist.all_reduce(weight.data)
@@ -407,6 +421,7 @@ SCENARIOS = [
     tensors_that_would_share_a_weights_memory_follow_it,
     backward_has_the_data_of_its_forward_pass_and_a_shallow_copy_shares_memory,
     collectives_take_the_whole,
+    torch_func_takes_clones_of_the_weights,
     under_autocast_embeddings_and_a_momentum_teacher_are_exact,
     autocast_does_round_the_arguments_that_travel_in_its_dtype,
 ]

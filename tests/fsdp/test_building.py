@@ -14,7 +14,7 @@ from ddpx.parallel.fsdp import full_sharding
 from ddpx.parallel.fsdp.blocks import find_blocks
 from ddpx.parallel.fsdp.tensor import ShardedTensor
 from tests.fsdp.models import Blocks, Network
-from tests.harness import assert_close, init, is_xla, run_ranks
+from tests.harness import assert_close, init, is_xla, replays, run_ranks
 from tests.lightning.modules import loader, trainer
 
 FSDP = {"fsdp": True}
@@ -308,7 +308,7 @@ def pretrained(rank):
         results.append((module.state_dict(), module.text))
     assert all(isinstance(each, ShardedTensor) and each.is_cpu for each in module.parameters())
     assert_close(*results)
-    assert not is_xla() or fitter.strategy.report()["replayed_calls"] > 0, fitter.strategy.report()
+    assert not replays() or fitter.strategy.report()["replayed_calls"] > 0, fitter.strategy.report()
 
 
 @pytest.mark.contract

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import ddpx
 from ddpx.collectives import job
 from tests.fsdp.models import Block, Blocks, Network
-from tests.harness import Counts, assert_close, compiled, init, is_xla, run_ranks
+from tests.harness import Counts, assert_close, compiled, init, is_xla, replays, run_ranks
 from tests.lightning.modules import Classifier, Normalized, Tied, compare_with_ddp, dataset, loader, trainer
 
 FSDP = {"fsdp": True}
@@ -212,7 +212,7 @@ def mixed_precision(rank):
         for module, options in zip(modules, ({}, FSDP), strict=True):
             (fitter := trainer(options, precision=precision, gradient_clip_val=0.1)).fit(module, loader(56))
         assert_close(*(module.state_dict() for module in modules))
-    assert not is_xla() or fitter.strategy.report()["replayed_calls"] > 0
+    assert not replays() or fitter.strategy.report()["replayed_calls"] > 0
 
 
 @pytest.mark.contract

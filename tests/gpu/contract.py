@@ -69,8 +69,14 @@ def like_pytorch(setup, precision="32-true", **options):
     assert error <= TOLERANCES[precision], f"{detail}, and {TOLERANCES[precision]:.0e} is allowed"
     report = trainer.strategy.report()
     if graphs := report["graphs"]:
-        detail += f"; {len(graphs)} graph, {report['replayed_calls']} of {STEPS} steps replayed"
+        detail += f"; {len(graphs)} graph"
         assert len(graphs) == 1, f"{detail}: {graphs[-1]['reason']}"
+    if report["backend"] != "eager":
+        detail += f"; {report['replayed_calls']} of {STEPS} steps replayed"
+        assert report["replayed_calls"], f"{detail}: {report['not_replayed']}"
+    if report["backend"] == "native" and setup.kind == "gpu":
+        detail += f", {report['cuda_graph_calls']} as CUDA graphs"
+        assert report["cuda_graph_calls"], detail
     assert not report["graph_cuts"], f"{detail}; the step was cut: {report['graph_cuts'][0]}"
     return detail
 
@@ -83,14 +89,38 @@ def _two_epochs(setup, seed=0, source=None, **arguments):
     return fit(setup, trainer_for(setup, max_epochs=2, **arguments), model, ckpt_path=source)
 
 
+def like_no_replay(setup):
+    """With dropout under activation checkpointing, and accumulation, each of which has its own trap."""
+    outcomes = []
+    for replay in (False, "auto"):
+        model, options = Model(dropout=0.5), {"replay": replay, "activation_checkpointing": True}
+        options["compile"] = bool(replay) and setup.options.get("compile", False)
+        trainer, start = (
+            trainer_for(setup, options, max_epochs=3, accumulate_grad_batches=2),
+            weights_of(model),
+        )
+        outcomes.append(fit(setup, trainer, model))
+    assert trainer.strategy.report()["replayed_calls"], trainer.strategy.report()["not_replayed"]
+    return _require_same(setup, *outcomes, start)
+
+
+def _require_same(setup, expected, found, start):
+    """Compiled steps round differently from the recorded ones, which a resume takes at other places."""
+    if not setup.options.get("compile"):
+        assert torch.equal(found, expected), f"off by {(found - expected).abs().max():.0e}"
+        return "bit for bit"
+    error = float((found - expected).norm() / (expected - start).norm())
+    assert error <= TOLERANCES["32-true"], f"off by {error:.0e}"
+    return f"to {error:.0e}"
+
+
 def _resumes_exactly(setup, source, expected):
     step = torch.load(source, weights_only=True)["global_step"]
     assert STEPS < step < 2 * STEPS, f"the checkpoint is of step {step}"
     found = _two_epochs(setup, seed=1, source=source)
-    assert torch.equal(found, expected), (
-        f"resumed at step {step}, off by {(found - expected).abs().max():.0e}"
+    return (
+        f"resumed at step {step} of {2 * STEPS}, {_require_same(setup, expected, found, weights_of(Model()))}"
     )
-    return f"resumed at step {step} of {2 * STEPS}, bit for bit"
 
 
 def resume(setup):

@@ -72,8 +72,9 @@ class Checks:
         yield part("recipe/digits", partial(recipes.train, recipe="digits"), seconds=1.5 * _SECONDS)
         if BACKENDS[backend].is_xla:
             yield part("one/cache", contract.compile_cache)
+        of_replay = {"replay": contract.like_no_replay} if backend.startswith("native") else {}
         for word, ranks in {"one": 1, "two": 2}.items():
-            for name, check in CONTRACT.items():
+            for name, check in (CONTRACT | of_replay).items():
                 yield part(f"{word}/{name}", check, ranks)
         for name, check in FAULTS.items():
             yield part(f"two/{name}", check, 2, judge=faults.judge)

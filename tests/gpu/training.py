@@ -100,7 +100,7 @@ def trainer_for(setup, options=None, **arguments):
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     return L.Trainer(
-        strategy=ddpx.DDPXStrategy(**setup.options, **options or {}),
+        strategy=ddpx.DDPXStrategy(**{**setup.options, **(options or {})}),
         accelerator=setup.kind,
         devices=setup.ranks,
         plugins=[LightningEnvironment()],  # Looking for a cluster would start MPI, where mpi4py is installed.

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import ddpx
-from tests.harness import Counts, assert_close, is_xla
+from tests.harness import Counts, assert_close, backend_name
 
 
 def dataset(size, features=8, classes=4):
@@ -94,9 +94,10 @@ class PerBatch(L.Callback):
 
 
 def for_this_backend(options):
-    if is_xla():
-        return options
-    return {name: value for name, value in options.items() if name != "replay"} | {"backend": "eager"}
+    backend = options.get("backend", backend_name())
+    return {name: v for name, v in options.items() if name != "replay" or backend != "eager"} | {
+        "backend": backend
+    }
 
 
 def trainer(strategy, devices=2, **options):

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset
 
 import ddpx
-from tests.harness import assert_close, is_xla, run_ranks
+from tests.harness import assert_close, replays, run_ranks
 from tests.lightning.modules import (
     REPLAYED,
     TRACED,
@@ -63,7 +63,7 @@ def manual_optimization_with_two_optimizers(rank):
 
     oracle = "ddp_find_unused_parameters_true"
     fits = compare_with_ddp(Adversarial, lambda: [loader(80)], [TRACED, ZERO_REPLAYED], oracle=oracle)
-    assert fits[-1][1].strategy.report()["replayed_calls"] > 0 or not is_xla()
+    assert fits[-1][1].strategy.report()["replayed_calls"] > 0 or not replays()
 
 
 @case
@@ -166,7 +166,7 @@ def logged_values_and_metrics(rank):
         extra=lambda module: module.all_values,
     )
     assert len(fits[-1][0].all_values) == 6
-    assert fits[-1][1].strategy.report()["replayed_calls"] >= 6 or not is_xla()
+    assert fits[-1][1].strategy.report()["replayed_calls"] >= 6 or not replays()
 
 
 @case

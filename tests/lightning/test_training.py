@@ -7,7 +7,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.precision import DoublePrecision, HalfPrecision
 
 import ddpx
-from tests.harness import Counts, assert_close, collective_calls, is_xla, run_ranks
+from tests.harness import Counts, assert_close, collective_calls, is_xla, replays, run_ranks
 from tests.lightning.modules import (
     REPLAYED,
     TRACED,
@@ -36,7 +36,7 @@ def matches_ddp(rank, world_size, optimizer, variants):
         assert module.net[2].weight is module.net[0].weight
         report = fitter.strategy.report()
         assert sum(bucket["tensors"] for bucket in report["buckets"]) == 5 < len(report["buckets"]) + 4
-        assert (report["replayed_calls"] > 20) == (is_xla() and fitter.strategy.options.replay)
+        assert (report["replayed_calls"] > 20) == (replays() and fitter.strategy.options.replay)
 
 
 @pytest.mark.parametrize(

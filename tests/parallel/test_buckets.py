@@ -2,7 +2,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ddpx.backends.native.backend import EagerBackend
+from ddpx.backends.native.eager import EagerBackend
 from ddpx.parallel.buckets import pack, plan_buckets
 
 TENSORS = st.lists(

@@ -118,7 +118,7 @@ def meanings(rank):
     assert not torch.equal(compressed.module.layers[0].weight.grad.cpu(), expected[0])
     with pytest.raises(ddpx.DDPXError, match=r"did not use layers\.3\.weight"):
         gradients(model, inputs.to(device), range(3))
-    with pytest.raises(ddpx.DDPXError, match=f"weight is not on {'the XLA device' if is_xla() else 'cpu'}"):
+    with pytest.raises(ddpx.DDPXError, match=f"weight is not on {'xla:0' if is_xla() else 'cpu'}"):
         ddpx.DistributedDataParallel(nn.Linear(1, 1, device="cpu" if is_xla() else "meta"))
 
 

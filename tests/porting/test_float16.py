@@ -6,7 +6,7 @@ from lightning.pytorch.plugins import MixedPrecision
 
 import ddpx
 from ddpx.lightning.precision import precision_for
-from tests.harness import assert_close, is_xla, run_ranks
+from tests.harness import assert_close, is_xla, replays, run_ranks
 from tests.lightning.modules import TRACED, ZERO_REPLAYED, Classifier, loader, trainer
 
 
@@ -40,7 +40,7 @@ def scales_the_loss(rank):
         assert fitter.precision_plugin.state_dict() == stock.precision_plugin.state_dict()
         report = fitter.strategy.report()
         assert len(report["graphs"]) == (is_xla() and not start) and not report["graph_cuts"]
-        assert bool(report["replayed_calls"]) == (is_xla() and strategy is ZERO_REPLAYED)
+        assert bool(report["replayed_calls"]) == (replays() and strategy is ZERO_REPLAYED)
     fitter.save_checkpoint("ours.ckpt")
     assert torch.load("ours.ckpt", weights_only=True)["MixedPrecision"] == stock.precision_plugin.state_dict()
 

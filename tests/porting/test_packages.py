@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import ddpx
-from tests.harness import assert_close, compiled, is_xla, run_ranks
+from tests.harness import assert_close, backend_name, compiled, is_xla, replays, run_ranks
 from tests.lightning.modules import Classifier, for_this_backend, loader, warm_up
 
 
@@ -39,9 +39,9 @@ def on_pytorch_lightning(rank):
         assert_close(outcomes[-1], outcomes[0])
 
     outcomes, strategy = [], ddpx.DDPXStrategy(**for_this_backend({"zero": True, "replay": True}))
-    for each in ("ddp", "ddpx" if is_xla() else "ddpx_eager", strategy):
+    for each in ("ddp", "ddpx" if is_xla() else f"ddpx_{backend_name()}", strategy):
         fit(each)
-    assert bool(strategy.report()["replayed_calls"]) == is_xla()
+    assert bool(strategy.report()["replayed_calls"]) == replays()
 
     class Own(ddpx.DDPXStrategy):
         pass
@@ -85,7 +85,7 @@ def with_fabric(strategy, wrap, precision="32-true"):
 def on_fabric(rank):
     expected = with_fabric("ddp", lambda step: step)
     sharded = ddpx.DDPXStrategy(**for_this_backend({"zero": True}))
-    for strategy, replay in (("ddpx" if is_xla() else "ddpx_eager", False), (sharded, True)):
+    for strategy, replay in (("ddpx" if is_xla() else f"ddpx_{backend_name()}", False), (sharded, True)):
         actual = with_fabric(strategy, lambda step, replay=replay: compiled(step, strict=True, replay=replay))
         assert_close(actual, expected)
     for precision in ("bf16-mixed", "16-mixed"):

@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from tests.harness import run_processes
+from tests import harness
 from tests.replay import cases
 
 
@@ -13,9 +13,12 @@ def main():
     parser.add_argument("--count", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=0, help="that of the first case")
     parser.add_argument("--toy", action="store_true", help="on plain CPU tensors, with no torch_xla")
+    backends = ("xla", "native", "graphs")
+    parser.add_argument("--backend", choices=backends, default="xla", help="graphs: a stand-in for CUDA's")
     options = parser.parse_args()
+    harness.BACKEND = options.backend
     seeds, workers = range(options.seed, options.seed + options.count), len(os.sched_getaffinity(0))
-    outcomes = run_processes(
+    outcomes = harness.run_processes(
         cases.compare_share, [{}] * workers, seeds, workers, options.toy, deadline=60 + 5 * options.count
     )
     for outcome in outcomes:

@@ -13,6 +13,7 @@ import torch
 
 import ddpx
 from ddpx import trace
+from tests import harness
 from tests.replay import toy
 
 STEPS = 14
@@ -245,7 +246,7 @@ def run(seed, replay, device, compile):
 def compare(seeds, with_toy=False):
     """The seeds whose two runs differ, and how many cases had a replay."""
     logger, wrong, replayed = logging.getLogger("ddpx"), [], 0
-    backend = ("cpu", toy.compile) if with_toy else (ddpx.init("cpu"), ddpx.compile)
+    backend = ("cpu", toy.compile) if with_toy else (harness.init(), ddpx.compile)
     logger.handlers, logger.propagate = [_Notices()], False
     gc.collect()
     gc.freeze()  # So that a full collection after each case is quick.

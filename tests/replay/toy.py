@@ -67,7 +67,7 @@ class ToyGraph(Graph):
 
 class ToyCapture(Capture, TorchFunctionMode):
     def __init__(self):
-        self.trace = trace.Trace()
+        self.trace = trace.Trace("cpu")
         self._calls, self._made, self._outputs, self._new = [], [], [], {}
 
     def line(self):

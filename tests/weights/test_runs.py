@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from lightning import Callback, LightningModule
+from lightning import Callback, LightningModule, Trainer
 from safetensors.torch import load_file
 
-from ddpx import DDPXError, evaluate, export
+from ddpx import DDPXError, DDPXStrategy, evaluate, export, weights
 from ddpx.cli.folder.run_folder import RunFolder
 from ddpx.cli.job import evaluation
 from ddpx.cli.saved_run import SavedRun
@@ -158,6 +158,30 @@ def merging():
     assert unbroken == exported_score("run", "last")
 
 
+def own_trainer(**options):
+    """With no call of `store_changes`."""
+    import peft
+
+    def adapted(alpha):
+        torch.manual_seed(0)
+        module = Line()
+        config = peft.LoraConfig(r=1, lora_alpha=alpha, target_modules=["0"], init_lora_weights=False)
+        module.model = peft.get_peft_model(torch.nn.Sequential(torch.nn.Linear(4, 4)), config)
+        return module
+
+    strategy = DDPXStrategy(**{"backend": "eager"} | options)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = Trainer(strategy=strategy, accelerator="cpu", max_epochs=1, callbacks=Merging(), **quiet)
+    trainer.fit(module := adapted(2))
+    scored = pytest.approx(trainer.callback_metrics["val/loss"].item(), rel=1e-5)
+    trainer.save_checkpoint("own.ckpt")
+    assert trainer.validate(module, ckpt_path="own.ckpt", verbose=False)[0]["val/loss"] == scored
+    with pytest.raises(DDPXError, match="with lora_alpha=2, and the model has lora_alpha=3"):
+        weights.load(adapted(3), "own.ckpt")
+    weights.load(started := adapted(2), "own.ckpt")
+    assert started.training_step(torch.eye(4)).item() == scored
+
+
 def earlier_formats():
     """In format 1, best.ckpt has another alpha than the folder's later start. Format 2 lacks its base."""
     from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
@@ -230,7 +254,7 @@ def scenarios(_, base):
     """By name, the error of each that failed."""
 
     failures = {}
-    for scenario in (averaging, with_lora, merging, earlier_formats, changed_base):
+    for scenario in (averaging, with_lora, merging, own_trainer, earlier_formats, changed_base):
         shutil.copytree(base, f"{scenario.__name__}/base")
         try:
             with contextlib.chdir(scenario.__name__):
@@ -246,7 +270,9 @@ def failures(tmp_path_factory):
     return run_ranks(scenarios, 1, write_chat_model(tmp_path_factory.mktemp("base")), join=False)[0]
 
 
-@pytest.mark.parametrize("name", ["averaging", "with_lora", "merging", "earlier_formats", "changed_base"])
+@pytest.mark.parametrize(
+    "name", ["averaging", "with_lora", "merging", "own_trainer", "earlier_formats", "changed_base"]
+)
 def test_a_run_evaluates_and_exports_the_weights_that_it_scored(failures, name):
     assert name not in failures, failures[name]
 

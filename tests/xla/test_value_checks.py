@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 import ddpx
 from ddpx.backends.xla.ops import corrections, native_ops
 from ddpx.backends.xla.ops.corrections import host
-from ddpx.backends.xla.transports.native import NativeTransport
+from ddpx.backends.xla.transports.hlo import HloTransport
 from ddpx.transport import Collective, Members
 from tests.harness import Counts, assert_close, environments, run_processes, run_ranks, show
 from tests.lightning.modules import REPLAYED, TRACED, Classifier, dataset, trainer
@@ -217,7 +217,7 @@ def test_no_rank_can_read_weights_that_another_ranks_bad_label_has_spoilt():
 def with_xlas_own_collectives(rank):
     """The absent peer sends twos, and says whether it has met a bad value."""
     transport, members = (
-        NativeTransport(corrections.install(), [0, 1], 0, shares_faults=True),
+        HloTransport(corrections.install(), [0, 1], 0, shares_faults=True),
         Members((0, 1), ((0, 1),)),
     )
     call, sent = Collective("all_reduce", "", members, (2, 2), ("sum",)), []

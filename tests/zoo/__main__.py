@@ -7,6 +7,7 @@ import sys
 import time
 
 import ddpx  # noqa: F401  It loads libpython, which torch_xla needs.
+from tests import harness
 from tests.zoo import tally
 from tests.zoo.models import MODELS
 from tests.zoo.sweep import sweep
@@ -20,7 +21,11 @@ def main():
     parser.add_argument("--workers", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--no-replay", action="store_true", help="train with replay=False")
     parser.add_argument("--fsdp", action="store_true", help="train with fsdp=True")
+    parser.add_argument("--compile", action="store_true", help="train with compile=True")
+    backends = ("xla", "native", "graphs")
+    parser.add_argument("--backend", choices=backends, default="xla", help="graphs: a stand-in for CUDA's")
     options = parser.parse_args()
+    harness.BACKEND = options.backend
     if unknown := [name for name in options.names if not fnmatch.filter(MODELS, name)]:
         parser.error(f"no model is named {', '.join(unknown)}. --list prints the names")
     if options.workers < 1:
@@ -32,11 +37,12 @@ def main():
 
     outcomes, start = {}, time.monotonic()
     print(tally.HEADING, flush=True)
-    for name, outcome in sweep(names, options.seed, not options.no_replay, options.workers, options.fsdp):
+    strategy = {"replay": not options.no_replay and "auto", "fsdp": options.fsdp, "compile": options.compile}
+    for name, outcome in sweep(names, options.seed, options.workers, **strategy):
         outcomes[name] = outcome
         print(tally.line(name, outcome, time.monotonic() - start), flush=True)
     print(f"\n{tally.totals(outcomes)}")
-    missed = tally.missed_targets(list(outcomes.values()), not options.no_replay)
+    missed = tally.missed_targets(list(outcomes.values()), not options.no_replay, harness.is_xla())
     print("\n".join(["", *missed]) if missed else "\nAll targets are met.")
     return int(bool(missed))
 

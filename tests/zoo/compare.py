@@ -73,13 +73,14 @@ def prepare(specimen, seed):
     return Task(model, specimen.loss, _STRIDE / norm), batches
 
 
-def fit(task, batches, strategy, dtype):
+def fit(task, batches, strategy, dtype, epochs=1):
     """Return the state after training, the validation loss and ddpx's report."""
     task = copy.deepcopy(task).to(dtype)
     batches = map_tensors(batches, lambda each: each.to(dtype) if each.is_floating_point() else each.clone())
     loaders = [DataLoader(part, batch_size=None) for part in (batches, batches[STEPS:])]
     L.seed_everything(0, verbose=False)
-    fitter = trainer(strategy, 1, use_distributed_sampler=False, max_steps=STEPS, val_check_interval=STEPS)
+    schedule = {"max_steps": epochs * STEPS, "limit_train_batches": STEPS}
+    fitter = trainer(strategy, 1, use_distributed_sampler=False, **schedule)
     fitter.fit(task, *loaders)
     report = None if strategy == "auto" else fitter.strategy.report()
     return task.state_dict(), fitter.callback_metrics.get("loss"), report
@@ -118,9 +119,17 @@ def _overall_gap(task, ours, eager):
     return (gap / change).item()
 
 
-def judge(specimen, seed=0, replay=True, fsdp=False):
+def _differs_from_no_replay(task, batches, strategy):
+    """A recorded step runs under a dispatch mode, which changes some of torch's formulas."""
+    plain, replayed = (
+        fit(task, batches, strategy | {"replay": each}, torch.float32, 2) for each in (False, "auto")
+    )
+    return [name for name, value in plain[0].items() if not torch.equal(value, replayed[0][name])]
+
+
+def judge(specimen, seed=0, **options):
     task, batches = prepare(specimen, seed)
-    strategy = {"replay": "auto" if replay else False, "fsdp": fsdp}
+    strategy = {"replay": "auto"} | options
     expected, result = (fit(task, batches, each, torch.float32) for each in ("auto", strategy))
     error, worst = _errors(task, result, expected, torch.float32)
 
@@ -138,9 +147,13 @@ def judge(specimen, seed=0, replay=True, fsdp=False):
         error,
         [*report["graph_cuts"], *{f"{g['name']}: {g['reason']}" for g in graphs if not g["expected"]}],
     )
-    if replay and not outcome.replays:
+    if strategy["replay"] and not outcome.replays:
         outcome.notes.append(f"not replayed: {report['not_replayed']['training step']}")
-    if error > 1:
+    is_exact = report["backend"] == "native" and strategy["replay"] and not options.get("compile")
+    if is_exact and (names := _differs_from_no_replay(task, batches, strategy)):
+        outcome.verdict = "wrong"
+        outcome.notes.append(f"{len(names)} tensors differ from those of replay=False, such as {names[0]}")
+    elif error > 1:
         # One input of a ReLU that rounds to the other side of 0 moves a small batch's gradient by more than
         # the tolerance. In float64 that does not happen, and a wrong formula stays as wrong.
         gap = _overall_gap(task, result[0], expected[0])

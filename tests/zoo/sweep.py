@@ -10,13 +10,15 @@ from pathlib import Path
 
 import torch
 
+from tests import harness
+from tests.native import cuda_stand_in
 from tests.zoo.compare import Outcome, judge
 from tests.zoo.models import MODELS
 
 _SECONDS_A_MODEL = 400
 
 
-def _work(link, folder, name, seed, replay, fsdp):
+def _work(link, folder, name, seed, options):
     os.chdir(folder)
     with open("output", "w") as output:
         os.dup2(output.fileno(), 1)
@@ -24,7 +26,9 @@ def _work(link, folder, name, seed, replay, fsdp):
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
     try:
-        link.send(judge(MODELS[name], seed, replay, fsdp))
+        if harness.BACKEND == "graphs":
+            cuda_stand_in.install()
+        link.send(judge(MODELS[name], seed, **options))
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "/torch/" not in frame[0]]
         places = [f"at {frame.filename}:{frame.lineno}" for frame in frames[-3:]]
@@ -57,13 +61,13 @@ class _Worker:
         self.folder.cleanup()
 
 
-def sweep(names, seed=0, replay=True, workers=1, fsdp=False):
+def sweep(names, seed=0, workers=1, **options):
     """Yield each name with its outcome. The calling process must not have started a device."""
     waiting, busy = list(reversed(names)), []
     try:
         while waiting or busy:
             while waiting and len(busy) < workers:
-                busy.append(_Worker(waiting.pop(), seed, replay, fsdp))
+                busy.append(_Worker(waiting.pop(), seed, options))
             ready = wait([worker.link for worker in busy], timeout=1)
             for worker in [each for each in busy if each.link in ready or time.monotonic() > each.deadline]:
                 outcome = worker.outcome()

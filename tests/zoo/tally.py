@@ -30,12 +30,12 @@ def totals(outcomes):
     return "\n".join(rows)
 
 
-def missed_targets(outcomes, replay=True):
+def missed_targets(outcomes, replay=True, compiles=True):
     count = {name: sum(map(has, outcomes)) for name, has in _COLUMNS.items()}
     targets = {
         "none may be wrong": count["Wrong"] == 0,
         "95% must run": 100 * count["Run"] >= 95 * len(outcomes),
-        "90% must be one graph": 100 * count["One graph"] >= 90 * len(outcomes),
+        "90% must be one graph": not compiles or 100 * count["One graph"] >= 90 * len(outcomes),
         "90% must replay": not replay or 100 * count["Replay"] >= 90 * len(outcomes),
     }
     return [f"Missed: {target}." for target, is_met in targets.items() if not is_met]

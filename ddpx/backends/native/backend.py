@@ -1,81 +1,100 @@
-"""The back end that calls a step as it is, on the CPU or on CUDA."""
+"""The eager back end with capture: it records a real step, and replays that with none of its Python."""
 
-import contextlib
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ddpx.backend import Backend, Call, Step
-from ddpx.backends.native.gloo import BackgroundTransport
-from ddpx.backends.native.nccl import NcclTransport
+from ddpx.backend import Backend, Call, Statistics, Step
+from ddpx.backends.native.capture import running, self_test
+from ddpx.backends.native.capture.capturer import NativeCapturer
+from ddpx.backends.native.capture.cuda_graphs import Driver, Pool
+from ddpx.backends.native.capture.runtime import Runtime
+from ddpx.backends.native.cuda import CudaDriver, Uploader
+from ddpx.backends.native.eager import EagerBackend
+from ddpx.capture.observer import torch_internals
+from ddpx.capture.runner import Runner
 from ddpx.collectives.job import Job
-from ddpx.errors import DDPXError
-from ddpx.host import hardware, threads, watchdog
-from ddpx.membership import identity
+from ddpx.libraries import torch_compile, torch_optim, torchmetrics
+from ddpx.log import log
 from ddpx.membership.identity import RankInfo
-from ddpx.patches import Changes
+from ddpx.optim import updates
+from ddpx.patches import Changes, Span, patch
 from ddpx.transport import Transport
 
 
-class EagerBackend(Backend):
-    name = "eager"
+@patch(
+    "A hook before an optimizer's step, in a native step",
+    Span.RUN,
+    "torch's own updates read their step count, and put the learning rate into the graph",
+)
+def _updates_by_rule(changes: Changes, backend: Backend) -> None:
+    def adopt(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if running.current() is not None and updates.update_of(optimizer) is None:
+            parameters = updates.parameters_of(optimizer)
+            if all(backend.holds(each) and not getattr(each.grad, "is_sparse", False) for each in parameters):
+                updates.by_rule(optimizer, backend)
+
+    changes.enter_context(register_optimizer_step_pre_hook(adopt))
+
+
+def _runs_as_written() -> bool:
+    return (step := running.current()) is not None and step.meets_compiled_code()
+
+
+class NativeBackend(EagerBackend):
+    name = "native"
+    updates_by_rule = True
 
     def __init__(self, kind: str) -> None:
-        self.kind, self._is_cuda = kind, kind == "gpu"
-        self.device = torch.device("cuda" if self._is_cuda else "cpu")
-        self._nccl: NcclTransport | None = None
+        super().__init__(kind)
+        self.runtime = Runtime(self.device, self.upload)
 
     def start(self, job: Job) -> Transport:
-        if not self._is_cuda:
-            return BackgroundTransport(self, job.channel)
-        if not torch.cuda.is_available():
-            raise DDPXError(
-                f"This host has a GPU, but torch {torch.__version__} cannot use it. "
-                "Check the driver with nvidia-smi, or use device=cpu."
-            )
-        here = job.rank_info
-        index = hardware.own_gpu(here.local_rank, here.local_world_size, identity.may_be_confined())
-        self.device = torch.device("cuda", index)
-        torch.cuda.set_device(self.device)
-        self._nccl = NcclTransport(job, self.device)
-        return self._nccl
+        transport = super().start(job)
+        self.runtime.device = self.device
+        if self.kind == "gpu":
+            self.prefetch = Uploader(self.device)
+            self.use_graphs(CudaDriver(self.device))
+        return transport
+
+    def use_graphs(self, driver: Driver) -> None:
+        if (failure := self_test.failure(driver, self.device)) is None:
+            self.runtime.pool = Pool(driver)
+        else:
+            log.warning(f"Steps are replayed without CUDA graphs, since a test of them failed: {failure}.")
 
     def prepare_run(self, run: Changes, rank_info: RankInfo, **options: Any) -> None:
-        run.enter_context(threads.shared_cores.applied(rank_info.local_world_size))
-        if self._nccl is not None and rank_info.world_size > 1:
-            run.enter_context(watchdog.exit_on_interrupt.applied(self._nccl.blocked_since))
+        super().prepare_run(run, rank_info, **options)
+        if options.get("compile"):
+            from ddpx.backends.native.capture import inductor
+
+            inductor.require_compiler(self.device)
+        for each in (
+            _updates_by_rule.applied(self),
+            running.noting_backward_passes.applied(),
+            torch_internals.noting_registrations.applied(),
+            torch_optim.last_rates_from_groups.applied(),
+            torchmetrics.without_reads.applied(),
+        ):
+            run.enter_context(each)
+        torch_compile.run_as_written(run, _runs_as_written)
 
     def runner(self, step: Step) -> Callable[[Call], Any]:
-        return Call.run
+        return Runner(step, NativeCapturer(step, self.runtime)).run
 
-    def upload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """A blocking copy would wait for the GPU at each update. CUDA reads pageable memory at once."""
-        return [
-            tensor.detach().to(self.device, non_blocking=self._is_cuda and not tensor.is_pinned())
-            for tensor in tensors
-        ]
+    def read(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        self.runtime.run_checks()
+        return super().read(tensors)
 
     def wait(self) -> None:
-        if self._is_cuda:
-            torch.cuda.synchronize(self.device)
+        super().wait()
+        self.runtime.run_checks()
 
-    def random_state(self) -> dict[str, Any]:
-        return {"cuda": torch.cuda.get_rng_state(self.device)} if self._is_cuda else {}
+    def statistics(self) -> Statistics:
+        return self.runtime.statistics
 
-    def set_random_state(self, state: Mapping[str, Any]) -> None:
-        if self._is_cuda and "cuda" in state:
-            torch.cuda.set_rng_state(state["cuda"], self.device)
-
-    def memory(self) -> dict[str, Any]:
-        if not self._is_cuda:
-            return hardware.process_memory()
-        return {
-            "bytes_used": torch.cuda.memory_allocated(self.device),
-            "peak_bytes_used": torch.cuda.max_memory_allocated(self.device),
-        }
-
-    def profiling(self, folder: Path) -> contextlib.AbstractContextManager[Any]:
-        return torch.profiler.profile(on_trace_ready=torch.profiler.tensorboard_trace_handler(str(folder)))
+    def is_compiling(self) -> bool:
+        return self.runtime.is_compiling

@@ -5,24 +5,30 @@ from collections.abc import Callable
 
 import torch
 
+from ddpx.backend import Backend
+from ddpx.backends.native.transport import EagerTransport
+from ddpx.collectives.channel import Channel
 from ddpx.collectives.host import HostTransport
 from ddpx.transport import Collective
 
 
-class BackgroundTransport(HostTransport):
+class BackgroundTransport(EagerTransport):
     """One thread, and any other call waits for it, so the channels see the order of the program."""
 
-    _worker: concurrent.futures.ThreadPoolExecutor | None = None
-    _last: concurrent.futures.Future[torch.Tensor] | None = None
+    def __init__(self, backend: Backend, channel_of: Callable[[tuple[int, ...]], Channel]) -> None:
+        self._host, self._channel_of = HostTransport(backend, channel_of), channel_of
+        self._worker: concurrent.futures.ThreadPoolExecutor | None = None
+        self._last: concurrent.futures.Future[torch.Tensor] | None = None
 
-    def run(self, call: Collective, tensor: torch.Tensor) -> torch.Tensor:
+    def _run(self, call: Collective, tensor: torch.Tensor) -> torch.Tensor:
         self.drain()
-        return super().run(call, tensor)
+        return self._host.run(call, tensor)
 
-    def begin(self, call: Collective, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    def _begin(self, call: Collective, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         # Connecting silences the whole process's output for as long as it takes.
         if not self._channel_of(call.members.ranks).is_connected:
-            return super().begin(call, tensor)
+            result = self._run(call, tensor)
+            return lambda: result
         self._worker = self._worker or concurrent.futures.ThreadPoolExecutor(1, "ddpx-collectives")
         self._last = self._worker.submit(self._run_after, self._last, call, tensor)
         return self._last.result
@@ -38,4 +44,4 @@ class BackgroundTransport(HostTransport):
     ) -> torch.Tensor:
         if earlier is not None:
             earlier.result()  # After a failure, the ranks are no longer at the same call.
-        return super().run(call, tensor)
+        return self._host.run(call, tensor)

@@ -14,10 +14,11 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from ddpx.backends.native.in_flight import InFlight, Watchdog
+from ddpx.backends.native.transport import EagerTransport
 from ddpx.collectives.job import Job
 from ddpx.host import processes
 from ddpx.membership.waiting import POLL_SECONDS
-from ddpx.transport import Collective, Transport, as_bytes, dense
+from ddpx.transport import Collective, as_bytes, dense
 
 T = TypeVar("T")
 _OPS = ("sum", "product", "min", "max")
@@ -32,7 +33,7 @@ def _connect(store: dist.Store, index: int, size: int) -> Any:
     return nccl(store, index, size, options)
 
 
-class NcclTransport(Transport):
+class NcclTransport(EagerTransport):
     overlaps = True
 
     def __init__(self, job: Job, device: torch.device, connect: Callable[..., Any] = _connect) -> None:
@@ -46,13 +47,10 @@ class NcclTransport(Transport):
             return False
         return "reduce" not in call.kind or (call.options[0] in _OPS and tensor.dtype in _REDUCIBLE)
 
-    def run(self, call: Collective, tensor: torch.Tensor) -> torch.Tensor:
-        return self.begin(call, tensor)()
-
-    def begin(self, call: Collective, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    def _begin(self, call: Collective, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         ranks, tensor = call.members.ranks, dense(tensor.detach())
         result = tensor if call.may_overwrite else tensor.new_empty(call.shape)
-        wait = self._job.channel(ranks).admit(f"{call.label} on the GPU")
+        wait = self._job.channel(ranks).admit(f"{call.label} on the GPU", call.members.timeout)
         wait.hint = _HINT
         # Before the launch, since a group's first one blocks until NCCL has connected all its ranks.
         in_flight = self._watchdog.add(wait)

@@ -35,12 +35,12 @@ from ddpx.backends.xla.torch_patches import (
 from ddpx.backends.xla.transports import functional, xm_routing
 from ddpx.backends.xla.transports.base import GraphTransport
 from ddpx.backends.xla.transports.gloo import GlooTransport
-from ddpx.backends.xla.transports.native import NativeTransport
+from ddpx.backends.xla.transports.hlo import HloTransport
 from ddpx.capture.observer import torch_internals
 from ddpx.capture.runner import Runner
 from ddpx.collectives.job import Job
 from ddpx.host import threads, watchdog
-from ddpx.libraries import generation, safetensors, torchmetrics, transformers
+from ddpx.libraries import generation, safetensors, torch_optim, torchmetrics, transformers
 from ddpx.membership.identity import RankInfo
 from ddpx.optim import updates
 from ddpx.patches import Changes, Span, patch
@@ -71,7 +71,6 @@ def _updates_by_rule(changes: Changes, backend: Backend) -> None:
 class XlaBackend(Backend):
     name = "xla"
     device = torch.device("xla", 0)
-    captures_steps = True
     schedules_collectives = True
     plans_memory = True
     needs_static_program = True
@@ -84,8 +83,8 @@ class XlaBackend(Backend):
         self.host = "cpu" if hardware.runs_graphs else "meta"
         self.access = DeviceAccess()  # Until it starts, nothing passes through one.
 
-    def place(self, rank_info: RankInfo) -> RankInfo:
-        return self._hardware.place(rank_info)
+    def locate(self, rank_info: RankInfo) -> RankInfo:
+        return self._hardware.locate(rank_info)
 
     def start(self, job: Job) -> GraphTransport:
         rank_info = job.rank_info
@@ -110,7 +109,7 @@ class XlaBackend(Backend):
         transport: GraphTransport
         if hardware.has_collectives:
             replica_ids = hardware.replica_ids(group_of([]))
-            transport = NativeTransport(access, replica_ids, rank_info.rank, shares_faults=True)
+            transport = HloTransport(access, replica_ids, rank_info.rank, shares_faults=True)
         else:
             transport = GlooTransport(
                 access, job.channel, lambda why: job.monitor.leave(why, is_failure=True)
@@ -138,9 +137,10 @@ class XlaBackend(Backend):
             calls.in_backward.applied(),
             generation.on_the_host.applied(self),
             safetensors.from_the_host.applied(self),
-            torchmetrics.without_cuts.applied(self),
+            torch_optim.last_rates_from_groups.applied(),
+            torchmetrics.without_reads.applied(),
+            torchmetrics.computing_on_the_host.applied(self),
             execution.inference_as_no_grad.applied(),
-            execution.uncompiled.applied(rank_info.rank == 0),
             generator_objects.for_any_device.applied(),
             transformers.without_hub_kernels.applied(),
         ]
@@ -154,6 +154,7 @@ class XlaBackend(Backend):
             needed.append(attention.blockwise.applied())
         for each in needed:
             run.enter_context(each)
+        execution.uncompiled(run, rank_info.rank == 0)
 
     def mesh_type(self) -> str:
         from ddpx.backends.xla.torch_patches import meshes  # DTensor takes a second to import.

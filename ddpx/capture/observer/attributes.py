@@ -124,6 +124,7 @@ class Attributes:
             if value is MISSING:
                 raise Unsupported(f"deletes `{name}` from a class. Set it to None")
             self._guard.know_class(owner)
+            self._guard.owners.clear()
             self._memory.write_item(self._memory.dictionary_of(owner), name)
         elif (attributes := self._attributes(owner)) is not None:
             if value is MISSING:

@@ -49,6 +49,21 @@ def _unknown(name: str) -> Unsupported:
     return Unsupported(f"calls {name}, which a replay would leave out. {natives.hint_for(name)}")
 
 
+def _only_passes_on(function: types.FunctionType) -> bool:
+    """Whether it is `torch.compile`'s wrapper around code that is followed, and that now runs as written."""
+    original = vars(function).get("_torchdynamo_orig_callable")
+    original = getattr(original, "__func__", original)
+    return type(original) is types.FunctionType and scope_of(original.__globals__) is Scope.OBSERVED
+
+
+def _answer_or_error(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Code may ask whether a stream is capturing, and catch the error of a host that has no CUDA."""
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        return MISSING, type(error)
+
+
 class Calls:
     def __init__(self, memory: Memory) -> None:
         self._memory, self._is_old = memory, memory.ages.is_old
@@ -78,7 +93,7 @@ class Calls:
         self.guard.specialize(function)
         cls: type = type(function := unwrapped(function))
         if cls is types.FunctionType:
-            if scope_of(function.__globals__) is Scope.TRUSTED:
+            if scope_of(function.__globals__) is Scope.TRUSTED and not _only_passes_on(function):
                 self._before_trusted(args, kwargs)
             return PASSES
         if cls is types.MethodType:
@@ -248,7 +263,7 @@ class Calls:
             tuple(repr(each) if category_of(type(each)) is Category.ATOM else each for each in args),
             *kwargs.items(),
         )
-        get = functools.partial(function, *args, **kwargs)
+        get = functools.partial(_answer_or_error, function, *args, **kwargs)
         self._memory.read(Source((id(function), given), f"{function.__name__}()", get), answer)
 
     def _call_cache(self, cached: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Outcome:

@@ -103,7 +103,9 @@ class Follower:
         self._calls: Calls | None = calls
         self._events: frames.InstructionEvents | None = None
         self._on_unsupported, self._has_stopped = on_unsupported, False
-        self._passed_over: set[types.CodeType] = set()
+        # By identity, since hashing code is slow. The trusted ones need no second look.
+        self._passed_over: dict[int, types.CodeType] = {}
+        self._trusted: set[int] = set()
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -144,8 +146,8 @@ class Follower:
             self._on_unsupported(f"is beyond what ddpx can follow ({error!r})")
 
     def _pass_over(self, frame: types.FrameType, calls: Calls) -> None:
-        if frame.f_code not in self._passed_over:
-            self._passed_over.add(frame.f_code)
+        if id(frame.f_code) not in self._passed_over:
+            self._passed_over[id(frame.f_code)] = frame.f_code
             try:
                 with torch._C.DisableTorchFunction():
                     torch_internals.guard_callees(frame, calls.guard.memory)
@@ -153,10 +155,11 @@ class Follower:
                 self.stop(error)
 
     def _on_call(self, frame: types.FrameType, event: str, _: Any) -> Any:
-        scope, code, calls = scope_of(frame.f_globals), frame.f_code, self._calls
-        if calls is None or self._events is None:
+        code, calls = frame.f_code, self._calls
+        if id(code) in self._trusted or calls is None or self._events is None:
             return None
-        if scope is Scope.TRUSTED and code is not trace.call.__code__:
+        if (scope := scope_of(frame.f_globals)) is Scope.TRUSTED and code is not trace.call.__code__:
+            self._trusted.add(id(code))
             return self._pass_over(frame, calls)
         is_called_by_followed = frame.f_back is not None and type(frame.f_back.f_trace) is _Frame
         if scope is Scope.INHERITED and not is_called_by_followed and code not in calls.callbacks:

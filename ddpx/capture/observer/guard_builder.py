@@ -23,7 +23,9 @@ from ddpx.wrapper_tensor import AroundField, WrapperTensor
 MOST_BYTES = 2**20
 # C code looks these up, beside the special methods.
 _CALLED_BY_NAME = ("keys", "forward", "backward", "setup_context")
-_PLAIN = (bool, int, float, str, type(None))
+_PLAIN = frozenset([bool, int, float, str, type(None)])
+# The commonest of the classes that cannot change.
+_BUILT_IN = _PLAIN | {dict, list, tuple, types.FunctionType, types.MethodType, types.BuiltinFunctionType}
 
 
 def unwrapped(value: Any) -> Any:
@@ -46,6 +48,8 @@ class GuardBuilder:
         # The arguments that are plain data on the host, by identity, until they are used.
         self.leaves: dict[int, list[Source]] = {}
         self._known: set[int] = set()
+        # For each lookup that is guarded already, the class that it ended in.
+        self.owners: dict[tuple[int, str, int], type | None] = {}
 
     def know_class(self, cls: type) -> None:
         if id(cls) in self._known or cpython.is_immutable(cls):
@@ -62,16 +66,24 @@ class GuardBuilder:
 
     def lookup(self, cls: type, name: str, after: type | None = None) -> Any:
         """Guard and return what `cls`, or a base, defines under that name."""
+        if (key := (id(cls), name, id(after))) not in self.owners:
+            self.owners[key] = self._find_owner(cls, name, after)
+        found = MISSING if (owner := self.owners[key]) is None else owner.__dict__.get(name, MISSING)
+        return found.field if type(found) is AroundField else found
+
+    def _find_owner(self, cls: type, name: str, after: type | None) -> type | None:
         self.know_class(cls)
         bases = cls.__mro__
         for base in bases if after is None else bases[bases.index(after) + 1 :]:
-            if (found := base.__dict__.get(name, MISSING)) is not MISSING:
+            if name in base.__dict__:
                 if not cpython.is_immutable(base):
                     self.memory.read_item(self.memory.dictionary_of(base), name)
-                return found.field if type(found) is AroundField else found
-        return MISSING
+                return base
+        return None
 
     def type_of(self, value: Any) -> None:
+        if id(value) in self._known or type(value) in _BUILT_IN:
+            return
         cls: type = type(value := unwrapped(value))
         if issubclass(cls, type):
             self.know_class(value)

@@ -68,6 +68,9 @@ class Memory:
         )
         self.guards: list[Guard] = []
         self.inputs: list[TensorInput] = []
+        # A source with a tensor that the step made unseen, as an optimizer's first step makes its state. Such
+        # a call is not replayed, but is followed to its end, to learn which numbers change.
+        self.new_state: str | None = None
         # The first input of each tensor, by the identity of its snapshot.
         self._input_of: dict[int, TensorInput] = {}
         self.argument_containers: dict[int, Source] = {}
@@ -128,9 +131,8 @@ class Memory:
 
     def _add_input(self, source: Source, tensor: torch.Tensor) -> None:
         if (before := self.before(tensor)) is None:
-            raise Unsupported(
-                f"finds a new tensor in {source.name}, which code out of ddpx's sight put there"
-            )
+            self.new_state = self.new_state or source.name
+            return
         self.inputs.append(TensorInput(len(self.inputs), source, before, tensor_kind(tensor)))
         self._input_of.setdefault(id(before), self.inputs[-1])
 

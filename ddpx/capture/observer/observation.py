@@ -63,6 +63,10 @@ class Observation(trace.Observer):
     def memory(self) -> Memory | None:
         return self._calls.guard.memory if self._calls else None
 
+    @property
+    def can_replay(self) -> bool:  # type: ignore[override]
+        return self._calls is not None
+
     def _take_arguments(self, calls: Calls) -> None:
         arguments, memory = self.arguments, calls.guard.memory
         for position, value in enumerate(arguments.values):
@@ -128,6 +132,10 @@ class Observation(trace.Observer):
         if not memory.capturer.captures_host_draws:
             memory.scalars.refuse_other_draws()
         self._history.remember(memory.guards)
+        if memory.new_state is not None:
+            raise Unsupported(
+                f"finds a new tensor in {memory.new_state}, which code out of ddpx's sight put there"
+            )
         if (source := next(memory.changed_unseen(), None)) is not None:
             raise Unsupported(
                 f"changes {source.name} through code that ddpx cannot follow. Do that outside the step"

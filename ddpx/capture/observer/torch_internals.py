@@ -1,8 +1,10 @@
 """Guard the parts of torch that are not followed: the functions they call, kernels, and hooks on nodes."""
 
+import abc
+import contextlib
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from ddpx.capture.guards import Guard, Source
 from ddpx.capture.observer.memory import Memory
 from ddpx.patches import Changes, Span, patch
 
-_registrations = 0
+_registrations = _ignored_subclasses = 0
 # Each lives as long as the autograd node whose hooks it holds.
 _node_hooks: "weakref.WeakValueDictionary[int, dict[int, Any]]" = weakref.WeakValueDictionary()
 
@@ -41,6 +43,23 @@ def guard_callees(frame: types.FrameType, memory: Memory) -> None:
 
 def _kernels() -> Any:
     return _registrations, len(torch.ops.loaded_libraries)
+
+
+@contextlib.contextmanager
+def ignoring_registrations() -> Iterator[None]:
+    """Around a compiler, whose own kernels and virtual subclasses change nothing in the step."""
+    global _registrations, _ignored_subclasses
+    before, subclasses = _registrations, virtual_subclasses()
+    try:
+        yield
+    finally:
+        _registrations = before
+        _ignored_subclasses += virtual_subclasses() - subclasses
+
+
+def virtual_subclasses() -> int:
+    """It grows with each call of an abstract class's `register`, which may change what `isinstance` says."""
+    return abc.get_cache_token() - _ignored_subclasses  # type: ignore[operator]
 
 
 def _hooks() -> Any:

@@ -160,8 +160,8 @@ def _check_combinations(config: schema.Config) -> None:
         raise DDPXError(f"{task} does not fit the data {data}. data=documents goes with recipe=llm_finetune.")
     if trainer.max_epochs == trainer.max_steps == -1 and not getattr(trainer, "max_time", None):
         raise DDPXError("trainer.max_epochs and trainer.max_steps are both -1, so the run would never end.")
-    if config.strategy.get("backend") == "eager":
-        registry.check("eager", config.strategy)
+    if config.strategy.get("backend") in ("native", "eager"):
+        registry.check(config.strategy["backend"], config.strategy)
     if config.strategy.get("zero_group_size") and not config.strategy["zero"]:
         raise DDPXError("strategy.zero_group_size needs strategy=zero.")
     if config.strategy.get("fsdp_group_size") and not config.strategy.get("fsdp"):

@@ -58,9 +58,10 @@ def place(config: Config) -> Config:
     is_ddp = config.strategy["name"] == "ddp"
     if is_ddp and config.device == "tpu":
         raise DDPXError("strategy=ddp cannot use a TPU. Use strategy=ddpx, or device=cpu.")
-    device = registry.choose_device(
-        "eager" if is_ddp else config.strategy.get("backend", "xla"), config.device
+    backend, device = registry.choose(
+        "eager" if is_ddp else config.strategy.get("backend", "auto"), config.device
     )
+    registry.check(backend, config.strategy)
     trainer = config.trainer
     external = identity.given_layout(trainer.devices)
     present = _CPU_REPLICAS if device == "cpu" else hardware.device_count(device)

@@ -138,7 +138,7 @@ _NARROWER: dict[str, Any] = {
     **dict.fromkeys(("bucket_cap_mb", "timeout"), Positive),
     **dict.fromkeys(("zero_group_size", "fsdp_group_size"), Count | None),
     **dict.fromkeys(("hlo_dir", "profile_dir", "cache_dir"), Location | None),
-    "backend": Literal["xla", "eager"],
+    "backend": Literal["auto", "xla", "native", "eager"],
     "pad_to_buckets": bool | list[Count],
     "fsdp_blocks": list[Text] | None,
     "activation_checkpointing": bool | list[Text],

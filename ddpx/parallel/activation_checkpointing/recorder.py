@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves
 
 from ddpx import trace
 from ddpx.backend import Backend
+from ddpx.dispatch_modes import run_operator
 from ddpx.parallel.activation_checkpointing.snapshot import Snapshot
 from ddpx.parallel.activation_checkpointing.tape import Call, RandomState, Saved, Slot, Tape, save, unchanged
 from ddpx.parallel.fsdp import writes
@@ -72,7 +73,7 @@ class _Operators(TorchDispatchMode):
                 writes.announce(tensor)
             if torch.Tag.nondeterministic_seeded in func.tags:
                 self._before_draw()
-        return func(*args, **kwargs)
+        return run_operator(func, args, kwargs)
 
 
 class _Recorder(TorchFunctionMode):
@@ -94,8 +95,9 @@ class _Recorder(TorchFunctionMode):
             self,
         ):
             result = trace.call(forward, *args, **kwargs)
-        with torch._C.DisableTorchFunction(), trace.unobserved():
-            buffers = [] if self._copies_all else list(map(storage_of, block.buffers()))
+        with torch._C.DisableTorchFunction():
+            with trace.unobserved():
+                buffers = [] if self._copies_all else list(map(storage_of, block.buffers()))
             for snapshot in (each for call in self._tape.calls for each in call.snapshots()):
                 snapshot.copy_if(any(snapshot.storage() is each for each in buffers))
         # Autograd keeps the hooks, and so this object, until the backward pass.

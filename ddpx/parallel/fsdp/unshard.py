@@ -21,7 +21,7 @@ from ddpx.parallel.fsdp.blocks import Forward
 from ddpx.parallel.fsdp.shard_spec import ShardSpec
 from ddpx.parallel.fsdp.tensor import ShardedTensor, whole_gradient
 from ddpx.patches import Changes
-from ddpx.wrapper_tensor import WrapperTensor
+from ddpx.wrapper_tensor import WrapperTensor, has_strides
 
 # The dtype in which matrices travel, if it is not their own.
 Precision = torch.dtype | None
@@ -202,7 +202,13 @@ class Unsharder:
     @contextlib.contextmanager
     def saving_no_weights(self) -> Iterator[None]:
         # Under activation checkpointing nothing is saved, and its hooks must see every tensor.
-        if not torch.is_grad_enabled() or torch._C._autograd._top_saved_tensors_default_hooks(False):
+        # torch.func forbids hooks, so there the weights stay until its backward pass.
+        autograd = torch._C._autograd
+        may_hook = (
+            autograd._saved_tensors_hooks_is_enabled()
+            and not autograd._top_saved_tensors_default_hooks(False)
+        )
+        if not torch.is_grad_enabled() or not may_hook:
             yield
             return
         with torch.autograd.graph.saved_tensors_hooks(self.pack, lambda unpack: unpack()):
@@ -216,7 +222,7 @@ class Unsharder:
         (parameter, version), dtype = origin, base.dtype
         if tensor is base:
             view: Any = Tensor.detach
-        elif tensor.device.type == "xla":  # It has no strides to go by, and holds no memory.
+        elif not has_strides(tensor):  # On XLA, where it also holds no memory.
             view = tensor._view_func_unsafe  # type: ignore[attr-defined]
         else:
             layout = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()

@@ -44,9 +44,9 @@ def announce(tensor: Tensor) -> None:
 
 
 @patch(
-    "`Tensor.data`, from the first sharded tensor",
+    "`Tensor.data`, from the first sharded tensor, checkpointed block or meta block",
     Span.PROCESS,
-    "torch would give a plain tensor the memory of a sharded one, which has none. They can outlive a run",
+    "A write through it leaves no trace, and a sharded tensor has no memory to give. They can outlive a run",
 )
 def data_field(changes: Changes) -> None:
     stock: Any = torch._C.TensorBase.data

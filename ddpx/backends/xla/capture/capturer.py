@@ -65,7 +65,7 @@ class XlaCapturer(Capturer):
         return *autocast, lazy.matmul_precision(), lazy.compiles() // _COMPILES_TO_FORGET
 
     @contextlib.contextmanager
-    def step(self) -> Iterator[None]:
+    def step(self, call: Call) -> Iterator[None]:
         # The seed is set here, and not by each sync, so that tracing and replay draw the same numbers.
         with autocast_regions.of_the_caller(), generator.stream_of_a_step() as self.seed, calls.seen(False):
             self._device.before_step()
@@ -149,7 +149,9 @@ class XlaCapture(Capture):
         with capturer.stats.timed("trace"), torch._C.DisableTorchFunction():
             self._launch = Launch(InputSnapshot(live_tensors()))
             seeds = [(generator.start_at(capturer.seed), 0)]
-        self.trace = XlaTrace(on_state=self._launch.snapshot.add_uploaded, seed=capturer.seed, seeds=seeds)
+        self.trace = XlaTrace(
+            "xla", on_state=self._launch.snapshot.add_uploaded, seed=capturer.seed, seeds=seeds
+        )
 
     def line(self) -> str:
         return self.trace.line()

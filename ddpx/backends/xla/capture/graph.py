@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ddpx.backends.xla.capture import cached_graph
-from ddpx.backends.xla.capture.constants import Constants
 from ddpx.backends.xla.capture.launch import Launch
 from ddpx.backends.xla.runtime import generator, lazy
 from ddpx.backends.xla.runtime.reads import XlaTrace
 from ddpx.capture.capturer import Graph, Inputs
+from ddpx.capture.constants import Constants
 from ddpx.capture.guards import Unsupported
 from ddpx.capture.recording import aliasing
 

@@ -2,7 +2,6 @@
 
 import gc
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from ddpx.backends.xla.capture.input_snapshot import InputSnapshot
 from ddpx.backends.xla.runtime import lazy
 from ddpx.backends.xla.runtime.live_tensors import live_tensors
 from ddpx.backends.xla.runtime.reads import XlaTrace
+from ddpx.capture import spent
 from ddpx.capture.guards import Unsupported
 from ddpx.patches import Changes, Span, patch
 
@@ -23,7 +23,7 @@ def noting_hidden_holders(changes: Changes) -> None:
 
     def backward(roots: Any, gradients: Any, retains: bool, *args: Any, **options: Any) -> Any:
         if isinstance(step := trace.current(), XlaTrace) and not retains:
-            step.spent += [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+            step.spent += spent.nodes_of(roots)
         return run_backward(roots, gradients, retains, *args, **options)
 
     def script(*args: Any, **kwargs: Any) -> Any:
@@ -33,23 +33,6 @@ def noting_hidden_holders(changes: Changes) -> None:
 
     changes.set(torch.autograd, "_engine_run_backward", backward)
     changes.set(torch._C.ScriptMethod, "__call__", script)
-
-
-def _ancestors(nodes: list[Any], seen: set[Any]) -> Iterator[Any]:
-    """The autograd nodes that `nodes` come from, but for the leaves' nodes, which outlive a backward pass."""
-    while nodes:
-        if (node := nodes.pop()) is not None and node not in seen and node.next_functions:
-            seen.add(node)
-            yield node
-            nodes += [parent for parent, _ in node.next_functions]
-
-
-def _spent(tensors: list[Tensor], roots: list[Any]) -> list[Tensor]:
-    """The tensors whose history a backward pass has freed, at least in part."""
-    if not roots or all(tensor.grad_fn in roots for tensor in tensors):
-        return tensors if roots else []
-    freed = set(_ancestors(list(roots), set()))
-    return [tensor for tensor in tensors if not freed.isdisjoint(_ancestors([tensor.grad_fn], set()))]
 
 
 def _visible(snapshot: InputSnapshot) -> list[Tensor]:
@@ -73,11 +56,10 @@ def live_outputs(step: XlaTrace, snapshot: InputSnapshot) -> list[Tensor]:
     ]
     if any(tensor.retains_grad for tensor in changed):
         raise Unsupported("retains the gradient of a tensor that outlives it. Let that tensor go")
-    spent = {id(each): each for each in _spent(changed, roots)}
-    for key in [key for key in spent if snapshot.find(spent[key]) is None]:
-        torch._C._swap_tensor_impl(spent[key], spent[key].detach())  # type: ignore[attr-defined]
-    unspent, has_let_go = {id(each) for each in changed} - spent.keys(), bool(spent or roots)
-    del roots, recorded, changed, spent
+    freed = spent.among(changed, roots)
+    spent.detach(each for each in freed if snapshot.find(each) is None)
+    unspent, has_let_go = set(map(id, changed)) - set(map(id, freed)), bool(freed or roots)
+    del roots, recorded, changed, freed
     if has_let_go:
         del tensors
         tensors = _visible(snapshot)

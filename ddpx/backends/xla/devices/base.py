@@ -24,7 +24,7 @@ class Device(ABC):
     # Whether its plugin may call Python while a graph runs.
     calls_back = False
 
-    def place(self, rank_info: RankInfo) -> RankInfo:
+    def locate(self, rank_info: RankInfo) -> RankInfo:
         """Add what the hardware knows to one host's `rank_info`, such as the other hosts of a pod."""
         return rank_info
 

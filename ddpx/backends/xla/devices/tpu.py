@@ -78,7 +78,7 @@ def _unknown_slice(error: Exception) -> DDPXError:
 class Tpu(Accelerator):
     kind = "tpu"
 
-    def place(self, rank_info: RankInfo) -> RankInfo:
+    def locate(self, rank_info: RankInfo) -> RankInfo:
         """A job of one takes a chip. Any other takes the whole slice: libtpu waits for every chip of it."""
         chips, local = hardware.tpu_chips(), rank_info.local_world_size
         if rank_info.world_size == 1 and chips > 1:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.autograd.grad_mode import inference_mode
 
-from ddpx.host.imports import on_import
+from ddpx.libraries import torch_compile
 from ddpx.log import log
 from ddpx.patches import Changes, Span, patch
 
@@ -19,15 +19,14 @@ def inference_as_no_grad(changes: Changes) -> None:
     changes.set(inference_mode, "__enter__", enter)
 
 
-@patch("`torch.compile` runs the original", Span.RUN, "Its compilers know no XLA tensors")
-def uncompiled(changes: Changes, should_notify: bool) -> None:
-    def callback_for(callback: Any) -> None:
+def uncompiled(run: Changes, should_notify: bool) -> None:
+    """torch's compilers know no XLA tensors."""
+
+    def always() -> bool:
         nonlocal should_notify
-        if callback and should_notify:
+        if should_notify:
             should_notify = False
             log.info("Code under torch.compile runs as it was written, since XLA compiles the whole step.")
+        return True
 
-    def adapt(eval_frame: Any) -> None:
-        changes.set(eval_frame, "_callback_from_stance", callback_for)
-
-    changes.enter_context(on_import("torch._dynamo.eval_frame", adapt))
+    torch_compile.run_as_written(run, always)

@@ -69,8 +69,9 @@ class GlooTransport(GraphTransport):
             outputs[1].fill_(self._calls_run)
 
         trace.state(self.state, "token")
+        within = f" within {call.members.timeout} s" if call.members.timeout else ""
         result, self.state["token"] = host_call(
-            f"{label} among {call.members.ranks} {call.options}",
+            f"{label} among {call.members.ranks} {call.options}{within}",
             run,
             [tensor.detach(), self.state["token"], bad_values.latest()],
             [(call.shape, tensor.dtype), ((1,), torch.int64)],

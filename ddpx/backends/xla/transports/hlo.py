@@ -20,7 +20,7 @@ _NARROW_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16)
 _REDUCIBLE = (*_BITS, *_NARROW_INTEGERS, torch.int32)
 
 
-class NativeTransport(GraphTransport):
+class HloTransport(GraphTransport):
     """`replica_ids[rank]` is XLA's number for that rank. Nothing outside this class sees those numbers.
 
     Every rank traces the same graph, and learns which one it is from inputs only.

@@ -1,7 +1,7 @@
-"""The values that Python uploaded during a trace, and which of them are dynamic scalars.
+"""The values that Python gave a graph, as numbers or tensors on the host, and which are dynamic scalars.
 
-torch_xla uploads a number deep in its lowerings, so the link shows only between two traces: a constant
-that changed is the number whose two values it took.
+A number reaches the graph through C++, as when autograd saves it, so the link shows only between two
+captures: a constant that changed is the number whose two values it took.
 """
 
 from collections.abc import Sequence
@@ -14,18 +14,28 @@ from ddpx.capture.guards import GuardFailure, same
 from ddpx.capture.observer.guard_builder import content_of
 
 
-def _as(constant: Tensor, number: Any) -> Tensor:
+def _content(constant: Any) -> Any:
+    return content_of(constant) if isinstance(constant, Tensor) else repr(constant)
+
+
+def _as(constant: Any, number: Any) -> Any:
+    if not isinstance(constant, Tensor):
+        return float(number) if isinstance(constant, float) or isinstance(number, float) else number
     return (
         torch.tensor(float(number), dtype=torch.float64, device="cpu").to(constant.dtype).view(constant.shape)
     )
 
 
-def _is(constant: Tensor, number: Any) -> bool:
-    return constant.numel() == 1 and content_of(_as(constant, number)) == content_of(constant)
+def _is_scalar(constant: Any) -> bool:
+    return not isinstance(constant, Tensor) or constant.numel() == 1
+
+
+def _is(constant: Any, number: Any) -> bool:
+    return _is_scalar(constant) and _content(_as(constant, number)) == _content(constant)
 
 
 class Constants:
-    def __init__(self, values: list[Tensor], fed: dict[int, Any]) -> None:
+    def __init__(self, values: list[Any], fed: dict[int, Any]) -> None:
         """`values` are on the host. `fed` has the dynamic scalars that met a tensor, by register."""
         self.values, self._fed = values, fed
         # For each constant that is a dynamic scalar, the registers that it might be.
@@ -44,16 +54,16 @@ class Constants:
         moved = [register for register in self._fed if register not in self._unchanged]
         for index, (old, new) in enumerate(zip(earlier.values, self.values, strict=True)):
             registers = [r for r in moved if _is(new, self._fed[r]) and _is(old, earlier._fed[r])]
-            if content_of(old) == content_of(new):
-                self._doubts |= {(content_of(new), register): index for register in registers}
+            if _content(old) == _content(new):
+                self._doubts |= {(_content(new), register): index for register in registers}
             elif registers:
                 self.links[index] = registers
             else:
-                values = f" from {old.item():.8g} to {new.item():.8g}" if old.numel() == 1 else ""
+                values = f" from {float(old):.8g} to {float(new):.8g}" if _is_scalar(old) else ""
                 return f"a Python value in its graph changed{values}"
         return None
 
-    def linked(self, numbers: Sequence[Any]) -> list[Tensor]:
+    def linked(self, numbers: Sequence[Any]) -> list[Any]:
         """The present values of `links`."""
         made = [_as(self.values[index], numbers[registers[0]]) for index, registers in self.links.items()]
         is_known = (
