@@ -13,12 +13,14 @@ from lightning.fabric.strategies.launchers.subprocess_script import (
     _hydra_subprocess_cmd,
 )
 from lightning.fabric.utilities import imports, move_data_to_device
+from lightning.fabric.utilities.apply_func import _TransferableDataType
 from lightning.pytorch.callbacks import DeviceStatsMonitor, Timer
 from lightning.pytorch.loops.fetchers import _DataFetcherWrapper
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.strategies.launchers.launcher import _Launcher
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning_utilities import apply_to_collection
 
 from ddpx.patches import Changes
 
@@ -53,6 +55,13 @@ def steps_logged(checkpoint: dict[str, Any]) -> int:
     batches, epochs = loop["epoch_loop.batch_progress"]["current"], loop["epoch_progress"]["current"]
     is_uncounted = bool(batches["processed"]) and epochs["started"] > epochs["processed"]
     return loop["epoch_loop.state_dict"].get("_batches_that_stepped", 0) + is_uncounted
+
+
+def map_movable_tensors(batch: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """Those that Lightning moves itself, and not those in an object with a `to`, like a `PackedSequence`."""
+    return apply_to_collection(
+        batch, _TransferableDataType, lambda each: function(each) if type(each) is torch.Tensor else each
+    )
 
 
 class _FetchingToDevice(_DataFetcherWrapper):

@@ -13,7 +13,6 @@ from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from lightning_utilities import apply_to_collection
 
 from ddpx import api, compile_stats
 from ddpx.checkpoint import folder_writing, scatter
@@ -21,7 +20,7 @@ from ddpx.checkpoint.reading import KEY, is_folder, read, require_state_dict
 from ddpx.checkpoint.writing import snapshot
 from ddpx.collectives import job
 from ddpx.errors import DDPXError
-from ddpx.lightning import checkpoints, report, requeue
+from ddpx.lightning import checkpoints, internals, report, requeue
 from ddpx.lightning.launcher import Launcher
 from ddpx.lightning.options import StrategyOptions
 from ddpx.lightning.ranks import Ranks
@@ -159,7 +158,7 @@ class DDPXStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
         if self._session is not None and self._session.trainer.state.stage is not None:
             batch = self._session.steps.prepare_batch(batch)
             if (prefetch := self._session.backend.prefetch) and self._session.loops.moves_batches_itself:
-                batch = apply_to_collection(batch, torch.Tensor, prefetch)
+                batch = internals.map_movable_tensors(batch, prefetch)
         return super().batch_to_device(batch, device, dataloader_idx)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:

@@ -53,6 +53,19 @@ def inputs_that_alias_and_move_are_not_copied():
     assert [compiled(each, each[:2]).item() for each in wholes] == [6] * 12
 
 
+def batches_are_prefetched_as_lightning_would_move_them():
+    class Packed(Blocks):
+        def training_step(self, batch):
+            return self.loss(batch["pair"])
+
+    packed, moved = nn.utils.rnn.pack_sequence([torch.ones(2)]), []
+    batch = {"pair": (torch.ones(2, 8), torch.zeros(2).long()), "packed": packed, "name": "text"}
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(job.current().backend, "prefetch", lambda each: moved.append(each.shape) or each)
+        trainer({}, 1, limit_val_batches=0).fit(Packed(), iter([batch]))
+    assert moved == [(2, 8), (2,)]
+
+
 def without_room_a_step_is_replayed_without_graphs():
     said, launches = notices(), pool().driver.replays
     with pytest.MonkeyPatch.context() as patches:
@@ -89,6 +102,7 @@ test_on_a_stand_in = scenarios(
         "accumulation_copies_no_gradient_in",
         "graphs_of_many_shapes_share_their_memory",
         "inputs_that_alias_and_move_are_not_copied",
+        "batches_are_prefetched_as_lightning_would_move_them",
         "without_room_a_step_is_replayed_without_graphs",
         "a_driver_that_fails_its_test_is_not_used",
     ],

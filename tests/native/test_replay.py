@@ -30,7 +30,7 @@ def plain_loop(mode, extra=None, forward=nn.Module.__call__, between=None, optim
     optimizer = (optimizer or (lambda each: torch.optim.AdamW(each, 0.05)))(model.parameters())
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     loop = types.SimpleNamespace(model=model, kept=[], total=torch.zeros(()), optimizer=optimizer)
-    loop.grid = torch.ones(3, 4)
+    loop.grid, loop.carried = torch.ones(3, 4), None
     loop.array, loop.lstm, replays = np.zeros(1, np.float32), nn.LSTM(4, 4), []
 
     def step(inputs, index):
@@ -108,6 +108,19 @@ def reading_in_a_hook(loop, inputs, index):
     return 1.0
 
 
+def carrying_state(loop, inputs, index):
+    """It is detached only when the next step takes it."""
+    outputs, loop.carried = loop.lstm(
+        inputs[None], loop.carried and tuple(each.detach() for each in loop.carried)
+    )
+    return outputs.sum()
+
+
+def adding_to_an_old_tensor(loop, inputs, index):
+    loop.grid += loop.model[0].bias.sum()
+    return 1.0
+
+
 def loading(loop, index):
     if index == 9:
         loop.optimizer.load_state_dict(loop.optimizer.state_dict())
@@ -149,6 +162,7 @@ REPLAYED = {
     "state is loaded": (9, {"between": loading}),
     "inference mode": (13, {"extra": in_inference_mode}),
     "an LSTM": (12, {"extra": lambda loop, inputs, index: loop.lstm(inputs[None])[0].sum()}),
+    "a recurrent state is carried": (11, {"extra": carrying_state}),
     "one-hot labels": (13, {"extra": lambda loop, inputs, _: F.one_hot(inputs.argmax(1), 4)[:, 0].sum()}),
     "a constant is read": (13, {"extra": lambda *_: sum(torch.arange(3).cumsum(0).tolist())}),
     "LayerDrop that is off": (13, {"extra": lambda *_: 2.0 if torch.rand([]) < 0.0 else 1.0}),
@@ -172,6 +186,7 @@ NOT_REPLAYED = {
     "a hook": ("reads a value", reading_in_a_hook),
     "a mask": ("shape depends on values", lambda loop, inputs, _: inputs[inputs > 0].sum()),
     "a product's gradient": ("differentiates prod", lambda loop, x, _: loop.model[0].weight[0].prod()),
+    "a history is kept": ("autograd history", adding_to_an_old_tensor),
     "an array is written to": ("an array", writing_to_an_array),
     "a changing number is read": (
         "changing number",
@@ -204,11 +219,36 @@ def runs_eagerly(name):
     assert_close(actual, expected, 0)
     (notice,) = said
     assert not replays and "runs eagerly" in notice and words in notice, notice
-    assert __file__ in notice or "array" in words, notice
+    assert __file__ in notice or "array" in words or "history" in words, notice
 
 
 test_a_step_is_replayed_with_the_bits_of_no_replay = scenarios(is_replayed, REPLAYED)
 test_a_step_that_cannot_be_replayed_runs_eagerly_and_names_its_line = scenarios(runs_eagerly, NOT_REPLAYED)
+
+
+def with_a_host(rank):
+    """On a GPU, some tensors are on the host. Here all but those in float32 play that part."""
+    job.current().backend.runtime.owns, said = lambda tensor: tensor.dtype == torch.float32, notices()
+    table, weight = torch.ones(4, dtype=torch.float64), torch.ones(4, requires_grad=True)
+
+    def step(x, downloads):
+        weight.grad = None
+        largest, _ = (x * weight * (table * 2).float()).max(0)
+        largest.backward()  # It takes the indexes, which are a result on the host.
+        return weight.grad, largest.double() if downloads else None
+
+    compiled, replays = (
+        ddpx.compile(lambda *args: trace.on_replay(lambda: replays.append(1)) or step(*args)),
+        [],
+    )
+    for index in range(32):
+        table[0] = 1 + (index > 8)
+        assert_close(compiled(x := torch.rand(4), index >= 16), step(x, index >= 16), 0)
+    assert len(replays) >= 10 and len(said) == 1 and "copies a tensor to the host" in said[0], (replays, said)
+
+
+def test_tensors_on_the_host_are_guarded_uploaded_or_passed_between_operators():
+    run_ranks(with_a_host, 1)
 
 
 def bad_label(rank):

@@ -49,6 +49,10 @@ def _put_entry(holder: Any, key: Any, value: Any) -> None:
     cpython.native_base(type(holder)).__setitem__(holder, key, value)
 
 
+def _item_of(source: Source, index: int) -> Any:
+    return source.get()[index]
+
+
 def _keys(holder: Any) -> tuple[Any, ...]:
     return tuple(structures.members(holder))
 
@@ -68,9 +72,9 @@ class Memory:
         )
         self.guards: list[Guard] = []
         self.inputs: list[TensorInput] = []
-        # A source with a tensor that the step made unseen, as an optimizer's first step makes its state. Such
-        # a call is not replayed, but is followed to its end, to learn which numbers change.
-        self.new_state: str | None = None
+        # Why this call cannot be replayed though the next may be, as when it makes the optimizer's state.
+        # It is followed to its end, to learn which numbers change.
+        self.unsupported_for_now: str | None = None
         # The first input of each tensor, by the identity of its snapshot.
         self._input_of: dict[int, TensorInput] = {}
         self.argument_containers: dict[int, Source] = {}
@@ -96,6 +100,8 @@ class Memory:
             self.scalars.follow(value, source)
         elif is_device_tensor:
             self._read_tensor(source, value)
+        elif type(value) is tuple and value and all(map(self.is_device_tensor, value)):
+            self._read_tensors(source, value)
         elif (argument := self.argument_containers.get(id(value))) is not None:
             self.guards.append(
                 (Source(source.key, source.name, lambda: source.get() is argument.get()), True)
@@ -129,9 +135,22 @@ class Memory:
             self.guards.append((source, tensor))
             self.specialize(tensor)
 
+    def _read_tensors(self, source: Source, tensors: tuple[torch.Tensor, ...]) -> None:
+        """A tuple that each step replaces, such as an LSTM's state, holds inputs like any attribute."""
+
+        def length() -> int | None:
+            return len(value) if type(value := source.get()) is tuple else None
+
+        self.guards.append((Source(source.key, source.name, length), len(tensors)))
+        for index, tensor in enumerate(tensors):
+            get = functools.partial(_item_of, source, index)
+            self._read_tensor(Source((source.key, index), source.name, get), tensor)
+
     def _add_input(self, source: Source, tensor: torch.Tensor) -> None:
         if (before := self.before(tensor)) is None:
-            self.new_state = self.new_state or source.name
+            self.unsupported_for_now = (
+                f"finds a new tensor in {source.name}, which ddpx did not see it put there"
+            )
             return
         self.inputs.append(TensorInput(len(self.inputs), source, before, tensor_kind(tensor)))
         self._input_of.setdefault(id(before), self.inputs[-1])
@@ -170,8 +189,10 @@ class Memory:
         self.seen[source.key] = source, Earlier(tensor, is_device_tensor=True)
         self._add_input(source, tensor)
         if not tensor.is_leaf:
-            raise Unsupported("uses a tensor with an autograd history from before the step. Detach it")
-        if tensor.requires_grad or type(tensor) is not torch.Tensor:
+            self.unsupported_for_now = (
+                "uses a tensor with an autograd history from before the step. Detach it"
+            )
+        elif tensor.requires_grad or type(tensor) is not torch.Tensor:
             self.read(gradient := self.gradient(tensor))
             self.write(gradient)
             self._read_hooks(tensor)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ddpx import trace
 from ddpx.capture import cpython, global_state, structures
@@ -132,10 +133,12 @@ class Observation(trace.Observer):
         if not memory.capturer.captures_host_draws:
             memory.scalars.refuse_other_draws()
         self._history.remember(memory.guards)
-        if memory.new_state is not None:
-            raise Unsupported(
-                f"finds a new tensor in {memory.new_state}, which code out of ddpx's sight put there"
-            )
+        if memory.unsupported_for_now is not None:
+            # As a replay leaves them. A recurrent state that kept its history would stop the next call too.
+            for value in tree_leaves([value for _, value in memory.stores()]):
+                if memory.is_device_tensor(value) and value.grad_fn is not None:
+                    self.capture.detach_if_spent(value)
+            raise Unsupported(memory.unsupported_for_now)
         if (source := next(memory.changed_unseen(), None)) is not None:
             raise Unsupported(
                 f"changes {source.name} through code that ddpx cannot follow. Do that outside the step"

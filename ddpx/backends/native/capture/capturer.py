@@ -35,6 +35,7 @@ _C = torch._C
 _SETTINGS = (
     *(_C._get_cudnn_enabled, _C._get_cudnn_benchmark, _C._get_cudnn_deterministic, _C._get_mkldnn_enabled),
     *(_C._get_cublas_allow_fp16_reduced_precision_reduction, torch.get_num_threads),
+    _C._get_deterministic_algorithms,
     _C._get_cublas_allow_bf16_reduced_precision_reduction,
 )
 _PRECISIONS = [(backend, kind) for backend in ("cuda", "mkldnn") for kind in ("matmul", "conv", "rnn")]
@@ -46,7 +47,6 @@ class NativeCapturer(Capturer):
     def __init__(self, step: Step, runtime: Runtime) -> None:
         self._step, self.runtime = step, runtime
         self.captures_host_draws = runtime.device.type == "cpu"
-        self.owns = operator.attrgetter("is_cpu" if self.captures_host_draws else "is_cuda")  # type: ignore[method-assign,assignment]
         self.owner = Owner(self._executable, self._prepare, self._run, runtime.upload)
         self._executables: weakref.WeakValueDictionary[Hashable, Executable] = weakref.WeakValueDictionary()
         self._buffers, self._compiles = ResultBuffers(), collections.Counter[str]()
@@ -54,7 +54,7 @@ class NativeCapturer(Capturer):
         self._phase, self._number = "", 0
 
     def owns(self, tensor: Tensor) -> bool:
-        return tensor.device.type == self.runtime.device.type
+        return self.runtime.owns(tensor)
 
     def is_capturing(self) -> bool:
         return running.current() is not None
@@ -116,7 +116,9 @@ class NativeCapture(Capture):
     def __init__(self, capturer: NativeCapturer) -> None:
         self._capturer, self.trace = capturer, trace.Trace(capturer.runtime.device.type)
         self._outermost: types.FrameType | None = None
-        self._recorder = recorder = Recorder(self.trace, capturer.runtime.device, self.line)
+        self._recorder = recorder = Recorder(
+            self.trace, capturer.runtime.device, capturer.runtime.owns, self.line
+        )
         self.trace.host_call, self.trace.unrecorded = recorder.call_on_host, recorder.paused
         self._running = running.RunningStep(lambda: capturer.meets_compiled_code(True), Functions(recorder))
         self._results: dict[Value, int] = {}
@@ -151,6 +153,10 @@ class NativeCapture(Capture):
     def compile(self) -> None:
         recorder = self._recorder
         recorder.wait_for_begun_calls()
+        if any(getattr(each.tensor(), "grad_fn", None) for each in recorder.tensors.inputs):
+            raise Unsupported(
+                "gives an autograd history to a tensor from before the step. Detach what it adds"
+            )
         for tensor, constant in recorder.borrowed if recorder.can_replay else ():
             is_written = recorder.tensors.value_of(tensor) in recorder.tape.written
             if is_written or content_of(tensor) != content_of(recorder.tape.constants[constant]):
@@ -160,9 +166,9 @@ class NativeCapture(Capture):
         return self._recorder.tensors.rebound()
 
     def detach_if_spent(self, tensor: Tensor) -> None:
-        value = self._recorder.tensors.value_of(tensor)
-        self._running.detach_spent([tensor])
-        self._recorder.tensors.bind(tensor, value)
+        if self._recorder.tensors.is_new(tensor):
+            self._running.detach_spent([tensor])
+            self._recorder.tensors.note_unrecorded(tensor, ())  # Its memory still tells its value.
 
     def output_of(self, tensor: Tensor, argument_ids: Container[int]) -> int:
         tape, value = self._recorder.tape, self._recorder.tensors.value_of(tensor)

@@ -94,7 +94,7 @@ class ResultBuffers:
     """
 
     def __init__(self) -> None:
-        self._kept: dict[tuple[Layout, int], Tensor] = {}
+        self._kept: dict[tuple[Layout, int], tuple[Tensor, torch.UntypedStorage]] = {}
 
     @staticmethod
     def keys(layouts: Sequence[Layout]) -> list[tuple[Layout, int]]:
@@ -103,9 +103,11 @@ class ResultBuffers:
         return [(layout, next(counters[layout])) for layout in layouts]
 
     def take(self, key: tuple[Layout, int]) -> Tensor:
-        kept = self._kept.get(key)
-        if kept is None or torch._C._storage_Use_Count(storage_of(kept)) > 1:
-            kept = self._kept[key] = key[0].empty()
+        kept, _ = self._kept.get(key, (None, None))
+        # Both the tensor and the storage's one Python object count as users.
+        if kept is None or torch._C._storage_Use_Count(storage_of(kept)) > 2:
+            kept = key[0].empty()
+            self._kept[key] = kept, kept.untyped_storage()
         return kept.data
 
     def clear(self) -> None:

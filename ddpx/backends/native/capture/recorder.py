@@ -35,14 +35,16 @@ class Recorder(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, step: trace.Trace, device: torch.device, line: Callable[[], str]) -> None:
+    def __init__(
+        self, step: trace.Trace, device: torch.device, owns: Callable[[Tensor], bool], line: Callable[[], str]
+    ) -> None:
         super().__init__()
         self.tape, self._step, self._device, self._line = Tape(), step, device, line
         self.tensors = Tensors(self.tape)
         self.reads = Reads(self.tape, line)
         # The storages that operators have used. Whoever wants to know empties it first.
         self.used: set[int] = set()
-        self.lifted, self._is_on_cpu = 0, device.type == "cpu"
+        self.owns, self.lifted = owns, 0
         self._is_paused, self._dtype = False, torch.get_default_dtype()
         self._begun: list[Node] = []
         # Tensors that share an array's memory, each with its values when it was made.
@@ -69,8 +71,9 @@ class Recorder(TorchDispatchMode):
         finally:
             self._is_paused = was_paused
 
-    def owns(self, tensor: Tensor) -> bool:
-        return tensor.is_cpu if self._is_on_cpu else tensor.is_cuda
+    def _follows(self, tensor: Tensor) -> bool:
+        """An operator on the device may have results on the host, as attention has its dropout's seed."""
+        return self.owns(tensor) or self.tensors.has_value(tensor)
 
     def refuse(self, error: Exception) -> None:
         reason = str(error) if isinstance(error, Unsupported) else f"is beyond what ddpx records ({error!r})"
@@ -117,7 +120,7 @@ class Recorder(TorchDispatchMode):
         given = tensors_in((*args, *kwargs.values()))
         node = None
         try:
-            if func is not aten.lift_fresh.default and any(map(self.owns, given)):
+            if func is not aten.lift_fresh.default and any(map(self._follows, given)):
                 node = self._node(func, facts, args, kwargs)
         except Exception as error:
             self.refuse(error)
@@ -168,8 +171,8 @@ class Recorder(TorchDispatchMode):
             return [each if type(each) is int else self._operand(each, node) for each in given]
         if not isinstance(given, Tensor):
             raise Unsupported(f"gives an operator a {type(given).__name__}. Do that outside the step")
-        if self.owns(given) or self.tensors.is_recorded(given):
-            return self.tensors.value_of(given)
+        if self._follows(given):
+            return self.tensors.value_of(given, may_be_input=self.owns(given))
         # The observer guards what the step finds on the host, so all that is there is constant.
         if node.target in _UPLOADS:
             return self.tape.constant(given.to(self._device))
@@ -211,8 +214,6 @@ class Recorder(TorchDispatchMode):
                 f"calls {func._opname}, whose result's shape depends on values. "
                 "Keep shapes fixed, with a mask and torch.where"
             )
-        if made and not any(map(self.owns, made)):
-            raise Unsupported("copies a tensor to the host. Do that in a hook outside the step")
         position = operators.OTHER_GRADIENT.get(func.overloadpacket)
         if position is not None and node.has_grad_mode and getattr(args[position], "requires_grad", False):
             raise Unsupported(f"differentiates {func._opname}, whose gradient reads from the device")
@@ -221,6 +222,8 @@ class Recorder(TorchDispatchMode):
         sources = [storages.get(storage_of(each)) for each in made]
         if made and not node.writes and all(each is not None for each in sources):
             return self._add_view(node, sources[0], result)  # type: ignore[arg-type]
+        if made and not any(map(self.owns, made)):
+            raise Unsupported("copies a tensor to the host. Do that in a hook outside the step")
         node.results = self._results(result, storages)
         if node.has_grad_mode and not all(each.is_floating_point() for each in given):
             node.line = self._line()
@@ -336,7 +339,7 @@ class Recorder(TorchDispatchMode):
             return given
         if type(given) in (list, tuple):
             return type(given)(map(self._host_operand, given))
-        if isinstance(given, Tensor) and (self.owns(given) or self.tensors.is_recorded(given)):
+        if isinstance(given, Tensor) and self._follows(given):
             return self.tensors.value_of(given)
         return self.tensors.value_of_object(given) or self.tape.constant(given)
 

@@ -1,5 +1,6 @@
 """What the steps of one native back end share: the compiler, the pool of CUDA graphs, and late checks."""
 
+import operator
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ _MOST_CHECKS = 100
 class Runtime:
     def __init__(self, device: torch.device, upload: Callable[[Sequence[Tensor]], list[Tensor]]) -> None:
         self.device, self.upload = device, upload
+        self.owns: Callable[[Tensor], bool] = operator.attrgetter(f"is_{device.type}")
         self.pool: Pool | None = None
         self.statistics, self.is_compiling = Statistics(), False
         self._checks: list[tuple[Callable[..., None], tuple[Any, ...]]] = []

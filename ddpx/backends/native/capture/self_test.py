@@ -31,7 +31,7 @@ def _step(weight: Tensor, batch: Tensor) -> Tensor:
 
 def _record(weight: Tensor, batch: Tensor, pool: Pool) -> tuple[Executable, list[int], dict[int, object]]:
     step = trace.Trace(weight.device.type, _Listener())
-    recorder = Recorder(step, weight.device, str)
+    recorder = Recorder(step, weight.device, lambda each: each.device == weight.device, str)
     step.host_call = recorder.call_on_host
     with trace.tracing(step), recorder.pushed():
         result = _step(weight, batch)

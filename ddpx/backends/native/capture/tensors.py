@@ -64,7 +64,7 @@ class Tensors:
         self._by_region: dict[Region, Value] = {}
         # While one of these lives, no other storage gets its address.
         self._storages: dict[int, StorageWeakRef] = {}
-        self._objects: dict[int, tuple[Any, Value]] = {}
+        self._objects: dict[int, tuple[weakref.ref[Any], Value]] = {}
 
     def is_new(self, tensor: Tensor) -> bool:
         return tensor._cdata in self._new
@@ -72,6 +72,9 @@ class Tensors:
     def is_recorded(self, tensor: Tensor) -> bool:
         value = self._values.get(tensor._cdata)
         return value is not None and self.has_layout(tensor, value)
+
+    def has_value(self, tensor: Tensor) -> bool:
+        return tensor.layout is torch.strided and _region(tensor) in self._by_region
 
     def has_layout(self, tensor: Tensor, value: Value) -> bool:
         return self._regions.get(value) == _region(tensor)
@@ -104,7 +107,7 @@ class Tensors:
         if value is not None and self._regions[value] == region:
             return value
         if may_be_input and (found := self.before(tensor)) is not None and found.region == region:
-            value = self._value_of_input(found)
+            value = self._value_of_input(found, tensor)
         elif (value := self._by_region.get(region)) is None:
             # It has taken the data of an input that no operator has used yet.
             if (found := next((each for each in self.inputs if each.region == region), None)) is None:
@@ -113,10 +116,8 @@ class Tensors:
         self._values[tensor._cdata] = value
         return value
 
-    def _value_of_input(self, found: Input, like: Tensor | None = None) -> Value:
+    def _value_of_input(self, found: Input, tensor: Tensor) -> Value:
         if found.value is None:
-            tensor = found.tensor() if like is None else like
-            assert tensor is not None
             found.value = self._tape.value(Layout.of(tensor))
             self._regions[found.value], self._by_region[found.region] = found.region, found.value
             self._tape.inputs[found.value] = found.region[0]
@@ -145,11 +146,12 @@ class Tensors:
 
     def add_object(self, result: Any) -> Value:
         """The result of a host call that is no tensor. Only other host calls can take it."""
-        self._objects[id(result)] = result, (value := self._tape.value(None))
+        self._objects[id(result)] = weakref.ref(result), (value := self._tape.value(None))
         return value
 
     def value_of_object(self, given: Any) -> Value | None:
-        return self._objects[id(given)][1] if id(given) in self._objects else None
+        reference, value = self._objects.get(id(given), (None, None))
+        return value if reference is not None and reference() is given else None
 
     def rebound(self) -> list[Tensor]:
         alive = ((each, each.tensor()) for each in self.inputs)
