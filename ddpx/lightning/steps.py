@@ -40,6 +40,8 @@ __replay_scope__ = "trusted"
 
 # A call's arguments and context, by name.
 Given = Mapping[str, Any]
+# A step's result and what it logged, which are both outputs of its graph.
+Outcome = tuple[Any, list[Entry]]
 _STEP_NAMES = ("training step", "validation step", "test step", "predict step")
 # By whether a batch is the first since an update, and whether it leaves its gradients for a later one.
 _PHASES = {
@@ -89,10 +91,10 @@ class Steps:
         broadcasts_buffers = is_automatic and is_first and self._group.size > 1  # When torch's DDP does it.
         self._evaluation.buffers_may_differ = is_automatic and not is_accumulating
         inputs = {name: fetching_to(device, each) for name, each in arguments.items() if name != "batch_idx"}
-        leaves = named_leaves(inputs)
+        leaves, results = named_leaves(inputs), self._loops.active_results
         stats.calls["samples"] += samples_and_tokens(leaves)[0] * self._group.size
         call = Call(
-            function=partial(self._training_step, run, list(arguments), broadcasts_buffers),
+            function=partial(self._training_step, run, list(arguments), broadcasts_buffers, results),
             arguments=inputs,
             context={"batch_idx": batch_idx, "optimizer": optimizer},
             form=(is_automatic, *arguments),
@@ -107,15 +109,21 @@ class Steps:
         return output
 
     def _training_step(
-        self, run: Callable[..., Any], names: Sequence[str], broadcasts_buffers: bool, given: Given
-    ) -> Any:
+        self,
+        run: Callable[..., Any],
+        names: Sequence[str],
+        broadcasts_buffers: bool,
+        results: Any,
+        given: Given,
+    ) -> Outcome:
         """What the back end captures: the forward pass, the backward pass and the update."""
         if broadcasts_buffers:
             replicas.broadcast(replicas.shared_buffers(self._module), self._group)
         arguments = OrderedDict((name, given[name]) for name in names)
-        if given["optimizer"] is None:  # Manual optimization.
-            return trace.call(run, arguments)
-        return trace.call(run, given["optimizer"], given["batch_idx"], arguments)
+        with _logged_values(results) as entries:
+            if given["optimizer"] is None:  # Manual optimization.
+                return trace.call(run, arguments), entries
+            return trace.call(run, given["optimizer"], given["batch_idx"], arguments), entries
 
     def evaluate(self, name: str, step: Callable[..., Any], *args: Any) -> Any:
         """`args` are an iterator, or a batch and then its index and its loader's if the step takes them."""
@@ -132,7 +140,9 @@ class Steps:
             results.can_sync_step = is_shared
         context = dict(zip(("batch_idx", "dataloader_idx"), indexes, strict=False))
         call = Call(
-            function=partial(_evaluation_step, step, list(context), dummy_steps if has_idle_ranks else None),
+            function=partial(
+                _evaluation_step, step, list(context), dummy_steps if has_idle_ranks else None, results
+            ),
             arguments={"batch": batch, "is_shared": is_shared},
             context=context,
             form=has_idle_ranks,
@@ -146,14 +156,12 @@ class Steps:
     def _run(self, name: str, call: Call, *position: int) -> Any:
         watchdog.note_progress()
         self._seed_at(_STEP_NAMES.index(name), *position)
-        results = self._loops.active_results
-        call.function = partial(_with_logged_values, call.function, results)
         with Changes() as changes:
             if repeats.current is not None:  # Comparing shapes on the host would prevent replay.
                 changes.set(repeats, "current", None)
             output, entries = self._runners[name](call)
         if entries:
-            results.extend(entries)
+            self._loops.active_results.extend(entries)
         return output
 
     def _why_expected(self, is_last: bool, changes: list[Reshaping]) -> str | None:
@@ -184,18 +192,15 @@ class Steps:
 
 
 def _evaluation_step(
-    step: Callable[..., Any], names: Sequence[str], dummy_steps: DummySteps | None, given: Given
-) -> Any:
-    with dummy_steps.step() if dummy_steps else contextlib.nullcontext():
-        return trace.call(step, given["batch"], *(given[name] for name in names))
+    step: Callable[..., Any], names: Sequence[str], dummy_steps: DummySteps | None, results: Any, given: Given
+) -> Outcome:
+    with _logged_values(results) as entries, dummy_steps.step() if dummy_steps else contextlib.nullcontext():
+        return trace.call(step, given["batch"], *(given[name] for name in names)), entries
 
 
-def _with_logged_values(step: Callable[[Given], Any], results: Any, given: Given) -> tuple[Any, list[Entry]]:
-    """Return what the step logs with its result, so that both are outputs of its graph."""
-    if not isinstance(results, DeferredResults):  # Prediction logs nothing.
-        return step(given), []
-    with results.capturing() as entries:
-        return step(given), entries
+def _logged_values(results: Any) -> contextlib.AbstractContextManager[list[Entry]]:
+    """Collects what a step logs. Prediction logs nothing."""
+    return results.capturing() if isinstance(results, DeferredResults) else contextlib.nullcontext([])
 
 
 def _should_accumulate(lightnings_answer: Callable[[], bool]) -> bool:

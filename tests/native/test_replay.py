@@ -228,7 +228,10 @@ test_a_step_that_cannot_be_replayed_runs_eagerly_and_names_its_line = scenarios(
 
 def with_a_host(rank):
     """On a GPU, some tensors are on the host. Here all but those in float32 play that part."""
-    job.current().backend.runtime.owns, said = lambda tensor: tensor.dtype == torch.float32, notices()
+    owns = eval(
+        "lambda tensor: tensor.dtype == torch.float32", {"torch": torch, "__replay_scope__": "trusted"}
+    )
+    job.current().backend.runtime.owns, said = owns, notices()
     table, weight = torch.ones(4, dtype=torch.float64), torch.ones(4, requires_grad=True)
 
     def step(x, downloads):

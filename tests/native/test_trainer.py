@@ -15,7 +15,8 @@ from tests.lightning.modules import Evaluated, Normalized, loader, trainer
 from tests.replay.test_libraries import Adversarial, Lora
 from tests.scenarios import scenarios
 
-pytestmark = [pytest.mark.eager, pytest.mark.parametrize("backend", ["native", "graphs"], indirect=True)]
+BACKENDS = [pytest.param("native", marks=pytest.mark.slow), "graphs"]
+pytestmark = [pytest.mark.eager, pytest.mark.parametrize("backend", BACKENDS, indirect=True)]
 
 
 class Blocks(Evaluated):

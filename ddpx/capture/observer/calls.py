@@ -243,7 +243,9 @@ class Calls:
         if (receiver := natives.receiver_of(function)) is not None:
             return self._call_method(function, receiver, args, kwargs)
         if (purity := natives.purity_of(function)) is Purity.UNKNOWN:
-            raise _unknown(function.__name__)
+            raise _unknown(
+                f"{natives.module_of(function)}.{function.__name__}".lstrip("_.").removeprefix("builtins.")
+            )
         if purity is Purity.GETTER and all(map(self._is_lasting, (*args, *kwargs.values()))):
             self._ask_again(function, args, kwargs)
         return self._call_pure(function, args, kwargs)
