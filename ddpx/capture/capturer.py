@@ -27,6 +27,9 @@ class Inputs(Protocol):
     def specialize(self, tensor: Tensor) -> None:
         """Replay with this very tensor only, and not with another that has taken its place."""
 
+    def host_arrays(self) -> list[Any]:
+        """The NumPy arrays from before the step whose bytes are guarded."""
+
     def fed_scalars(self) -> dict[int, Any]:
         """The dynamic scalars that entered arithmetic on the device, by position in a replay's list."""
 
@@ -77,6 +80,10 @@ class Capture(ABC):
     @abstractmethod
     def run(self, call: Call, given: Mapping[str, Any], observer: Observer) -> Any:
         """Return `call.function(given)`, called under `trace.tracing` and `observer.following`."""
+
+    def count_operators(self) -> int:
+        """How many have really run so far, any of which might have raised for other values."""
+        return 0
 
     def compile(self) -> None:  # noqa: B027
         """Finish the graph. Raises `Unsupported` if it cannot be replayed; `launch` must still work."""

@@ -1,9 +1,11 @@
 """The settings that torch's C++ reads out of the observer's sight. A recording serves one set of them."""
 
+import abc
+import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -11,9 +13,26 @@ from torch.utils._device import DeviceContext
 
 from ddpx.capture.capturer import Capturer
 from ddpx.capture.cpython import self_test
-from ddpx.capture.observer import torch_internals
 
 _C = torch._C
+_ignored_subclasses = 0
+
+
+def _virtual_subclasses() -> int:
+    """It grows with each call of an abstract class's `register`, which may change what `isinstance` says."""
+    return abc.get_cache_token() - _ignored_subclasses  # type: ignore[operator]
+
+
+@contextlib.contextmanager
+def ignoring_virtual_subclasses() -> Iterator[None]:
+    global _ignored_subclasses
+    before = _virtual_subclasses()
+    try:
+        yield
+    finally:
+        _ignored_subclasses += _virtual_subclasses() - before
+
+
 _READERS = (
     torch.is_grad_enabled,
     torch.get_default_dtype,
@@ -27,7 +46,7 @@ _READERS = (
     *(getattr(_C, f"_get_{kind}_sdp_enabled") for kind in ("flash", "mem_efficient", "math", "cudnn")),
     _C._get_deterministic_algorithms,
     _C._is_torch_function_enabled,
-    torch_internals.virtual_subclasses,
+    _virtual_subclasses,
     lambda: dist.group.WORLD,
 )
 

@@ -109,7 +109,8 @@ _IMPURE = """
 _PURE = """
     sys.exc_info sys.exception sys.intern posix.fspath torch._C._log_api_usage_once torch._C._parse_to
     torch._C._disabled_torch_function_impl torch._C._disabled_torch_dispatch_impl torch._C._infer_size
-    torch._C.DisableTorchFunction torch._C.DisableTorchFunctionSubclass
+    torch._C._group_tensors_by_device_and_dtype torch._C.DisableTorchFunction
+    torch._C.DisableTorchFunctionSubclass
 """
 _GETTERS = "sys.getrecursionlimit sys.getfilesystemencoding posix.getpid _thread.get_ident"
 _OF_TORCH = re.compile(r"torch(_xla)?(\.|$)|_XLAC")

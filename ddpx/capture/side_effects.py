@@ -154,7 +154,9 @@ class SideEffects:
                 raise Unsupported(
                     "leaves a tensor whose backward pass is still to come. Detach it, or use no_grad"
                 )
-        if is_new and (type(tensor) is not Tensor or vars(tensor) or tensor.requires_grad):
+        if is_new and tensor.requires_grad:
+            raise Unsupported("leaves a new tensor that requires a gradient. Detach it")
+        if is_new and (type(tensor) is not Tensor or vars(tensor)):
             raise Unsupported(f"leaves a new {type(tensor).__name__} that is no plain tensor. Detach it")
         output = self._capture.output_of(tensor, self._leaves)
         if isinstance(output, Tensor):

@@ -24,6 +24,7 @@ _MACHINERY = (
         for name in ("torch/", "torch_xla/", "lightning", "pytorch_lightning/", "torchmetrics/")
     ),
 )
+_TENSOR_METHODS = tuple(f"{_PACKAGES}torch/{name}" for name in ("_tensor", "overrides.py", "_ops.py"))
 
 
 @functools.cache
@@ -44,6 +45,16 @@ def file_of(frame: types.FrameType) -> str:
 
 def is_ddpx(frame: types.FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_DDPX)
+
+
+def innermost_line_of_a_framework() -> str | None:
+    """`FILE:LINE` of the running code, if it is in torch, Lightning or torchmetrics."""
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None and (is_ddpx(frame) or file_of(frame).startswith(_TENSOR_METHODS)):
+        frame = frame.f_back
+    if frame is None or not is_machinery(file_of(frame)):
+        return None
+    return f"{file_of(frame).removeprefix(_PACKAGES)}:{frame.f_lineno}"
 
 
 def users_line(outermost: types.FrameType | None = None) -> str:

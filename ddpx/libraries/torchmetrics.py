@@ -113,6 +113,18 @@ def _counting_in_fixed_bins(stock: Callable[..., Tensor]) -> Callable[..., Tenso
     return bincount
 
 
+def _choosing_by_mask(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """On a CPU, torchmetrics reads its predictions to learn whether they are logits."""
+
+    def normalize(tensor: Tensor, normalization: str | None) -> Tensor:
+        if not normalization or not tensor.is_cpu or not trace.is_captured(tensor.device):
+            return stock(tensor, normalization)
+        normalized = tensor.sigmoid() if normalization == "sigmoid" else tensor.softmax(1)
+        return torch.where(((tensor >= 0) & (tensor <= 1)).all(), tensor, normalized)
+
+    return normalize
+
+
 def _report_nans(strategy: str, has_nan: Tensor) -> None:
     if has_nan and strategy == "error":
         raise RuntimeError("Encountered `nan` values in tensor")
@@ -228,6 +240,7 @@ def without_reads(changes: Changes) -> None:
             "_tensor_validation": functools.cache(_validating_later),
             "_multiclass_stat_scores_update": functools.cache(_scores_ignoring),
             "_multiclass_confusion_matrix_format": functools.cache(_confusion_ignoring),
+            "normalize_logits_if_needed": functools.cache(_choosing_by_mask),
             "_bincount": functools.cache(_counting_in_fixed_bins),
         }
         # Each module has imported them by name.

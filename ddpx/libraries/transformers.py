@@ -7,6 +7,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+from ddpx import trace
 from ddpx.host.imports import on_import
 from ddpx.patches import Changes, Span, patch
 
@@ -20,6 +21,22 @@ def capturing(changes: Changes) -> None:
     utilities = sys.modules.get("transformers.utils.import_utils")
     if utilities is not None and "is_cuda_stream_capturing" in vars(utilities):
         changes.set(utilities, "is_cuda_stream_capturing", lambda: True)
+
+
+def _unobserved(stock: Callable[..., bool], *args: Any) -> bool:
+    with trace.unobserved():
+        return stock(*args)
+
+
+@patch(
+    "transformers' choice of a kernel for experts is not observed",
+    Span.STEP,
+    "It asks whether addresses are aligned. The kernel asks again in each replay, and raises if they are not",
+)
+def choosing_grouped_kernels(changes: Changes) -> None:
+    experts = sys.modules.get("transformers.integrations.moe")
+    if experts is not None and "_can_use_grouped_mm" in vars(experts):
+        changes.wrap(experts, "_can_use_grouped_mm", lambda stock: partial(_unobserved, stock))
 
 
 def _kernelize(stock: Callable[..., Any], model: Any, *, device: Any = None, **options: Any) -> Any:

@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 import torch
-from lightning.fabric.plugins.precision import HalfPrecision, MixedPrecision, Precision
+from lightning.fabric.plugins.precision import DoublePrecision, HalfPrecision, MixedPrecision, Precision
 from lightning.fabric.strategies import ParallelStrategy
 from lightning.fabric.strategies.strategy import _BackwardSyncControl
 from torch import Tensor, nn
@@ -80,13 +80,16 @@ class FabricStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
 
     def precision_for(self, requested: str | Precision, accelerator: DDPXAccelerator) -> Precision:
         if isinstance(requested, Precision):
-            precision.refuse_custom(requested, (Precision, MixedPrecision, HalfPrecision))
+            precision.refuse_custom(requested, (Precision, MixedPrecision, HalfPrecision, DoublePrecision))
         name: Any = requested if isinstance(requested, str) else requested.precision
-        precision.check_precision(name, accelerator.kind)
+        device_type = registry.device_type(accelerator.backend, accelerator.kind)
+        precision.check_precision(name, accelerator.kind, device_type)
+        if name == "bf16-true":
+            return HalfPrecision(name)
         if not name.endswith("mixed"):
-            return Precision() if name == "32-true" else HalfPrecision(name)
+            return Precision() if name == "32-true" else DoublePrecision()
         scaler = precision.loss_scaler(getattr(requested, "scaler", None)) if name == "16-mixed" else None
-        return MixedPrecision(name, registry.device_type(accelerator.backend, accelerator.kind), scaler)
+        return MixedPrecision(name, device_type, scaler)
 
     def _set_world_ranks(self) -> None:
         self.set_world_ranks()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch.plugins import precision as stock
-from lightning.pytorch.plugins.precision import HalfPrecision, Precision
+from lightning.pytorch.plugins.precision import DoublePrecision, HalfPrecision, Precision
 from lightning.pytorch.utilities import GradClipAlgorithmType
 from torch.optim import Optimizer
 
@@ -44,6 +44,10 @@ class TrueBfloat16(FullPrecision, HalfPrecision):
         super().__init__("bf16-true")
 
 
+class TrueFloat64(FullPrecision, DoublePrecision):
+    pass
+
+
 class MixedPrecision(FullPrecision, stock.MixedPrecision):
     """float16. A checkpoint holds the scaler's state under this class's name, which is Lightning's own."""
 
@@ -73,12 +77,13 @@ _PLUGINS = {
     "bf16-mixed": MixedBfloat16,
     "bf16-true": TrueBfloat16,
     "16-mixed": MixedPrecision,
+    "64-true": TrueFloat64,
 }
 
 
-def check_precision(name: str, kind: str) -> None:
-    if name not in _PLUGINS:
-        raise DDPXError(f"ddpx does not support precision={name!r}. Use one of {', '.join(_PLUGINS)}.")
+def check_precision(name: str, kind: str, device_type: str) -> None:
+    if name not in (names := [each for each in _PLUGINS if each != "64-true" or device_type != "xla"]):
+        raise DDPXError(f"ddpx does not support precision={name!r}. Use one of {', '.join(names)}.")
     if name == "16-mixed" and kind == "tpu":
         raise DDPXError("precision='16-mixed' needs float16, which a TPU lacks. Use 'bf16-mixed'.")
 
@@ -90,8 +95,10 @@ def refuse_custom(plugin: Any, known: tuple[type, ...]) -> None:
 
 def precision_for(requested: str | Precision, kind: str, device_type: str) -> Precision:
     if isinstance(requested, Precision) and not isinstance(requested, FullPrecision):
-        refuse_custom(requested, (Precision, stock.MixedPrecision, HalfPrecision))
-    check_precision(name := requested if isinstance(requested, str) else requested.precision, kind)
+        refuse_custom(requested, (Precision, stock.MixedPrecision, HalfPrecision, DoublePrecision))
+    check_precision(
+        name := requested if isinstance(requested, str) else requested.precision, kind, device_type
+    )
     if isinstance(requested, FullPrecision):
         plugin = requested
     elif name == "16-mixed":

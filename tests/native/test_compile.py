@@ -51,6 +51,15 @@ def convolutions(_):
     assert report["compile_cache_hits"] == 1 and not torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
+def hazards(rank):
+    plain_loop("a queue, a residue and twins")
+    test_replay.failing_checks(rank)
+
+
+def test_what_inductor_would_merge_drop_or_overwrite_is_as_in_eager():
+    run_ranks(hazards, 1, deadline=300)
+
+
 def test_a_compiled_step_has_eagers_dropout_and_numbers():
     run_ranks(convolutions, 1, deadline=300)
 
@@ -102,7 +111,7 @@ def in_a_trainer(name):
 IN_A_LOOP = [
     *("an annealed weight", "a number is made a tensor", "checkpointing with dropout", "results are kept"),
     *("views are written to", "a mask picks what is assigned", "batches are slices", "batches are expanded"),
-    *("data is replaced", "an LSTM"),
+    *("data is replaced", "an LSTM", "another default dtype"),
 ]
 IN_A_TRAINER = ["torchmetrics", "dropout under activation checkpointing", "LoRA"]
 ON_TWO_RANKS = ["buckets", "ZeRO", "full sharding, checkpointed"]

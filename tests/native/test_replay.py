@@ -31,7 +31,10 @@ def plain_loop(mode, extra=None, forward=nn.Module.__call__, between=None, optim
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     loop = types.SimpleNamespace(model=model, kept=[], total=torch.zeros(()), optimizer=optimizer)
     loop.grid, loop.carried = torch.ones(3, 4), None
+    loop.average = [each.detach().clone() for each in model.parameters()]
     loop.array, loop.lstm, replays = np.zeros(1, np.float32), nn.LSTM(4, 4), []
+    loop.sums = [torch.full((32,), each, dtype=torch.bfloat16) for each in (1.0, 0.0)]
+    loop.shared = torch.from_numpy(loop.array)
 
     def step(inputs, index):
         trace.on_replay(lambda: replays.append(None))
@@ -121,6 +124,61 @@ def adding_to_an_old_tensor(loop, inputs, index):
     return 1.0
 
 
+def with_a_fallback(loop, inputs, index):
+    try:
+        with torch.no_grad():
+            return torch.linalg.cholesky(torch.eye(2) * (1 - 2 * (index > 8) + 0 * inputs[0, 0])).sum()
+    except KeyError:
+        return 3.0
+    except torch.linalg.LinAlgError:
+        return 2.0
+
+
+def ready_for_a_lack_of_memory(model, inputs):
+    try:
+        return model(inputs)
+    except (torch.OutOfMemoryError, KeyError):
+        return None
+    finally:
+        torch.is_grad_enabled()
+
+
+def reading_its_own_write(loop, inputs, index):
+    loop.shared.fill_(0).add_(inputs[0, 0] * (index > 8))
+    return 1 + float(loop.array[0])
+
+
+def under_another_default_dtype(loop, inputs, index):
+    torch.set_default_dtype(torch.bfloat16)
+    positions = torch.arange(300) / 7 + torch.linspace(0, 1, 300) * (torch.arange(300) > 258.5)
+    torch.set_default_dtype(torch.float32)
+    return positions.float().mean() / 30
+
+
+def averaging(loop, inputs, index):
+    weights = [each.detach() for each in loop.model.parameters()]
+    torch._foreach_lerp_(loop.average, weights, 1 / (index + 2))
+    loop.grid.addcdiv_(loop.grid, inputs[0], value=0.01 / (index + 2))
+    return loop.average[0].sum()
+
+
+def shifting_a_queue(loop, inputs, index):
+    loop.grid[torch.tensor([0])] = inputs[0]
+    loop.grid[1:] = loop.grid[:-1].clone()
+    total, lost = loop.sums
+    lost.add_(0.003)
+    before = total.clone()
+    lost.add_(before.sub_(total.add_(lost)))
+    loop.kept.append(total.float())
+    loop.kept += [(inputs - inputs.bfloat16().float()).sum() * 1e3, inputs.clone(), inputs.clone()]
+    return 1.0
+
+
+def changing_a_kept_copy(loop, index):
+    if index:
+        loop.kept[-1].zero_()
+
+
 def loading(loop, index):
     if index == 9:
         loop.optimizer.load_state_dict(loop.optimizer.state_dict())
@@ -163,6 +221,18 @@ REPLAYED = {
     "inference mode": (13, {"extra": in_inference_mode}),
     "an LSTM": (12, {"extra": lambda loop, inputs, index: loop.lstm(inputs[None])[0].sum()}),
     "a recurrent state is carried": (11, {"extra": carrying_state}),
+    "a handler for other errors": (13, {"forward": ready_for_a_lack_of_memory}),
+    "another default dtype": (13, {"extra": under_another_default_dtype}),
+    "an average with a schedule": (13, {"extra": averaging}),
+    "a queue, a residue and twins": (13, {"extra": shifting_a_queue, "between": changing_a_kept_copy}),
+    "arrays are made tensors": (
+        13,
+        {"extra": lambda loop, *_: 1 + torch.tensor(loop.array)[0] + torch.from_numpy(loop.array)[0]},
+    ),
+    "a distribution": (
+        13,
+        {"extra": lambda _, x, __: torch.distributions.Normal(x, 1).log_prob(x * 2).mean()},
+    ),
     "one-hot labels": (13, {"extra": lambda loop, inputs, _: F.one_hot(inputs.argmax(1), 4)[:, 0].sum()}),
     "a constant is read": (13, {"extra": lambda *_: sum(torch.arange(3).cumsum(0).tolist())}),
     "LayerDrop that is off": (13, {"extra": lambda *_: 2.0 if torch.rand([]) < 0.0 else 1.0}),
@@ -187,6 +257,12 @@ NOT_REPLAYED = {
     "a mask": ("shape depends on values", lambda loop, inputs, _: inputs[inputs > 0].sum()),
     "a product's gradient": ("differentiates prod", lambda loop, x, _: loop.model[0].weight[0].prod()),
     "a history is kept": ("autograd history", adding_to_an_old_tensor),
+    "a handler": ("inside a `try`", with_a_fallback),
+    "an array shows a write": ("an array", reading_its_own_write),
+    "a library reads": (
+        "calls torch/nn/utils/clip_grad.py",
+        lambda _, x, __: nn.utils.get_total_norm(x, error_if_nonfinite=True),
+    ),
     "an array is written to": ("an array", writing_to_an_array),
     "a changing number is read": (
         "changing number",
@@ -263,8 +339,24 @@ def bad_label(rank):
         step(torch.randn(2, 3), torch.tensor([0, 3]))
 
 
+def failing_checks(rank):
+    for function, error in [
+        (torch.linalg.cholesky, torch.linalg.LinAlgError),
+        (lambda matrix: torch.distributions.Normal(0, matrix.diag()).scale, ValueError),
+    ]:
+        step = ddpx.compile(lambda matrix, function=function: function(matrix))
+        for _ in range(6):
+            step(torch.eye(2))
+        with pytest.raises(error):
+            step(-torch.eye(2))
+
+
 def test_an_operator_that_raises_in_a_replay_names_its_line():
     run_ranks(bad_label, 1)
+
+
+def test_checks_of_values_are_replayed():
+    run_ranks(failing_checks, 1)
 
 
 def generated(rank):

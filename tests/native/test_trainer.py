@@ -45,11 +45,13 @@ class Measured(Blocks):
         kinds = (torchmetrics.Accuracy, torchmetrics.F1Score, torchmetrics.MatthewsCorrCoef)
         accuracy, f1, correlation = (kind("multiclass", num_classes=4, ignore_index=3) for kind in kinds)
         self.metrics = torchmetrics.MetricCollection([accuracy, f1])
+        self.binary = torchmetrics.Accuracy("binary")
         self.correlation, self.mean = correlation, torchmetrics.MeanMetric()
 
     def training_step(self, batch, batch_idx):
         self.log_dict(self.metrics(self(batch[0]), batch[1]), on_epoch=True)
         self.log("rate", self.lr_schedulers().get_last_lr()[0])
+        self.log("binary", self.binary(self(batch[0])[:, 0], batch[1] % 2))
         self.mean.update(loss := self.loss(batch))
         return loss
 
@@ -74,6 +76,8 @@ ON_ONE_RANK = {
     "accumulation and clipping": (Blocks, {}, {"accumulate_grad_batches": 3, "gradient_clip_val": 0.1}),
     "torchmetrics": (Measured, {}, {}),
     "bf16-mixed": (Blocks, {}, {"precision": "bf16-mixed"}),
+    "bf16-true": (Blocks, {}, {"precision": "bf16-true"}),
+    "64-true": (Blocks, {}, {"precision": "64-true"}),
     "16-mixed": (Blocks, {}, {"precision": "16-mixed", "gradient_clip_val": 0.1}),
     "a rule with no kernel": (ByRule, {"skip_nonfinite": True}, {}),
     "dropout under activation checkpointing": (Blocks, {"activation_checkpointing": True}, {}),

@@ -14,8 +14,8 @@ from ddpx.capture.observer.guard_builder import GuardBuilder
 
 _OF_NUMBERS = (min, max, abs, round, pow, int, float, np.float64, np.clip)
 # A number that is given to one of these reaches the device as it is, but for its dtype.
-_STEMS = ("add", "sub", "mul", "div", "truediv", "fill", "full", "full_like", "tensor", "as_tensor")
-_FEEDING = frozenset(prefix + stem for stem in _STEMS for prefix in ("", "i", "r"))
+_STEMS = "add sub mul div truediv addcmul addcdiv lerp fill full full_like tensor as_tensor"
+_FEEDING = frozenset(prefix + stem for stem in _STEMS.split() for prefix in ("", "i", "r", "foreach_"))
 
 
 class Outcome(NamedTuple):
@@ -62,10 +62,16 @@ class Arithmetic:
         known = self._scalars.registers if name.strip("_") in _FEEDING else ()
         changing = [each for each in operands if id(each) in known]
         self._guard.deep(*(each for each in operands if id(each) not in known))
-        return Outcome(functools.partial(self._feed, changing)) if changing else None
+        return Outcome(functools.partial(self._feed, changing, operands[0])) if changing else None
 
-    def _feed(self, changing: list[Any], result: Any) -> Any:
-        is_fed = self._guard.memory.is_device_tensor(result) and result.is_floating_point()
+    def _feed(self, changing: list[Any], first: Any, result: Any) -> Any:
+        is_of_a_list = (
+            type(first) in (list, tuple) and len(first) > 0 and not isinstance(result, torch.Tensor)
+        )
+        is_on_device = self._guard.memory.is_device_tensor
+        is_fed = all(
+            is_on_device(each) and each.is_floating_point() for each in (first if is_of_a_list else [result])
+        )
         for number in changing:
             if is_fed:
                 self._scalars.feed(number)

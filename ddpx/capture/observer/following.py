@@ -14,7 +14,7 @@ from ddpx import trace
 from ddpx.capture.cpython import PYTHON, frames
 from ddpx.capture.cpython.py311 import Instruction
 from ddpx.capture.guards import MISSING, Unsupported
-from ddpx.capture.observer import torch_internals
+from ddpx.capture.observer import handlers, torch_internals
 from ddpx.capture.observer.arithmetic import Outcome
 from ddpx.capture.observer.calls import Calls
 from ddpx.capture.observer.instructions import Handler, Handlers
@@ -43,15 +43,30 @@ def _steps_of(code: types.CodeType) -> dict[int, tuple[Instruction, Handler | No
 class _Frame:
     """The local trace function of one followed frame."""
 
-    __slots__ = ("_follower", "_guard", "_handlers", "_may_have_made", "_slots", "_steps", "outcome")
+    __slots__ = (
+        "_caught",
+        "_count",
+        "_follower",
+        "_guard",
+        "_handlers",
+        "_may_have_made",
+        "_slots",
+        "_steps",
+        "outcome",
+    )
 
     def __init__(self, follower: "Follower", calls: Calls, frame: types.FrameType) -> None:
         self._follower, self._guard, self._steps = follower, calls.guard, _steps_of(frame.f_code)
         self._slots, self.outcome, self._may_have_made = frames.Slots(frame), _NOTHING, False
         self._handlers = Handlers(calls, frame, self._slots)
+        # The offsets inside a `try`, and if the last instruction was one, the count of operators before it.
+        self._caught = follower.caught_offsets(frame)
+        self._count: int | None = None
 
     def __call__(self, frame: types.FrameType, event: str, value: Any) -> None:
         try:
+            if self._caught:
+                self._refuse_caught_operators(frame)
             if event == "opcode":
                 step, handler, makes = self._steps[frame.f_lasti]
                 if self._may_have_made and self._slots.holds_alone(step.top - 1):
@@ -71,6 +86,14 @@ class _Frame:
                     self._fail()
         except Exception as error:
             self._follower.stop(error)
+
+    def _refuse_caught_operators(self, frame: types.FrameType) -> None:
+        count = self._guard.memory.count_operators()
+        if self._count not in (None, count):
+            raise Unsupported(
+                "runs operators inside a `try`, whose `except` a replay would skip. Move it out"
+            )
+        self._count = count if frame.f_lasti in self._caught else None
 
     def enter(self, code: types.CodeType) -> None:
         memory, function = self._guard.memory, self._slots.function()
@@ -106,6 +129,12 @@ class Follower:
         # By identity, since hashing code is slow. The trusted ones need no second look.
         self._passed_over: dict[int, types.CodeType] = {}
         self._trusted: set[int] = set()
+        self._caught: dict[int, tuple[types.CodeType, frozenset[int]]] = {}
+
+    def caught_offsets(self, frame: types.FrameType) -> frozenset[int]:
+        if id(code := frame.f_code) not in self._caught:
+            self._caught[id(code)] = code, handlers.caught_offsets(frame)
+        return self._caught[id(code)][1]
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -124,10 +153,15 @@ class Follower:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         calls, self._calls = self._calls, None
+        # On 3.11 all code is slower under a trace function. Later versions make it costly to change one.
+        if is_lifted := sys.version_info < (3, 12) and sys.gettrace() == self._on_call:
+            sys.settrace(None)
         try:
             yield
         finally:
             self._calls = None if self._has_stopped else calls
+            if is_lifted and not self._has_stopped:
+                sys.settrace(self._on_call)
 
     def stop(self, error: Exception | None = None) -> None:
         """Let go of all that was seen, since the step goes on and its garbage must be free to die."""

@@ -132,6 +132,8 @@ class GuardBuilder:
             raise Unsupported(
                 "uses a host array that is over 1 MB, or is not plain data. Move it to the device"
             )
+        if isinstance(array, np.ndarray):
+            self.memory.arrays.append(array)
         self.memory.read(
             Source((id(array), "data"), "an array on the host", functools.partial(content_of, array))
         )

@@ -70,7 +70,9 @@ class Memory:
             capturer.is_device_tensor,
             capture.before,
         )
+        self.count_operators = capture.count_operators
         self.guards: list[Guard] = []
+        self.arrays: list[Any] = []
         self.inputs: list[TensorInput] = []
         # Why this call cannot be replayed though the next may be, as when it makes the optimizer's state.
         # It is followed to its end, to learn which numbers change.
@@ -147,7 +149,9 @@ class Memory:
             self._read_tensor(Source((source.key, index), source.name, get), tensor)
 
     def _add_input(self, source: Source, tensor: torch.Tensor) -> None:
-        if (before := self.before(tensor)) is None:
+        if (before := self.before(tensor)) is None and source.name == GRADIENT:
+            raise Unsupported("reads an argument's gradient. Set `requires_grad` on a detached copy of it")
+        if before is None:
             self.unsupported_for_now = (
                 f"finds a new tensor in {source.name}, which ddpx did not see it put there"
             )
@@ -169,6 +173,9 @@ class Memory:
 
     def position_if_read(self, snapshot: Any) -> int | None:
         return self._input_of[id(snapshot)].position if id(snapshot) in self._input_of else None
+
+    def host_arrays(self) -> list[Any]:
+        return self.arrays
 
     def fed_scalars(self) -> dict[int, Any]:
         return {register: self.scalars.values[register] for register in self.scalars.fed}

@@ -1,6 +1,5 @@
 """Guard the parts of torch that are not followed: the functions they call, kernels, and hooks on nodes."""
 
-import abc
 import contextlib
 import types
 import weakref
@@ -11,11 +10,12 @@ import torch
 from torch._library import custom_ops
 from torch.autograd.function import _HookMixin
 
+from ddpx.capture import global_state
 from ddpx.capture.guards import Guard, Source
 from ddpx.capture.observer.memory import Memory
 from ddpx.patches import Changes, Span, patch
 
-_registrations = _ignored_subclasses = 0
+_registrations = 0
 # Each lives as long as the autograd node whose hooks it holds.
 _node_hooks: "weakref.WeakValueDictionary[int, dict[int, Any]]" = weakref.WeakValueDictionary()
 
@@ -48,18 +48,13 @@ def _kernels() -> Any:
 @contextlib.contextmanager
 def ignoring_registrations() -> Iterator[None]:
     """Around a compiler, whose own kernels and virtual subclasses change nothing in the step."""
-    global _registrations, _ignored_subclasses
-    before, subclasses = _registrations, virtual_subclasses()
+    global _registrations
+    before = _registrations
     try:
-        yield
+        with global_state.ignoring_virtual_subclasses():
+            yield
     finally:
         _registrations = before
-        _ignored_subclasses += virtual_subclasses() - subclasses
-
-
-def virtual_subclasses() -> int:
-    """It grows with each call of an abstract class's `register`, which may change what `isinstance` says."""
-    return abc.get_cache_token() - _ignored_subclasses  # type: ignore[operator]
 
 
 def _hooks() -> Any:

@@ -205,7 +205,7 @@ class Unsharder:
         # torch.func forbids hooks, so there the weights stay until its backward pass.
         autograd = torch._C._autograd
         may_hook = (
-            autograd._saved_tensors_hooks_is_enabled()
+            autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
             and not autograd._top_saved_tensors_default_hooks(False)
         )
         if not torch.is_grad_enabled() or not may_hook:

@@ -27,6 +27,7 @@ from ddpx.capture.capturer import Capture, Capturer, Graph, Inputs
 from ddpx.capture.guards import Unsupported
 from ddpx.capture.observer.guard_builder import content_of
 from ddpx.host import frames
+from ddpx.libraries import torch_distributions, transformers
 
 # A step's first graph is compiled at once, and its n-th after n - 1 times so many replays.
 _REPLAYS_TO_COMPILE, _MOST_COMPILES = 16, 8
@@ -138,6 +139,8 @@ class NativeCapture(Capture):
             with (
                 running.running(self._running),
                 generators.recording_states.applied(),
+                torch_distributions.checking_on_the_host.applied(),
+                transformers.choosing_grouped_kernels.applied(),
                 torch.autograd.set_multithreading_enabled(False),  # The observer follows this thread alone.
                 trace.tracing(self.trace),
                 self._running.function_mode,
@@ -150,6 +153,9 @@ class NativeCapture(Capture):
         self._returned = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
         return result
 
+    def count_operators(self) -> int:
+        return len(self._recorder.tape.nodes)
+
     def compile(self) -> None:
         recorder = self._recorder
         recorder.wait_for_begun_calls()
@@ -157,9 +163,8 @@ class NativeCapture(Capture):
             raise Unsupported(
                 "gives an autograd history to a tensor from before the step. Detach what it adds"
             )
-        for tensor, constant in recorder.borrowed if recorder.can_replay else ():
-            is_written = recorder.tensors.value_of(tensor) in recorder.tape.written
-            if is_written or content_of(tensor) != content_of(recorder.tape.constants[constant]):
+        for value, (tensor, first) in recorder.borrowed.items():
+            if value in recorder.tape.written or content_of(tensor) != content_of(first):
                 raise Unsupported("writes to a tensor that shares an array's memory. Copy it first")
 
     def rebound(self) -> Sequence[Tensor]:
@@ -172,7 +177,7 @@ class NativeCapture(Capture):
 
     def output_of(self, tensor: Tensor, argument_ids: Container[int]) -> int:
         tape, value = self._recorder.tape, self._recorder.tensors.value_of(tensor)
-        if any(value.base is self._recorder.tensors.value_of(each) for each, _ in self._recorder.borrowed):
+        if value.base in self._recorder.borrowed:
             raise Unsupported("leaves a tensor that shares an array's memory. Copy it")
         if value.base in tape.inputs:  # A new object, and no view of a parameter in autograd's eyes.
             node = Node(torch.ops.aten.detach.default, (value,), results=tape.value(value.layout))

@@ -48,11 +48,8 @@ def recording_states(changes: Changes) -> None:
 
 def idle_calls(tape: Tape) -> set[Node]:
     """The calls that save and restore generators, if the step draws nothing and so needs none of them."""
-    calls = {
-        node
-        for node in tape.nodes
-        if node.is_host_call and node.args and type(tape.constants.get(node.args[0])) is _OfTheGenerator
-    }
+    functions = {value for value, each in tape.constants.items() if type(each) is _OfTheGenerator}
+    calls = {node for node in tape.nodes if node.is_host_call and not functions.isdisjoint(node.operands)}
     states = {node.results for node in calls}
     is_needed = any(
         node.draws or any((each.base in states) != (node in calls) for each in node.operands if each.layout)

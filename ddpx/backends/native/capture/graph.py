@@ -68,6 +68,14 @@ def _neighbours(tape: Tape, inputs: list[Input]) -> list[int]:
     return [index for group in groups for *_, index in group]
 
 
+def _refuse_writes_to_arrays(tape: Tape, used: list[Input], arrays: list[Any]) -> None:
+    """An array's bytes are checked before a replay, which is too early if the step then changes them."""
+    written = (each.tensor() for each in (used if arrays else ()) if each.value in tape.written)
+    for storage in (each.untyped_storage() for each in written if each is not None):
+        if any(0 <= array.ctypes.data - storage.data_ptr() < storage.nbytes() for array in arrays):
+            raise Unsupported("writes to a tensor, and reads it as an array. Read it in a hook")
+
+
 class _ReadGuard:
     def __init__(self, read: Read) -> None:
         self._read, self._pieces = read, program.split(read.nodes, [read.result])
@@ -87,6 +95,7 @@ class NativeGraph(Graph):
         used = [each for each in tensors.inputs if each.value is not None]
         if not set(distinct).issuperset(used):
             raise Unsupported("uses a tensor that ddpx cannot find again. Keep it in an attribute")
+        _refuse_writes_to_arrays(tape, used, inputs.host_arrays())
         self._numbers = [each.value.number for each in used]  # type: ignore[union-attr]
         self._positions: Any = list(map(inputs.position_if_read, used))
         self._versioned: Any = [inputs.position_if_read(each) for each in tensors.with_new_versions()]

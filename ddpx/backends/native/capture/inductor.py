@@ -5,7 +5,6 @@ import gc
 import hashlib
 import importlib.util
 import itertools
-import operator
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +20,8 @@ from ddpx.backends.native.capture import unfused
 from ddpx.backends.native.capture.program import GraphBuilder, Piece
 from ddpx.backends.native.capture.recorder import as_strided_from
 from ddpx.backends.native.capture.tape import Layout, Node, Value, values_in
+from ddpx.backends.native.capture.tensors import storage_of
+from ddpx.capture.recording import aliasing
 from ddpx.errors import DDPXError
 
 aten = torch.ops.aten
@@ -30,6 +31,8 @@ _CONFIG = {
     "reorder_for_locality": False,
     # It would change the layout of the forward pass alone, and transpose for each gradient.
     "layout_optimization": False,
+    # It would take `x * 0` for 0, and so hide an infinity.
+    "joint_graph_constant_folding": False,
 }
 _CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
@@ -97,15 +100,40 @@ class Layouts:
         return _channels_last(base.layout) if is_free else base.layout
 
 
+def _keeps_positions(node: Node) -> bool:
+    """Whether no element of a result comes from one other position of an operand."""
+    target: Any = node.target
+    is_total = not any(each.layout and each.layout.shape for each in values_in(node.results))
+    return unfused.is_elementwise(node) or "batch_norm" in target._opname or (is_total and not node.writes)
+
+
+def _staged_inputs(piece: Piece) -> list[Value]:
+    """Inductor may overwrite an input that it has yet to read elsewhere, as in `q[1:] = q[:-1].clone()`.
+
+    Such an input is worked on as a copy, which is stored back afterwards.
+    """
+    written = {base for node in piece.nodes for base in node.writes}
+    rearranged = {
+        each.base
+        for node in piece.nodes
+        for each in node.operands
+        if each.base in written and (each.view is not None or not _keeps_positions(node))
+    }
+    return [each for each in piece.inputs if each in rearranged]
+
+
 class _Builder(GraphBuilder):
-    def __init__(self, piece: Piece, layouts: Layouts) -> None:
+    def __init__(self, piece: Piece, layouts: Layouts, staged: list[Value]) -> None:
         super().__init__()
-        self._layouts = layouts
+        self._layouts, self._rounding = layouts, unfused.relying_on_rounding(piece)
         self._token: fx.Node | None = None
         # Uninitialized tensors, whose values an operator that fills them does not need.
         self._blank: set[Value] = set()
         for index, value in enumerate(piece.inputs):
             self.known[value] = self.graph.placeholder(f"input{index}")
+        for value in staged:
+            copy = self.graph.call_function(aten.clone.default, (self.known[value],))
+            self.known[value] = self._laid_out(copy, layouts.between_pieces(value))
         for node in piece.nodes:
             self.add(node)
             self._blank.difference_update(node.writes)
@@ -115,7 +143,7 @@ class _Builder(GraphBuilder):
                 if node.target in (aten.empty_like.default, aten.empty.memory_format):
                     self._blank.add(value)
         outputs = [self._laid_out(self.known[each], layouts.between_pieces(each)) for each in piece.outputs]
-        self.graph.output([*outputs, *filter(None, [self._token])])
+        self.graph.output([*outputs, *map(self.known.get, staged), *filter(None, [self._token])])
 
     def _laid_out(self, tensor: fx.Node, layout: Layout) -> fx.Node:
         """Inductor drops the copy where the strides are right already."""
@@ -132,7 +160,7 @@ class _Builder(GraphBuilder):
         if node.target in _CONVOLUTIONS:
             pairs = zip(node.args, args, strict=True)
             args = tuple(self._as_image(given) if _is_image(value) else given for value, given in pairs)
-        if unfused.is_needed(node):
+        if unfused.is_needed(node) or node in self._rounding:
             made, self._token = unfused.add_call(self.graph, node, self.node_of, self._blank, self._token)
             return made
         return super().call(node, args, kwargs)
@@ -161,8 +189,33 @@ def _as_torch_compile_finds_it() -> Iterator[None]:
             gc.disable()
 
 
+class _CompiledPiece:
+    def __init__(self, function: Callable[..., Sequence[Tensor]], piece: Piece, staged: list[Value]) -> None:
+        self._function, self._count = function, len(piece.outputs)
+        self._staged = list(map(piece.inputs.index, staged))
+        # Inductor gives equal tensors one memory. These outputs share that of an input or an earlier output.
+        self._repeats: list[int] | None = None
+
+    def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
+        results = self._function(*inputs)
+        outputs = list(results[: self._count])
+        if self._repeats is None:
+            firsts = aliasing(map(storage_of, (*inputs, *outputs)))[len(inputs) :]
+            self._repeats = [index for index, first in enumerate(firsts) if first != len(inputs) + index]
+        for index in self._repeats:
+            outputs[index] = Layout.of(outputs[index]).empty().copy_(outputs[index])
+        if self._staged:
+            # One that is only another input's values must be read before that input is overwritten.
+            storages = set(map(storage_of, inputs))
+            values = [
+                each.clone() if storage_of(each) in storages else each for each in results[self._count :]
+            ]
+            torch._foreach_copy_([inputs[index] for index in self._staged], values[: len(self._staged)])
+        return outputs
+
+
 def compile_piece(piece: Piece, layouts: Layouts) -> Callable[[list[Any]], Sequence[Any]]:
-    module = fx.GraphModule({}, _Builder(piece, layouts).graph)
+    module = fx.GraphModule({}, _Builder(piece, layouts, staged := _staged_inputs(piece)).graph)
     given = list(map(layouts.between_pieces, piece.inputs))
     key = hashlib.sha256(f"{module.code}{given}{torch.get_num_threads()}".encode()).hexdigest()
     if key not in _compiled:
@@ -175,8 +228,7 @@ def compile_piece(piece: Piece, layouts: Layouts) -> Callable[[list[Any]], Seque
                 dynamic_shapes="from_example_inputs",
                 options={"config_patches": config},
             )
-    function, outputs = _compiled[key], operator.itemgetter(slice(len(piece.outputs)))
-    return lambda inputs: outputs(function(*inputs))
+    return _CompiledPiece(_compiled[key], piece, staged)
 
 
 def cache_misses() -> int:

@@ -11,13 +11,21 @@ import torch
 
 from ddpx.backends.native.capture.tape import Node, Read, Tape, Value, values_in
 from ddpx.capture.guards import Unsupported
+from ddpx.host import frames
 
 aten = torch.ops.aten
 
 # A guard runs at each call, so it must be cheap.
 _MOST_NODES = 48
-_REFUSAL = "reads a value from the device. Keep it in a tensor, branch with torch.where, or read it in a hook"
 History = frozenset[Node]
+
+
+def _refusal() -> Unsupported:
+    if (reader := frames.innermost_line_of_a_framework()) is not None:
+        return Unsupported(f"calls {reader}, which reads a value from the device. Call that in a hook")
+    return Unsupported(
+        "reads a value from the device. Keep it in a tensor, branch with torch.where, or read it in a hook"
+    )
 
 
 class Reads:
@@ -63,11 +71,11 @@ class Reads:
     def note_answer(self, node: Node, answer: Any) -> None:
         """`node` has returned `answer` to Python."""
         if (history := self._history_of_call(node)) is None:
-            raise Unsupported(_REFUSAL)
+            raise _refusal()
         inputs = self._tape.inputs
         storages = {inputs[each.base] for step in history for each in step.operands if each.base in inputs}
         if storages and (type(answer) is not bool or not storages.isdisjoint(self._tape.written_storages())):
-            raise Unsupported(_REFUSAL)
+            raise _refusal()
         node.results = self._tape.value(None)
         nodes = [each for each in self._tape.nodes if each in history]
         self._tape.reads.append(Read([*nodes, node], node.results, answer, self._line()))

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ddpx import trace
 from ddpx.backends.native.capture import operators
 from ddpx.backends.native.capture.reads import Reads
-from ddpx.backends.native.capture.tape import Node, Tape, Value, values_in
+from ddpx.backends.native.capture.tape import Layout, Node, Tape, Value, map_values, values_in
 from ddpx.backends.native.capture.tensors import Tensors, storage_of, tensors_in
 from ddpx.capture.guards import Unsupported
 from ddpx.dispatch_modes import run_operator
@@ -48,7 +48,7 @@ class Recorder(TorchDispatchMode):
         self._is_paused, self._dtype = False, torch.get_default_dtype()
         self._begun: list[Node] = []
         # Tensors that share an array's memory, each with its values when it was made.
-        self.borrowed: list[tuple[Tensor, Value]] = []
+        self.borrowed: dict[Value, tuple[Tensor, Tensor]] = {}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -99,7 +99,7 @@ class Recorder(TorchDispatchMode):
         if facts.is_composite:
             with self.pushed():
                 return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        with torch._C.DisableTorchFunction():
+        with self._step.observer.unobserved(), torch._C.DisableTorchFunction():
             return self._run(func, facts, args, kwargs)
 
     @contextlib.contextmanager
@@ -154,8 +154,6 @@ class Recorder(TorchDispatchMode):
             raise Unsupported(
                 f"calls {func.name()}, which a replay could not follow. Do that outside the step"
             )
-        if torch.get_default_dtype() is not self._dtype:
-            raise Unsupported("changes torch's default dtype. Give each tensor its dtype")
         node = Node(func, (), has_grad_mode=torch.is_grad_enabled())
         node.args = tuple([self._operand(each, node) for each in args])
         node.kwargs = {name: self._operand(each, node) for name, each in kwargs.items()}
@@ -188,7 +186,7 @@ class Recorder(TorchDispatchMode):
             self.tape.nodes.append(node)
             self.reads.follow(node)
             if not tensor.untyped_storage().resizable():
-                self.borrowed.append((tensor.detach(), constant))
+                self.borrowed[node.results] = tensor.detach(), self.tape.constants[constant]
 
     def _add(
         self,
@@ -224,11 +222,39 @@ class Recorder(TorchDispatchMode):
             return self._add_view(node, sources[0], result)  # type: ignore[arg-type]
         if made and not any(map(self.owns, made)):
             raise Unsupported("copies a tensor to the host. Do that in a hook outside the step")
+        if torch.get_default_dtype() is not self._dtype and not any(map(torch.is_floating_point, given)):
+            self._without_the_default_dtype(node, made)
         node.results = self._results(result, storages)
+        # An operator that gives nothing is a check. It waits for the device, and a compiler would drop it.
+        node.is_host_call |= not made and not node.writes
         if node.has_grad_mode and not all(each.is_floating_point() for each in given):
             node.line = self._line()
         self.tape.nodes.append(node)
         return self.reads.follow(node)
+
+    def _without_the_default_dtype(self, node: Node, made: list[Tensor]) -> None:
+        """Lightning changes it for the forward pass. It matters only where no operand is floating-point."""
+        func: Any = node.target
+        dtype, numbers = torch.get_default_dtype(), (*node.args, *node.kwargs.values())
+        if not any(each.dtype == dtype for each in made) and float not in map(type, numbers):
+            return
+        if any(each.name == "dtype" and each.kwarg_only for each in func._schema.arguments):
+            node.kwargs["dtype"] = made[0].dtype
+        elif torch.Tag.pointwise in func.tags and func.overloadpacket is not aten.where and not node.writes:
+            node.args = map_values(node.args, lambda each: self._cast(each, dtype))
+        elif any(each.dtype == dtype for each in made):
+            raise Unsupported(
+                f"calls {func._opname} on integers under another default dtype. Cast them first"
+            )
+
+    def _cast(self, value: Value, dtype: torch.dtype) -> Value:
+        assert value.layout is not None
+        like = torch.empty_like(value.layout._replace(device=torch.device("meta")).empty(), dtype=dtype)
+        node = Node(aten._to_copy.default, (value,), {"dtype": dtype})
+        node.results = self.tape.value(Layout.of(like)._replace(device=value.layout.device))
+        self.tape.nodes.append(node)
+        self.reads.follow(node)
+        return node.results
 
     def _results(self, result: Any, storages: dict[int, Tensor]) -> Any:
         if type(result) in (list, tuple):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from ddpx.backends.native.capture.program import Piece
 from ddpx.backends.native.capture.tape import Layout, Node, Value, map_values, values_in
 
 aten = torch.ops.aten
@@ -72,6 +73,37 @@ torch.library.register_fake("ddpx::unfused", _outline, lib=_library)
 
 def is_needed(node: Node) -> bool:
     return node.draws or node.target in _WITHOUT_FAKE_KERNEL
+
+
+def is_elementwise(node: Node) -> bool:
+    target: Any = node.target
+    return torch.Tag.pointwise in target.tags or target._opname.startswith("_foreach_")
+
+
+def _bytes(value: Value) -> int:
+    """Of each element, or 0 if it is no floating-point number."""
+    assert value.layout is not None
+    return value.layout.dtype.itemsize * value.layout.dtype.is_floating_point
+
+
+def relying_on_rounding(piece: Piece) -> set[Node]:
+    """Inductor skips the rounding of intermediates, and two kinds of code want exactly that rounding.
+
+    They are `x.half().float()`, and updates of half-precision state, which may use Kahan summation.
+    """
+    written = {base for node in piece.nodes for base in node.writes}
+    state = {each for each in piece.inputs if each in written and _bytes(each) == 2}
+    found, narrowed = set(), set()
+    for node in piece.nodes:
+        if node.target is aten._to_copy.default:
+            before, after = _bytes(node.args[0]), _bytes(node.results)
+            if 0 < after < before:
+                narrowed.add(node.results)
+            elif after > before and node.args[0].base in narrowed:
+                found.add(node)
+        elif is_elementwise(node) and any(each.base in state for each in node.operands):
+            found.add(node)
+    return found
 
 
 def add_call(
