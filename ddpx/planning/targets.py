@@ -1,4 +1,4 @@
-"""The slices that a plan can be made for. docs/plan.md gives the sources of the figures."""
+"""The slices that a plan can be made for. docs/reference/plan.md gives the sources of the figures."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Start from weights, store what training changed, and export. docs/fine-tuning.md describes these calls."""
+"""Start from weights, store what training changed, and export. See docs/reference/weights.md."""
 
 from ddpx.weights.changes import store_changes
 from ddpx.weights.exporting import export

@@ -1,4 +1,4 @@
-"""Check ddpx on one GPU and compare it with its peers. docs/gpu-suite.md describes the parts."""
+"""Check ddpx on one GPU and compare it with its peers. docs/reference/gpu-suite.md describes the parts."""
 
 import sys
 

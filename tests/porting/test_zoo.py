@@ -4,7 +4,7 @@ import random
 
 from tests.harness import run_ranks
 
-# The exceptions in docs/porting.md.
+# The exceptions in docs/reference/compatibility.md.
 WITH_CUTS = [
     f"transformers/{name}"
     for name in ("deberta-v2", "longformer", "llava", "wav2vec2-ctc", "switch_transformers")

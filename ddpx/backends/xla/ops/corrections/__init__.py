@@ -55,7 +55,7 @@ _DENSE_SCATTER = "XLA_DENSE_SCATTER_FACTOR"
 @patch(
     "Operators on XLA tensors, and torch_xla's reads and launches",
     Span.PROCESS,
-    "torch_xla's own give [other numbers than eager](corrections.md). The tensors outlive a run",
+    "torch_xla's own give [other numbers than eager](reference/corrections.md). The tensors outlive a run",
 )
 def operators(changes: Changes, access: DeviceAccess) -> None:
     """The CPU kernels go on top, so apply them afterwards."""
