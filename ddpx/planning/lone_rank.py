@@ -16,7 +16,7 @@ from ddpx.transport import Collective
 class _Mirror:
     """Takes the place of a channel, and answers for the other ranks with this one's values."""
 
-    def barrier(self, label: str) -> None:
+    def barrier(self, label: str, timeout: float | None = None) -> None:
         pass
 
     def run(self, call: Collective, tensor: torch.Tensor, result: torch.Tensor) -> None:
