@@ -7,6 +7,7 @@ import struct
 import zlib
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 from ddpx.errors import DDPXError
 
 from .data import ImageSpec, Indexed, RecipeData, cache_folder
+from .image_files import images_at, read_image
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +32,20 @@ def _dataset(images: np.ndarray, labels: np.ndarray, flip: bool = False) -> Data
     return Indexed(range(len(labels)), partial(_sample, pixels, labels.tolist(), flip=flip))
 
 
-class Digits(RecipeData):
+def _grey_file(paths: list[str], size: tuple[int, int], row: int, seed: int | None) -> tuple[Tensor, int]:
+    image = read_image(paths[row]).convert("L").resize(size)
+    return torch.from_numpy(np.array(image))[None], 0
+
+
+class _GreyImages(RecipeData):
+    def read_unlabelled(self, location: str) -> tuple[Dataset, list[dict[str, Any]]]:
+        paths, size = images_at(location), (self.spec.width, self.spec.height)
+        return Indexed(range(len(paths)), partial(_grey_file, paths, size)), [
+            {"file": path} for path in paths
+        ]
+
+
+class Digits(_GreyImages):
     """1,797 digits of 8x8 pixels, of which every fifth is held out."""
 
     spec = ImageSpec(classes=10, height=8, width=8, mean=(0.29,), std=(0.35,))
@@ -47,7 +62,7 @@ class Digits(RecipeData):
         return {"train": _dataset(images[~held], labels[~held]), "val": _dataset(images[held], labels[held])}
 
 
-class FashionMNIST(RecipeData):
+class FashionMNIST(_GreyImages):
     """The last twelfth of the training file (5,000 images) validates. The test file is for the end."""
 
     spec = ImageSpec(classes=10, height=28, width=28, mean=(0.286,), std=(0.353,))

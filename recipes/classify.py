@@ -4,11 +4,13 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+from lightning import Callback
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from .averaging import MovingAverage
 from .data import ImageSpec
 from .task import Task
 
@@ -26,12 +28,16 @@ class Classify(Task):
         optimizer: Callable[..., Optimizer],
         scheduler: partial[LRScheduler] | None = None,
         label_smoothing: float = 0.0,
+        ema_decay: float | None = None,
     ) -> None:
         super().__init__(model, optimizer, scheduler)
-        self.label_smoothing = label_smoothing
+        self.label_smoothing, self.ema_decay = label_smoothing, ema_decay
         mean, std = getattr(model, "normalization", (spec.mean, spec.std))  # A pretrained model has its own.
         self.register_buffer("mean", 255 * torch.tensor(mean).view(-1, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(std).view(-1, 1, 1))
+
+    def configure_callbacks(self) -> list[Callback]:
+        return [MovingAverage(self.ema_decay)] if self.ema_decay else []
 
     def forward(self, images: Tensor) -> Tensor:
         output = self.model((images.to(self.mean.dtype) - self.mean) / self.std)

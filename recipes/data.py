@@ -122,6 +122,18 @@ class RecipeData(LightningDataModule):
     def read(self) -> dict[str, Any]:
         raise NotImplementedError
 
+    def read_unlabelled(self, location: str) -> tuple[Dataset, list[dict[str, Any]]]:
+        """The samples at `location`, and for each the columns that say which it is."""
+        raise DDPXError(
+            f"{type(self).__name__} has no classes to predict. For each row's loss, use "
+            "`python -m ddpx.evaluate data.val=PATH predictions=FILE`."
+        )
+
+    def unlabelled_loader(self, location: str) -> tuple[DataLoader, list[dict[str, Any]]]:
+        """What `ddpx.predict` asks of a data module."""
+        samples, origins = self.read_unlabelled(location)
+        return DataLoader(samples, **self._options()), origins
+
     def example_batch(self) -> Any:
         """A training batch of the right shapes and types, made with no data. The default is of images."""
         spec, size = self.spec, self.batch_size

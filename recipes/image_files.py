@@ -1,9 +1,10 @@
 """Find and decode the images of a class-per-folder tree, as people really have them on disk."""
 
 import io
+import logging
 import os
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from ddpx.errors import DDPXError
 
+log = logging.getLogger(__name__)
 # A box as left, top, right and bottom, and the height and width that it is resized to.
 Region = tuple[tuple[int, int, int, int], tuple[int, int]]
 
@@ -20,6 +22,8 @@ _QUARTER_TURNS = (5, 6, 7, 8)
 _EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp"),
 )
+_TRAIN, _VAL = ("train", "training"), ("val", "valid", "validation")
+_LAYOUTS = "Images go in train/CLASS/ and val/CLASS/ under it, or directly in two or more folders CLASS/."
 _BITS_PER_SAMPLE, _SAMPLE_FORMAT, _UNSIGNED = 258, 339, 1
 # What NAS boxes, desktops and archivers leave among the images, in lower case. Most hold thumbnails.
 _SYSTEM_FOLDERS = (
@@ -75,6 +79,47 @@ def list_images(folder: str, ancestors: tuple[str, ...] = ()) -> tuple[list[str]
         else:
             others.append(entry.path)
     return images, others
+
+
+def images_at(location: str) -> list[str]:
+    """One image, or those at any depth under a folder."""
+    if not os.path.exists(location):
+        raise DDPXError(f"There is no image or folder {location} on this host.")
+    images, others = list_images(location) if os.path.isdir(location) else ([location], [])
+    if not images:
+        raise DDPXError(f"{location} holds no images. Their names end in {', '.join(_EXTENSIONS)}.")
+    if others:
+        log.warning(f"Skipping {len(others)} files that are not images, such as {others[0]}.")
+    return images
+
+
+def training_folder(root: Path) -> Path:
+    """`root/train`, or `root` itself if the folders in it are the classes."""
+    if not root.is_dir():
+        raise DDPXError(f"data.root={root} is not a folder. {_LAYOUTS}")
+    train = _folder_named(root, _TRAIN)
+    if train and any(entry.is_dir() for entry in _entries(train)):
+        return train
+    # With only images in it, train/ may be a class, beside bus/ and car/.
+    folders = [entry.path for entry in _entries(root) if entry.is_dir()]
+    if len(folders) < 2 or _folder_named(root, (*_VAL, "test")) or not all(map(_holds_an_image, folders)):
+        raise DDPXError(
+            f"data.root={root} has no train/ folder of classes, and holds no classes itself. {_LAYOUTS}"
+        )
+    return root
+
+
+def validation_folder(root: Path) -> Path | None:
+    return _folder_named(root, _VAL) if root.is_dir() else None
+
+
+def _folder_named(root: Path, names: Sequence[str]) -> Path | None:
+    folders = {entry.name.lower(): Path(entry.path) for entry in _entries(root) if entry.is_dir()}
+    return next((folders[name] for name in names if name in folders), None)
+
+
+def _holds_an_image(folder: str) -> bool:
+    return any(entry.name.lower().endswith(_EXTENSIONS) for entry in _entries(folder))
 
 
 def _from_deep_grey(image: Image.Image, path: str) -> Image.Image:

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from ddpx.data.rows import Row
 
 from .data import IMAGENET, ImageSpec
-from .image_folder import centre_share, square_crop
+from .image_folder import centre_share, square_crop, unlabelled_crops
 from .stream_data import StreamData
 
 _IMAGES = ("image", "img", "jpg", "jpeg", "png", "webp")
@@ -50,3 +51,6 @@ class ImageStream(StreamData):
         self.spec = ImageSpec(classes=classes, height=image_size, width=image_size, **IMAGENET)
         self.crop_pct = centre_share(image_size)
         self.samples = _Images(classes, image_size)
+
+    def read_unlabelled(self, location: str) -> tuple[Dataset, list[dict[str, Any]]]:
+        return unlabelled_crops(location, self.spec.height)

@@ -1,9 +1,10 @@
-"""Pretrained image classifiers from torchvision, timm and Hugging Face, each with its own normalization."""
+"""Pretrained classifiers from torchvision, timm and Hugging Face. An image model has a normalization."""
 
 import json
 import logging
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,8 +21,8 @@ log = logging.getLogger(__name__)
 _LEAST_SIZE = (32, 32)
 
 
-def _say_head_is_new(name: str, had: int, spec: ImageSpec) -> None:
-    log.info("The head of %s has %d outputs, and is replaced by one for %d classes.", name, had, spec.classes)
+def _say_head_is_new(name: str, had: int, classes: int) -> None:
+    log.info("The head of %s has %d outputs, and is replaced by one for %d classes.", name, had, classes)
 
 
 def _of_torchvision(name: str, weights_name: str, spec: ImageSpec) -> nn.Module:
@@ -38,7 +39,7 @@ def _of_torchvision(name: str, weights_name: str, spec: ImageSpec) -> nn.Module:
         head, old = layers[-1]
         sizes = (old.weight.shape[1], spec.classes)
         model.set_submodule(head, nn.Linear(*sizes) if isinstance(old, nn.Linear) else nn.Conv2d(*sizes, 1))
-        _say_head_is_new(name, had, spec)
+        _say_head_is_new(name, had, spec.classes)
     transform, (least, is_fixed) = weights.transforms(), torchvision_sizes(name)
     model.normalization = transform.mean, transform.std
     return fed_by(spec, model, name, transform.crop_size * 2 if is_fixed else least, is_fixed)
@@ -47,7 +48,7 @@ def _of_torchvision(name: str, weights_name: str, spec: ImageSpec) -> nn.Module:
 def _of_timm(name: str, spec: ImageSpec) -> nn.Module:
     model = require("timm", "finetune").create_model(name, pretrained=True)
     if model.num_classes != spec.classes:
-        _say_head_is_new(name, model.num_classes, spec)
+        _say_head_is_new(name, model.num_classes, spec.classes)
         model.reset_classifier(spec.classes)
     settings = model.pretrained_cfg
     model.normalization = settings["mean"], settings["std"]
@@ -56,21 +57,30 @@ def _of_timm(name: str, spec: ImageSpec) -> nn.Module:
     return fed_by(spec, model, name, least[-2:], is_fixed)
 
 
-def _of_transformers(name: str, spec: ImageSpec) -> nn.Module:
-    require("transformers", "finetune")
+def with_head(auto_class: str, name: str, classes: int) -> Any:
+    """A transformers model whose head is new, unless it has one for as many classes."""
     config = load_pretrained("AutoConfig", name)
-    had, config.num_labels = config.num_labels, spec.classes
+    had, config.num_labels = config.num_labels, classes
     options = {"config": config, "dtype": torch.float32, "ignore_mismatched_sizes": True}
-    model, found = load_pretrained(
-        "AutoModelForImageClassification", name, output_loading_info=True, **options
-    )
+    model, found = load_pretrained(auto_class, name, output_loading_info=True, **options)
     new = sorted([*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])])
-    if others := [key for key in new if key.startswith(f"{model.base_model_prefix}.")]:
+    # BERT keeps the first layer of its head, the pooler, in the base model.
+    body = f"{model.base_model_prefix}."
+    if others := [key for key in new if key.startswith(body) and not key.startswith(f"{body}pooler.")]:
         raise DDPXError(
             f"The weights of {name} lack these keys, or have them in another shape: {', '.join(others)}."
         )
-    if new:
-        _say_head_is_new(name, had if found["mismatched_keys"] else 0, spec)
+    if found["mismatched_keys"]:
+        _say_head_is_new(name, had, classes)
+    elif new:
+        log.info("%s has no head, and gets a new one for %d classes.", name, classes)
+    return model
+
+
+def _of_transformers(name: str, spec: ImageSpec) -> nn.Module:
+    require("transformers", "finetune")
+    model = with_head("AutoModelForImageClassification", name, spec.classes)
+    config = model.config
     model.processor = processor = load_pretrained("AutoImageProcessor", name)
     scale = 255 * processor.rescale_factor if getattr(processor, "do_rescale", False) else 255
     normalizes = getattr(processor, "do_normalize", False)

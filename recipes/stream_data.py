@@ -26,6 +26,16 @@ def _identity(source: DataFile) -> str:
     return source.name if storage.is_url(source.name) else os.path.realpath(source.name)
 
 
+def without_held_out(train: list[DataFile], val: list[DataFile], source: str) -> list[DataFile]:
+    """`data.val` may name files that lie under `data.root`."""
+    held_out = set(map(_identity, val))
+    if overlap := [each.name for each in train if _identity(each) in held_out]:
+        log.info("In data.val, and so not trained on: %s", listed(overlap, MOST_NAMED))
+    if len(overlap) == len(train):
+        raise DDPXError(f"All the files of {source} are in data.val, which leaves none to train on.")
+    return [each for each in train if _identity(each) not in held_out]
+
+
 class StreamData(RecipeData):
     samples: Samples
     count_terms: Callable[[Any], int] | None = None
@@ -61,12 +71,7 @@ class StreamData(RecipeData):
             raise DDPXError(
                 "Set data.root to a file, folder, pattern or URL, or data.dataset to a dataset's name."
             )
-        held_out = set(map(_identity, val))
-        if overlap := [each.name for each in found["train"] if _identity(each) in held_out]:
-            log.info("In data.val, and so not trained on: %s", listed(overlap, MOST_NAMED))
-        if len(overlap) == len(found["train"]):
-            raise DDPXError(f"All the files of {self.source} are in data.val, which leaves none to train on.")
-        return [each for each in found["train"] if _identity(each) not in held_out], val or found["val"]
+        return without_held_out(found["train"], val, self.source), val or found["val"]
 
     def first_rows(self) -> Iterator[Row]:
         """In the files' order, and from those for training if there are any."""

@@ -26,7 +26,7 @@ NEEDED_FOR = {
     "gpu": "training on a GPU and planning for one",
     "gpu-cuda13": "training on a GPU with CUDA 13",
     "plan": "planning",
-    "text": "the language-model recipe",
+    "text": "the recipes for text",
     "sweep": "sweeps with Optuna or on SLURM",
     "tensorboard": "logger=tensorboard",
     "wandb": "logger=wandb",

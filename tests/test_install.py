@@ -7,6 +7,10 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
+from ddpx import DDPXError
+from ddpx.cli.config import compose
 from tests.harness import ROOT
 
 PROJECT = """
@@ -72,3 +76,27 @@ def test_an_extra_that_cannot_be_installed_is_named_and_harms_nothing(tmp_path):
     next(tmp_path.glob(".venv/lib/*/site-packages/absent_module.py")).unlink()
     assert install()[0] == 0
     subprocess.run([tmp_path / ".venv/bin/python", "-c", "import absent_module"], check=True)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "extras"),
+    [
+        (["recipe=digits"], None),
+        (["recipe=llm_fsdp"], "text"),
+        (["recipe=mine.yaml"], "data text"),
+        (["recipe=image_finetune"], "finetune"),
+        (["model.pretrained=resnet18.a1_in1k"], "finetune"),
+    ],
+)
+def test_scripts_train_installs_what_the_composed_recipe_needs(tmp_path, monkeypatch, overrides, extras):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.yaml").write_text("defaults: text_classify")
+    Path("install.py").write_text("import sys; print(*sys.argv[1:], end='', file=open('asked', 'w'))")
+    assert 'DDPX_INSTALLER="$root/scripts/install.py"' in (ROOT / "scripts/train").read_text()
+    monkeypatch.setenv("DDPX_INSTALLER", "install.py")
+    compose.load(overrides)
+    assert (Path("asked").read_text() if Path("asked").exists() else None) == extras
+    if extras:
+        Path("install.py").write_text("raise SystemExit(1)")
+        with pytest.raises(DDPXError, match="could not be installed"):
+            compose.load(overrides)

@@ -1,4 +1,4 @@
-"""Find a finished run's checkpoint and config from the arguments of `ddpx.evaluate` or `ddpx.export`."""
+"""Find a finished run's checkpoint and config from the arguments of a command that takes `run=`."""
 
 import contextlib
 import functools
@@ -119,7 +119,11 @@ class SavedRun:
     def classes(self) -> list[str] | None:
         from ddpx.weights import record  # Imports torch.
 
-        return record.of_checkpoint({}, self.checkpoint, self.model_config()).classes
+        try:
+            section = self.section
+        except DDPXError:  # It may need the user's classes. The ranks have those, and name any other fault.
+            section = {}
+        return record.of_checkpoint(section, self.checkpoint, self.model_config()).classes
 
 
 def run_command(command: Callable[[Sequence[str]], None], given: Sequence[str] | None, usage: Any) -> int:

@@ -195,7 +195,7 @@ def files_at(
             raise DDPXError(f"data.subset is set, but {location} is no folder.")
         if not path.is_file():
             return {TRAIN: _matching(location, label), VAL: []}
-        log.info("File for %s: %s", label, location)
+        log.info("File to %s: %s", "train on" if by_split else "read", location)
         return {TRAIN: [_file(location, path.stat().st_size)], VAL: []}
     except OSError as error:
         raise DDPXError(f"Cannot list {location}: {error}.") from error

@@ -12,7 +12,7 @@ from torch import nn
 from ddpx import storage
 from ddpx.data.conversations import Names
 from ddpx.data.documents import DocumentReader
-from ddpx.errors import DDPXError
+from ddpx.errors import DDPXError, listed
 from ddpx.log import log
 from ddpx.weights import adapter_state, adapters, configs, published
 from ddpx.weights.adapters import Adapters
@@ -120,7 +120,14 @@ def describe(module: nn.Module, data: Any = None, optimized: Iterable[nn.Paramet
 
 
 def refuse_other_base(record: Record, module: nn.Module, data: Any) -> None:
-    """A checkpoint's weights mean something else under another config or vocabulary."""
+    """A checkpoint's weights mean something else under another config, vocabulary or order of classes."""
+    numbers = {name: number for number, name in enumerate(record.classes or ())}
+    for number, name in enumerate(configs.classes_of(data) or ()):
+        if numbers.get(name, number) != number:
+            raise DDPXError(
+                f"The class {name} is number {number} in the data, and {numbers[name]} in the checkpoint, "
+                f"which was trained on {listed(numbers)}. To train on other classes, start a new run."
+            )
     for prefix, model in library_models(module).items():
         earlier = record.models.get(unwrapped_name(prefix))
         if earlier and (base := Base.of(model)) and (changed := base.changes_since(earlier.base_config)):

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from ddpx import DDPXError, evaluate
+from ddpx import DDPXError
+from ddpx.cli import saved_job
 from ddpx.cli.config import build
 from ddpx.cli.config.checks import upgraded
 from ddpx.cli.config.compose import load
@@ -108,7 +109,7 @@ def test_the_eager_back_end_refuses_what_it_cannot_honour():
 def test_a_config_of_format_1_opens_whole():
     saved = yaml.safe_load((FORMAT_1 / "config.yaml").read_text())
     assert saved.pop("pure_steps") and RunFolder(FORMAT_1).read_config().model_dump() == saved
-    evaluated = evaluate._config(SavedRun(FORMAT_1 / "sharded.ckpt", FORMAT_1), {})
+    evaluated = saved_job.config_of(SavedRun(FORMAT_1 / "sharded.ckpt", FORMAT_1), {})
     assert (evaluated.task, evaluated.strategy["replay"]) == (saved["task"], True)
 
 

@@ -15,8 +15,9 @@ import pytest
 import torch
 from omegaconf import OmegaConf, open_dict
 
-from ddpx import DDPXError, evaluate, export, storage
+from ddpx import DDPXError, export, storage
 from ddpx.checkpoint import reading, writing
+from ddpx.cli import saved_job
 from ddpx.cli.config import arguments, build, compose, hiding, recipe_files
 from ddpx.cli.saved_run import SavedRun
 from ddpx.errors import redacted
@@ -283,6 +284,6 @@ def test_submitit_a_failure_and_mlflow_leave_no_marker_and_the_run_goes_on_given
     printed += capsys.readouterr()
     monkeypatch.syspath_prepend(work)
     with pytest.raises(DDPXError, match=r"lacks its secret.* Give task.url again"):
-        build.build_task(evaluate._config(SavedRun.find("s3://bucket/secret/0", None), {}), None)
+        build.build_task(saved_job.config_of(SavedRun.find("s3://bucket/secret/0", None), {}), None)
 
     search("s3://bucket/secret", "m.db", "libraries.log", "evaluation.json")

@@ -11,8 +11,9 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from ddpx import DDPXError, evaluate, export
+from ddpx import DDPXError, export
 from ddpx.checkpoint import folder_reading
+from ddpx.cli import saved_job
 from ddpx.cli.config import build, compose, placement
 from ddpx.cli.folder.run_folder import RunFolder
 from ddpx.cli.job import evaluation, starting, training
@@ -37,7 +38,7 @@ def evaluated(run, predictions, **overrides):
     (folder := RunFolder(Path(f"evaluating-{os.getpid()}"))).path.mkdir()
     request = {"checkpoint": f"{run}/checkpoints/last.ckpt", "to": "result.json", "predictions": predictions}
     folder.evaluation_request.write_text(json.dumps(request))
-    evaluation.evaluate(evaluate._config(SavedRun.find(run, None), overrides), folder)
+    evaluation.evaluate(saved_job.config_of(SavedRun.find(run, None), overrides), folder)
 
 
 def started(*overrides):
@@ -236,7 +237,7 @@ def best_and_presets(_):
     assert safe_open("plain/model.safetensors", "pt").metadata()["mean"] == "[0.29]"
     assert export.main(["run=run", "to=plain"]) == export.main(["run=run", "to=new", "lora=adapter"]) == 1
     Path("run/checkpoints/best.ckpt").rename("alone.ckpt")
-    assert evaluate._config(SavedRun.find(None, "alone.ckpt"), {"model.dropout": 0.5}).model["width"] == 4
+    assert saved_job.config_of(SavedRun.find(None, "alone.ckpt"), {"model.dropout": 0.5}).model["width"] == 4
 
     assert (
         summary(train("one", *EAGER, "debug=one_batch"))["steps"] == 1
@@ -297,7 +298,7 @@ def evaluate_on_three(rank):
         metrics, predicted = json.loads(Path("result.json").read_text())["metrics"], rows("rows.csv")
         assert json.loads(Path("result.json").read_text())["steps"] == 5
         data = build.build_data(compose.load([])).read()["val"]
-        assert [int(row["label"]) for row in predicted] == data.labels
+        assert [int(row["label"]) for row in predicted] == [label for _, label in data]
         hits = sum(row["label"] == row["prediction"] for row in predicted)
         assert metrics["val/accuracy"] == pytest.approx(hits / 360)
         assert metrics["val/loss"] == pytest.approx(summary("run")["metrics"]["val/loss"])

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.recipes.chat_model import write_chat_model
+from tests.recipes.encoder import write_encoder
 
 
 @pytest.fixture(autouse=True)
@@ -43,3 +44,8 @@ def tiny_lm(tmp_path_factory, text):
 @pytest.fixture(scope="session")
 def chat_lm(tmp_path_factory):
     return write_chat_model(tmp_path_factory.mktemp("chat_lm"))
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    return write_encoder(tmp_path_factory.mktemp("encoder"))

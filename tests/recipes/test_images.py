@@ -14,6 +14,7 @@ from ddpx.recipes.image_files import read_image
 from ddpx.recipes.image_folder import ImageFolder
 from PIL import Image
 from sklearn.datasets import load_sample_image
+from torch.utils.data import DataLoader
 from torchvision import transforms
 
 from ddpx import DDPXError
@@ -115,6 +116,64 @@ def test_without_val_a_tenth_is_held_out(tmp_path, caplog):
     train, val = (set(splits[name].sample.args[0]) for name in ("train", "val"))
     assert not train & val
     assert "no val/ folder" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("folders", "expected"),
+    [
+        ("bus train", ["bus", "train"]),
+        ("Training/a Training/b Valid/b test/c", ["a", "b"]),
+        ("train test", None),
+        ("seg_train/a seg_test/a", None),
+        ("images", None),
+    ],
+)
+def test_classes_may_lie_in_the_root_but_splits_are_never_taken_for_classes(tmp_path, folders, expected):
+    for name in folders.split():
+        save(tmp_path / name / "1.png")
+        save(tmp_path / name / "2.png")
+    if expected is None:
+        with pytest.raises(DDPXError, match="has no train/ folder of classes"):
+            folder(tmp_path).load(replicas=1)
+        return
+    splits = (data := folder(tmp_path)).read()
+    assert (data.classes, labels(splits["val"])) == (expected, [1, 1] if "Valid" in folders else [0])
+
+
+def batch_of(root, seed, **augmentation):
+    data = ImageFolder(root=str(root), batch_size=2, num_workers=0, image_size=16, **augmentation)
+    draws = [[Draw(0, seed), Draw(1, seed + 100)]]
+    batch = next(iter(DataLoader(data.read()["train"], batch_sampler=draws, generator=torch.Generator())))
+    assert [(each.shape, each.dtype) for each in batch] == [(e.shape, e.dtype) for e in data.example_batch()]
+    return batch
+
+
+@pytest.mark.parametrize(
+    "key",
+    [{"min_crop": 1.0}, {"flip": False}, {"rand_augment": 9}, {"erasing": 1}, {"mixup": 1}, {"cutmix": 1}],
+    ids=str,
+)
+def test_each_augmentation_acts_and_follows_from_the_draws_alone(tmp_path, key):
+    for name, pixels in {"train/a": RGB, "train/b": 255 - RGB, "val/a": RGB}.items():
+        save(tmp_path / name / "1.png", pixels)
+    state = torch.get_rng_state()
+    plain, first, again = ([batch_of(tmp_path, n, **each)[0] for n in range(4)] for each in ({}, key, key))
+    assert torch.get_rng_state().equal(state)
+    assert all(map(torch.equal, first, again)) and not all(map(torch.equal, first, plain))
+
+
+def test_mixed_labels_are_the_images_shares_and_no_flip_means_none(tmp_path):
+    for name, pixels in {"train/a": 0 * GREY, "train/b": 0 * GREY + 255, "val/a": GREY}.items():
+        save(tmp_path / name / "1.png", pixels)
+    shares = set()
+    for seed in range(8):
+        images, targets = batch_of(tmp_path, seed, mixup=1.0, cutmix=1.0)
+        torch.testing.assert_close(images.float().mean((1, 2, 3)) / 255, targets[:, 1], atol=1 / 255, rtol=0)
+        shares.add(targets[0, 1].item())
+    assert len(shares) > 4
+    save(tmp_path / "train/a/1.png", GREY)  # Brighter to the right.
+    images = (batch_of(tmp_path, seed, flip=False)[0][0] for seed in range(8))
+    assert all((image[..., -1] > image[..., 0]).all() for image in images)
 
 
 def test_augmentation_depends_on_the_draw_alone(tmp_path):

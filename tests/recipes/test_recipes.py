@@ -32,6 +32,8 @@ def attach(task, data, **options):
 def test_a_recipe_takes_a_step_with_no_data_on_disk(recipe, tiny_lm):
     is_text = "tokenizer" in load([f"recipe={recipe}"]).data
     offline = [f"model.name='{tiny_lm}'", "data.sequence_length=128"] if is_text else []
+    if "pretrained" in load([f"recipe={recipe}"]).model:
+        offline = ["model=convnet", "data.image_size=8", "data.cutmix=1"]
     task, data = built(f"recipe={recipe}", "data.batch_size=2", *offline)
     task.configure_model()
     assert all(module.training for module in task.modules())

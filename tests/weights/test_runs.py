@@ -13,6 +13,7 @@ from lightning import Callback, LightningModule, Trainer
 from safetensors.torch import load_file
 
 from ddpx import DDPXError, DDPXStrategy, evaluate, export, weights
+from ddpx.cli import saved_job
 from ddpx.cli.folder.run_folder import RunFolder
 from ddpx.cli.job import evaluation
 from ddpx.cli.saved_run import SavedRun
@@ -39,7 +40,7 @@ def score(run, checkpoint=None, base=None, **overrides):
     folder.path.mkdir(exist_ok=True)
     request = evaluate._request(found, {"to": "result.json", "base": base}, overrides)
     folder.evaluation_request.write_text(json.dumps(request))
-    evaluation.evaluate(evaluate._config(found, {"trainer.devices": 1} | overrides, base), folder)
+    evaluation.evaluate(saved_job.config_of(found, {"trainer.devices": 1} | overrides, base), folder)
     return pytest.approx(json.loads(Path("result.json").read_text())["metrics"]["val/loss"], rel=1e-5)
 
 

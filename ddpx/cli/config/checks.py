@@ -10,20 +10,11 @@ from hydra.utils import get_object
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from ddpx.backends import registry
-from ddpx.cli.config import schema
+from ddpx.cli.config import extras, schema
 from ddpx.errors import DDPXError
-from ddpx.host.imports import check_installed
 
 _S = TypeVar("_S", bound=schema.Section)
 
-_EXTRAS = {
-    "ddpx.recipes.causal_lm.CausalLM": ("transformers", "text"),
-    "ddpx.recipes.large_lm.LargeCausalLM": ("transformers", "text"),
-    "lightning.pytorch.loggers.TensorBoardLogger": ("tensorboard", "tensorboard"),
-    "ddpx.recipes.finetune.FineTune": ("transformers", "finetune"),
-    "lightning.pytorch.loggers.WandbLogger": ("wandb", "wandb"),
-    "lightning.pytorch.loggers.MLFlowLogger": ("mlflow", "mlflow"),
-}
 # The Trainer's keys that other keys decide.
 _SET_ELSEWHERE = {
     "accelerator": "device",
@@ -66,10 +57,9 @@ def check(values: dict[str, Any]) -> schema.Config:
             raise DDPXError(f"{key} has no _target_, the dotted name of the class or function to call.")
         if target in schema.TARGETS:
             _check_section(section, key, schema.TARGETS[target], tag="_target_")
-        if target in _EXTRAS:
-            check_installed(*_EXTRAS[target], needed_by=f"This {key}")
     _check_trainer(config.trainer.model_extra or {})
     _check_combinations(config)
+    extras.provide({key: section["_target_"] for key, section in _targets(config).items()})
     return config
 
 
@@ -166,6 +156,8 @@ def _check_combinations(config: schema.Config) -> None:
         raise DDPXError("strategy.zero_group_size needs strategy=zero.")
     if config.strategy.get("fsdp_group_size") and not config.strategy.get("fsdp"):
         raise DDPXError("strategy.fsdp_group_size needs strategy=fsdp.")
+    if task.startswith("ddpx.") and config.task.get("ema_decay") and config.strategy.get("fsdp"):
+        raise DDPXError("task.ema_decay keeps a whole copy of the model, so it cannot go with strategy=fsdp.")
     if optimizer.get("nesterov") and not optimizer.get("momentum"):
         raise DDPXError("optimizer.nesterov=true needs optimizer.momentum above 0.")
     if config.lr_batch_size and not ("lr" in optimizer and "batch_size" in (config.data or {})):

@@ -220,6 +220,23 @@ class _SplitData(_RootedData):
 class _ImageFolder(_SplitData):
     image_size: Annotated[int, Field(ge=4)]
     classes: list[str] | None = None
+    min_crop: Portion = 0.08
+    flip: bool = True
+    rand_augment: Annotated[int, Field(ge=0, le=30)] | None = None
+    erasing: Annotated[float, Field(ge=0, le=1)] = 0.0
+    mixup: NonNegative = 0.0
+    cutmix: NonNegative = 0.0
+
+
+class _LabelledTexts(_SplitData):
+    val_fraction: Annotated[float, Field(gt=0, le=0.5)]
+    text_column: Text
+    pair_column: Text | None
+    label_column: Text
+    classes: Annotated[list[Text], Field(min_length=2, max_length=5000)] | None = None
+    trained_classes: list[str] | None = None
+    tokenizer: Pretrained
+    sequence_length: Annotated[int, Field(ge=2)]
 
 
 class _PackedText(_SplitData):
@@ -249,6 +266,7 @@ class _ImageStream(_Stream):
 
 class _Classify(Section):
     label_smoothing: Fraction = 0.0
+    ema_decay: Annotated[float, Field(gt=0, lt=1)] | None = None
 
 
 STRATEGIES: dict[str, type[Section]] = {"ddp": _Ddp, "ddpx": _Ddpx}
@@ -275,5 +293,7 @@ TARGETS: dict[str, type[Section]] = {
     "ddpx.recipes.arrays.FashionMNIST": _RootedData,
     "ddpx.recipes.image_folder.ImageFolder": _ImageFolder,
     "ddpx.recipes.text.PackedText": _PackedText,
+    "ddpx.recipes.labelled_texts.LabelledTexts": _LabelledTexts,
+    "ddpx.recipes.text_classify.text_classifier": _LanguageModel,
     "ddpx.recipes.classify.Classify": _Classify,
 }

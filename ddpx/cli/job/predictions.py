@@ -31,6 +31,8 @@ def _rows(output: Any) -> list[dict[str, Any]]:
 
 
 class Predictions(BasePredictionWriter):
+    _CSV_ENCODING = "utf-8"
+
     def __init__(self, target: storage.Place) -> None:
         super().__init__("batch")
         self._target = target
@@ -47,15 +49,20 @@ class Predictions(BasePredictionWriter):
             raise DDPXError(f"predict_step returned {len(rows)} rows for a batch of {len(indexes)} samples.")
         self._rows += [(numbers[1], int(index), row) for index, row in zip(indexes, rows, strict=True)]
 
+    def _as_written(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return rows
+
     def on_predict_end(self, trainer: Trainer, module: LightningModule) -> None:
         parts = job.current().world.gather_objects(self._rows, "collecting the predictions")
         if not trainer.is_global_zero:
             return
         ordered = sorted((each for part in parts for each in part), key=lambda each: each[:2])
-        rows = [{"index": index, **row} for _, index, row in ordered]
+        rows = self._as_written([{"index": index, **row} for _, index, row in ordered])
+        is_csv = self._target.name.lower().endswith(".csv")
         with storage.writing(self._target) as file:
-            text = io.TextIOWrapper(file, "utf-8", newline="")
-            if self._target.name.lower().endswith(".csv"):
+            # A file's name need not be valid UTF-8.
+            text = io.TextIOWrapper(file, self._CSV_ENCODING if is_csv else "utf-8", "backslashreplace", "")
+            if is_csv:
                 columns = list(dict.fromkeys(name for row in rows for name in row))
                 cell = lambda value: json.dumps(value) if isinstance(value, list | dict) else as_text(value)  # noqa: E731
                 csv.writer(text).writerow(map(as_text, columns))
@@ -63,3 +70,25 @@ class Predictions(BasePredictionWriter):
             else:
                 text.writelines(json.dumps(plain_json(row), ensure_ascii=False) + "\n" for row in rows)
             text.detach()
+
+
+class NamedPredictions(Predictions):
+    """Of samples with no labels. Each row says where its sample is from, and names its class."""
+
+    # Without the mark, Excel garbles accents.
+    _CSV_ENCODING = "utf-8-sig"
+
+    def __init__(
+        self, target: storage.Place, origins: list[dict[str, Any]], classes: list[str] | None
+    ) -> None:
+        super().__init__(target)
+        self._origins, self._classes = origins, classes
+
+    def _as_written(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Rows beyond the origins are of samples that were repeated to give each replica one."""
+        named = [{"index": row["index"]} | each | row for each, row in zip(self._origins, rows, strict=False)]
+        for row in named:
+            row.pop("label", None)  # It only fills the batch's place for one.
+            if self._classes and type(row.get("prediction")) is int:
+                row["prediction"] = self._classes[row["prediction"]]
+        return named

@@ -1,0 +1,12 @@
+_target_: ddpx.recipes.labelled_texts.LabelledTexts
+root: null
+val: null
+val_fraction: 0.1
+text_column: text
+pair_column: null
+label_column: label
+classes: null
+tokenizer: ${model.name}
+sequence_length: 256
+batch_size: 16
+num_workers: 0

@@ -1,0 +1,2 @@
+_target_: ddpx.recipes.text_classify.text_classifier
+name: distilbert/distilbert-base-uncased
