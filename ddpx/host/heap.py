@@ -1,11 +1,13 @@
-"""Make glibc keep the memory that XLA frees after each step, and no more than that."""
+"""Make glibc keep the memory that a step on the CPU frees, and no more than that."""
 
 import ctypes
 import os
 
 from ddpx.patches import Changes, Span, patch
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
+# The size from which glibc maps a block by itself. It starts at the first, and large tensors raise it.
+_FIRST_MAPPED, _LAST_MAPPED = 2**17, 2**25
 _LEAST_GROWTH = 2**24
 # The heap's furthest end so far. It is absent while the allocator is not ours to tune.
 _furthest: dict[str, int] = {}
@@ -14,7 +16,8 @@ _libc = ctypes.PyDLL(None)
 
 def _is_left_to_us() -> bool:
     is_tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
-    return not is_tuned and not any(name.startswith("MALLOC_") for name in os.environ)
+    is_tuned |= any(name.startswith("MALLOC_") for name in os.environ)
+    return hasattr(_libc, "gnu_get_libc_version") and not is_tuned
 
 
 def _set(changes: Changes, option: int, ours: int, default: int) -> None:
@@ -30,6 +33,27 @@ def _set(changes: Changes, option: int, ours: int, default: int) -> None:
 def one_arena(changes: Changes) -> None:
     if _is_left_to_us():
         _set(changes, _M_ARENA_MAX, 1, 8 * (os.cpu_count() or 1))
+
+
+@patch(
+    "`malloc` keeps its heap, on the native back end on a CPU",
+    Span.RUN,
+    "Each replay would fault in the pages that the last one gave back",
+)
+def untrimmed(changes: Changes) -> None:
+    if _is_left_to_us() and not _furthest:
+        _libc.mallopt(_M_MMAP_THRESHOLD, _LAST_MAPPED)  # Any setting stops glibc from raising this one.
+        _set(changes, _M_TRIM_THRESHOLD, -1, 2 * _LAST_MAPPED)
+
+
+@patch(
+    "`malloc` maps large blocks, while a step is recorded on a CPU",
+    Span.STEP,
+    "A recording's small blocks would lie between the tensors' on the heap, and keep the holes from merging",
+)
+def mapping_large_blocks(changes: Changes) -> None:
+    if _is_left_to_us():
+        _set(changes, _M_MMAP_THRESHOLD, _FIRST_MAPPED, _LAST_MAPPED)
 
 
 def keep_freed_memory(changes: Changes) -> None:

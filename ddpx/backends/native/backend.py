@@ -17,6 +17,7 @@ from ddpx.backends.native.eager import EagerBackend
 from ddpx.capture.observer import torch_internals
 from ddpx.capture.runner import Runner
 from ddpx.collectives.job import Job
+from ddpx.host import heap
 from ddpx.libraries import torch_compile, torch_optim, torchmetrics
 from ddpx.log import log
 from ddpx.membership.identity import RankInfo
@@ -80,6 +81,8 @@ class NativeBackend(EagerBackend):
             torchmetrics.without_reads.applied(),
         ):
             run.enter_context(each)
+        if self.kind == "cpu":
+            run.enter_context(heap.untrimmed.applied())
         torch_compile.run_as_written(run, _runs_as_written)
 
     def runner(self, step: Step) -> Callable[[Call], Any]:

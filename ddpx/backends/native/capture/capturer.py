@@ -26,7 +26,7 @@ from ddpx.backends.native.capture.tape import Node, Tape, Value
 from ddpx.capture.capturer import Capture, Capturer, Graph, Inputs
 from ddpx.capture.guards import Unsupported
 from ddpx.capture.observer.guard_builder import content_of
-from ddpx.host import frames
+from ddpx.host import frames, heap
 from ddpx.libraries import torch_distributions, transformers
 
 # A step's first graph is compiled at once, and its n-th after n - 1 times so many replays.
@@ -87,7 +87,9 @@ class NativeCapturer(Capturer):
     @contextlib.contextmanager
     def capture(self, call: Call) -> Iterator["NativeCapture"]:
         self._buffers.clear()
-        with self._step.stats.timed("trace"):
+        is_on_cpu = self.runtime.device.type == "cpu"
+        mapping = heap.mapping_large_blocks.applied() if is_on_cpu else contextlib.nullcontext()
+        with self._step.stats.timed("trace"), mapping:
             yield NativeCapture(self)
 
     def check_later(self, checks: list[tuple[Callable[..., None], tuple[Any, ...]]]) -> None:
