@@ -6,6 +6,8 @@ import signal
 
 # Before anything imports torch_xla: no test may ask a cloud metadata server about TPUs.
 os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="v4-8")
+# A count of compiles must not depend on which tests ran before.
+os.environ["DDPX_CACHE_DIR"] = "none"
 
 import pytest
 

@@ -61,7 +61,7 @@ class DDPXStrategy(Ranks, ParallelStrategy):  # type: ignore[misc]
         async_save: Write checkpoints in the background.
         hlo_dir: Write each step graph's HLO here.
         profile_dir: Write a profile of five training batches here.
-        cache_dir: Keep compiled graphs in this folder or at this URL, for later runs to load.
+        cache_dir: The folder or URL that keeps XLA's compiled graphs for later runs, or "none".
         backend: "xla" compiles each step as one graph. "native" records a real step and replays it, on stock
             PyTorch. "eager" only runs it. "auto" is "xla" where that can drive the device, and else "native".
         compile: On the native back end, send each replayed graph through inductor. XLA always compiles.

@@ -37,7 +37,7 @@ def gpus(count):
 def _stand_in_for(plugin_class):
     create_options = plugin_class.client_create_options
     plugin_class.client_create_options = lambda self: create_options(self) | stand_in.CLIENT_OPTIONS
-    os.environ["XDG_CACHE_HOME"] = os.getcwd()
+    os.environ.update(XDG_CACHE_HOME=os.getcwd(), DDPX_CACHE_DIR="")
     return stand_in.library()
 
 

@@ -25,7 +25,8 @@ class WithTestStep(fakes.Regression):
 
 def fit_and_test(_, kind, folder):
     fakes.STAND_INS[kind]()
-    trainer = fakes.trainer(strategy=ddpx.DDPXStrategy(cache_dir=folder), accelerator=kind, devices=1)
+    os.environ.update(XDG_CACHE_HOME=str(folder), DDPX_CACHE_DIR="")
+    trainer = fakes.trainer(strategy="ddpx", accelerator=kind, devices=1)
     trainer.fit(module := WithTestStep())
     (result,) = trainer.test(module, module.train_dataloader(), verbose=False)
     report = trainer.strategy.report()
@@ -35,10 +36,10 @@ def fit_and_test(_, kind, folder):
 @pytest.mark.parametrize("kind", ["cpu", "tpu"])
 def test_a_second_run_compiles_nothing_and_a_damaged_entry_is_a_miss(tmp_path, kind):
     def run():
-        return run_ranks(fit_and_test, 1, kind, tmp_path / "cache", join=False)[0]
+        return run_ranks(fit_and_test, 1, kind, tmp_path, join=False)[0]
 
     (first, expected), (second, loaded) = run(), run()
-    (folder,) = (tmp_path / "cache").iterdir()
+    (folder,) = (tmp_path / "ddpx").iterdir()
     entry = next(folder.iterdir())
     entry.write_bytes(entry.read_bytes()[:-9] + b"a bad bit")
     third, mended = run()
@@ -74,7 +75,7 @@ def test_a_home_that_cannot_be_written_costs_nothing_and_ctrl_c_in_a_compile_is_
 
 
 def test_the_key_covers_the_flags_and_the_oldest_entries_go(tmp_path, monkeypatch):
-    monkeypatch.setattr(compile_cache, "current", compile_cache.chosen(tmp_path, by_default=False))
+    monkeypatch.setattr(compile_cache, "current", compile_cache.chosen(tmp_path))
     monkeypatch.setattr(compile_cache, "MOST_BYTES", 2500)
 
     def is_loaded(program):
@@ -100,4 +101,4 @@ def test_a_folder_that_another_user_could_fill_is_not_used(tmp_path, monkeypatch
     (tmp_path / "executables-4321").mkdir()
     monkeypatch.setattr(os, "getuid", lambda: 4321)
     with pytest.raises(ddpx.DDPXError, match="another user"):
-        compile_cache.chosen(tmp_path, by_default=True)
+        compile_cache.chosen(tmp_path)

@@ -136,7 +136,7 @@ class Onlooker(fakes.Regression):
 def join_a_pod(index):
     """torch_xla's topology set-up is real. libtpu's client, which would number the chips, is not."""
     fakes.tpu_chips(2)
-    os.environ.update(XDG_CACHE_HOME=os.getcwd(), TPU_LIBRARY_PATH="never-loaded.so")
+    os.environ.update(XDG_CACHE_HOME=os.getcwd(), DDPX_CACHE_DIR="", TPU_LIBRARY_PATH="never-loaded.so")
     lazy.start = lambda: xr.set_device_type("CPU")
     native_ops.device_counts, native_ops.replica_id = lambda: (1, 4), lambda: REPLICA_IDS[index]
     job.Job.fail = lambda *_: None

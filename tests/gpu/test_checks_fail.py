@@ -84,8 +84,7 @@ def with_a_changing_graph(_):
 
 
 def without_a_cache(_):
-    """A CPU has none unless DDPX_CACHE_DIR names one."""
-    with mock.patch.dict("os.environ", DDPX_CACHE_DIR="", RANK="", WORLD_SIZE="", LOCAL_RANK=""):
+    with mock.patch.dict("os.environ", DDPX_CACHE_DIR="none", RANK="", WORLD_SIZE="", LOCAL_RANK=""):
         return complaint(contract.compile_cache, Setup("xla", 1, "cpu"))
 
 

@@ -41,6 +41,7 @@ from ddpx.capture.runner import Runner
 from ddpx.collectives.job import Job
 from ddpx.host import threads, watchdog
 from ddpx.libraries import generation, safetensors, torch_optim, torchmetrics, transformers
+from ddpx.log import log
 from ddpx.membership.identity import RankInfo
 from ddpx.optim import updates
 from ddpx.patches import Changes, Span, patch
@@ -119,8 +120,11 @@ class XlaBackend(Backend):
         return transport
 
     def prepare_run(self, run: Changes, rank_info: RankInfo, **options: Any) -> None:
-        if cache := compile_cache.chosen(options.get("cache_dir"), self._hardware.caches_by_default):
-            self._hardware.route_compiles()
+        if self._hardware.runs_graphs and (cache := compile_cache.chosen(options.get("cache_dir"))):
+            try:
+                self._hardware.route_compiles()
+            except OSError as error:
+                log.warning(f"The compile cache cannot reach XLA's compiler, and stays unused: {error}.")
             run.set(compile_cache, "current", cache)
         needed = [
             _compile.applied(),

@@ -11,7 +11,6 @@ from ddpx.backends.xla.runtime.caching import plugin_entry
 from ddpx.collectives.group import Group
 from ddpx.collectives.job import Job
 from ddpx.errors import DDPXError
-from ddpx.log import log
 
 
 def _finish_running_graphs() -> None:
@@ -23,7 +22,6 @@ def _finish_running_graphs() -> None:
 class Accelerator(Device):
     has_collectives = True
     queues_steps = True
-    caches_by_default = True
 
     @abstractmethod
     def plugin(self) -> str:
@@ -61,10 +59,7 @@ class Accelerator(Device):
         atexit.register(_finish_running_graphs)
 
     def route_compiles(self) -> None:
-        try:
-            plugin_entry.route(self.plugin())
-        except OSError as error:
-            log.warning(f"The compile cache cannot reach XLA's plugin, and stays unused: {error}.")
+        plugin_entry.route(self.plugin())
 
     def replica_ids(self, everyone: Group) -> list[int]:
         return everyone.gather_objects(native_ops.replica_id(), "joining the job")

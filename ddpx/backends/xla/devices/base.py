@@ -19,8 +19,6 @@ class Device(ABC):
     runs_graphs = True
     # Whether the host may queue many steps. Where both share memory, each queued step holds its outputs.
     queues_steps: bool
-    # Whether compiled graphs are kept on disk where the user names no place for them.
-    caches_by_default = False
     # Whether its plugin may call Python while a graph runs.
     calls_back = False
 

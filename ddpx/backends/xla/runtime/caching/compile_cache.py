@@ -22,7 +22,8 @@ MOST_BYTES = 10 * 2**30
 _FORMAT = b"ddpx executable 1\n"
 _ENTRY = re.compile(r"[0-9a-f]{64}")
 _ABANDONED_SECONDS = 3600
-_FLAGS = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "TPU_MEGACORE", "NVIDIA_TF32_OVERRIDE")
+# A CPU's executable splits its loops for so many threads as `PJRT_NPROC` says.
+_FLAGS = ("XLA_FLAGS", "PJRT_NPROC", "LIBTPU_INIT_ARGS", "TPU_MEGACORE", "NVIDIA_TF32_OVERRIDE")
 # A GPU's executable names algorithms of cuBLAS and cuDNN, and holds what ptxas made.
 _COMPILERS = (
     "torch_xla",
@@ -108,12 +109,12 @@ def _private_folder(parent: Path) -> Path:
     return folder
 
 
-def chosen(given: str | os.PathLike[str] | None, by_default: bool) -> Cache | None:
+def chosen(given: str | os.PathLike[str] | None) -> Cache | None:
     """A place that the user names must work. The default one is passed over if it does not."""
     if of_torch_xla := os.environ.pop("XLA_PERSISTENT_CACHE_PATH", None):
         os.environ.setdefault("DDPX_CACHE_DIR", of_torch_xla)
     given = given or os.environ.get("DDPX_CACHE_DIR")
-    if not given and not by_default:
+    if given == "none":
         return None
     place = storage.at(given or storage.cache_folder())
     try:

@@ -11,7 +11,6 @@ from typing import Any
 
 from ddpx.backends.xla.runtime import pointers, symbols
 from ddpx.backends.xla.runtime.caching import compile_cache
-from ddpx.errors import DDPXError
 from ddpx.host import hardware
 
 _CLIENT = "_ZN3xla13PjRtCpuClient"
@@ -49,10 +48,7 @@ def _take_string(address: int) -> bytes:
 def _install(function: Any, in_place_of: int) -> None:
     methods = (c_size_t * _MOST_METHODS).from_address(symbols.address_of(_METHODS))
     position = list(methods).index(in_place_of)
-    try:
-        pointers.overwrite(ctypes.addressof(methods) + 8 * position, function)
-    except OSError as error:
-        raise DDPXError(f"The compile cache cannot be used: {error}. Leave cache_dir unset.") from error
+    pointers.overwrite(ctypes.addressof(methods) + 8 * position, function)
 
 
 @functools.cache
