@@ -7,13 +7,14 @@ import os
 import re
 import shlex
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from benchmarks import images, native_report, peak, report, speed_report
+from benchmarks import images, jobs, native_report, peak, report, speed_report
 from benchmarks.contenders import CONTENDERS
 from benchmarks.porting import CASES
 from benchmarks.runner import Record, Run, compare, measure
@@ -27,7 +28,8 @@ _TABLES: dict[str, Callable[..., str]] = {
     "native": native_report.native,
     "growth": report.growth,
     "scaling": report.scaling,
-    "porting": report.porting,
+    "jobs": jobs.table,
+    "porting": jobs.table,
     "host": report.host_bound,
     "sharding": report.sharding,
     "images": report.images,
@@ -37,7 +39,8 @@ _FOR_THE_MANUAL: dict[str, Callable[..., str]] = {
     "native": partial(native_report.native, is_judged=False),
     "growth": partial(report.growth, is_judged=False),
     "scaling": partial(report.scaling, is_judged=False),
-    "porting": report.porting,
+    "jobs": partial(jobs.table, is_judged=False),
+    "porting": partial(jobs.table, is_judged=False),
     "host": report.host_bound,
     "sharding": report.sharding,
     "images": report.images,
@@ -52,12 +55,12 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add(
         "--workloads",
         nargs="+",
-        choices=[*WORKLOADS, *HOST_BOUND, *CASES],
+        choices=[*WORKLOADS, *HOST_BOUND, *CASES, *jobs.NAMES],
         help="default: all, or mlp for growth",
     )
     add("--contenders", nargs="+", choices=CONTENDERS, default=_USUAL)
     add("--replicas", nargs="+", type=int, choices=(1, 2), help="default: both, or 1 for scaling")
-    add("--repeats", type=int, help="for growth, scaling and porting. Default: 1, or 3 for porting")
+    add("--repeats", type=int, help="for growth and scaling (default: 1), and jobs and porting (3)")
     add("--turns", type=int, help="for the others: the most that a pair may take. Default: 60")
     add("--steps", type=int, help="steps to time in a run, or in a turn")
     add("--json", type=Path, help="where to write every run (default: outputs/benchmark-MODE.json)")
@@ -73,9 +76,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         options.markdown.is_file() and _section(options.mode).search(options.markdown.read_text())
     ):
         parser.error(f"{options.markdown} has no lines <!-- {options.mode} --> and <!-- /{options.mode} -->")
-    if strangers := [
-        name for name in options.workloads or () if (name in CASES) != (options.mode == "porting")
-    ]:
+    own = {"porting": CASES, "jobs": jobs.NAMES}.get(options.mode, ALL)
+    if strangers := [name for name in options.workloads or () if name not in own]:
         parser.error(f"{strangers[0]} is no workload of {options.mode}")
     is_chosen = options.workloads or options.replicas or options.contenders != _USUAL
     if options.mode in ("host", "sharding", "images") and is_chosen:
@@ -84,8 +86,9 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         parser.error("native takes no --replicas")
     if options.mode == "images" and options.steps:
         parser.error("images takes no --steps")
-    if options.mode == "porting" and (options.steps or options.replicas or options.contenders != _USUAL):
-        parser.error("porting takes no --steps, --replicas or --contenders")
+    is_sized = options.steps or options.replicas or options.contenders != _USUAL
+    if options.mode in ("porting", "jobs") and is_sized:
+        parser.error(f"{options.mode} takes no --steps, --replicas or --contenders")
     return options
 
 
@@ -108,8 +111,9 @@ def _groups(options: argparse.Namespace) -> Iterator[list[Run]]:
     counts = options.replicas or ([1] if options.mode == "scaling" else [1, 2])
     if options.mode == "porting":
         for _, name in itertools.product(range(options.repeats or 3), options.workloads or CASES):
-            for each in ("ddp", "ddpx"):  # A whole `fit` counts as one step.
-                yield [Run(workload=name, contender=each, replicas=1, warm_up_steps=0, steps=1)]
+            with tempfile.TemporaryDirectory() as cache:
+                whole = partial(Run, workload=name, replicas=1, warm_up_steps=0, steps=1, compile_cache=cache)
+                yield from ([whole(contender=each)] for each in jobs.RUNS)
     elif options.mode == "sharding":
         yield group("llama-34m", ["fsdp2", "ddpx-fsdp", "ddpx-fsdp-eager"], 2)
         for name, count in ((_OURS, 2), ("ddpx-fsdp", 4)):
@@ -134,6 +138,9 @@ def _groups(options: argparse.Namespace) -> Iterator[list[Run]]:
 def _results(options: argparse.Namespace) -> Iterator[Record | RuntimeError]:
     if options.mode == "images":
         yield from images.measure(options.turns or 60)
+        return
+    if options.mode == "jobs":
+        yield from jobs.measure(options.workloads or jobs.NAMES, options.repeats or 3)
         return
     for first, *others in _groups(options):
         try:

@@ -99,20 +99,6 @@ def host_bound(records: Sequence[Record]) -> str:
     )
 
 
-def porting(records: Sequence[Record]) -> str:
-    """A whole `fit` counts as one step."""
-    rows = []
-    for name in dict.fromkeys(record["workload"] for record in records):
-        theirs, ours = (
-            _values(records, "step_ms", workload=name, contender=each) for each in ("ddp", "ddpx")
-        )
-        if ratios := [own / peer for own, peer in zip(ours, theirs, strict=False)]:
-            seconds = (number(statistics.median(times) / 1000) for times in (theirs, ours))
-            compiles = _values(records, "compiles", workload=name, contender="ddpx")
-            rows.append([f"`{name}`", *seconds, with_spread(ratios), with_spread(compiles)])
-    return table(["Workload", "`ddp`, s", "ddpx, s", "ddpx ÷ `ddp`", "All compiles"], rows)
-
-
 def sharding(records: Sequence[Record]) -> str:
     theirs, rows = with_spread(_values(records, "step_ms", contender="fsdp2")), []
     for own in (record for record in records if "turns" in record):

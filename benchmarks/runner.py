@@ -39,6 +39,7 @@ class Run:
     replicas: int
     warm_up_steps: int
     steps: int  # In the first turn.
+    compile_cache: str = "none"
 
 
 def _replica(run: Run, rank: int, port: int, pipe: Connection) -> None:
@@ -61,6 +62,7 @@ def _replica(run: Run, rank: int, port: int, pipe: Connection) -> None:
         WORLD_SIZE=str(run.replicas),
         LOCAL_WORLD_SIZE=str(run.replicas),
     )
+    os.environ["DDPX_CACHE_DIR"] = run.compile_cache
     warnings.simplefilter("ignore")
     for name in ("lightning.pytorch", "lightning.fabric", "ddpx"):
         logging.getLogger(name).setLevel(logging.ERROR)
