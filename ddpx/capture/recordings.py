@@ -20,6 +20,8 @@ _ROUND, _FREE_ROUNDS, _LONGEST_WAIT = 3, 2, 1024
 # The observed calls that a step may spend on new groups, and what earns it another. Shapes that seldom come
 # back would otherwise be observed for ever.
 _MOST_CREDIT, _CALLS_A_CREDIT, _REPLAYS_A_CREDIT = 24, 256, 8
+# A recording costs about as much as this many replays save, so a rare call must first show that it comes back.
+_RARE_CALLS = 6
 
 
 @dataclass
@@ -79,6 +81,7 @@ class CallGroup:
     backoff: Backoff
     variants: list[Variant] = field(default_factory=list)
     traces_in_a_row: int = 0
+    rare_calls: int = 0
     # Why the latest observed call was not replayed.
     reason: str = "it has not had arguments of these shapes and types often enough"
     has_failed_a_check: bool = False
@@ -88,6 +91,10 @@ class CallGroup:
         if reason == self.reason:
             self.backoff.end_round()
         self.reason = reason
+
+    def passes_over_rare_call(self) -> bool:
+        self.rare_calls += 1
+        return self.rare_calls <= _RARE_CALLS
 
     def should_observe(self) -> bool:
         if self.backoff.wait or self.has_failed_a_check:

@@ -49,6 +49,8 @@ class Runner:
             variant, replay = (None, None) if reason else self._recordings.find(group)
             if variant is not None and replay is not None:
                 return self._replay(call, variant, replay)
+        if call.is_rare and group.passes_over_rare_call():
+            return self._run_uncaptured(call)
         outcome: Recording | str | None = None
         if self._recordings.should_observe(group) and not reason:
             result, outcome = self._capture(call)
@@ -82,6 +84,7 @@ class Runner:
 
     def _capture(self, call: Call) -> tuple[Any, Recording | str]:
         """Run the call under the observer. Return its result, and its recording or why there is none."""
+        self._recordings.history.expect_changes(call.counters)
         with self._capturer.capture(call) as capture, collector_paused():
             with torch._C.DisableTorchFunction():
                 observation = Observation(self._capturer, capture, self._arguments, self._recordings.history)

@@ -147,6 +147,11 @@ class Loops:
         return not is_overridden("transfer_batch_to_device", owner)
 
     @property
+    def epoch_counters(self) -> list[tuple[dict[str, Any], str]]:
+        """Where `current_epoch` is kept."""
+        return [(vars(self._fit.epoch_progress.current), name) for name in ("processed", "completed")]
+
+    @property
     def batches_trained(self) -> int:
         return self._epoch.total_batch_idx
 

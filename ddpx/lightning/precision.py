@@ -96,9 +96,8 @@ def refuse_custom(plugin: Any, known: tuple[type, ...]) -> None:
 def precision_for(requested: str | Precision, kind: str, device_type: str) -> Precision:
     if isinstance(requested, Precision) and not isinstance(requested, FullPrecision):
         refuse_custom(requested, (Precision, stock.MixedPrecision, HalfPrecision, DoublePrecision))
-    check_precision(
-        name := requested if isinstance(requested, str) else requested.precision, kind, device_type
-    )
+    name = requested if isinstance(requested, str) else requested.precision
+    check_precision(name, kind, device_type)
     if isinstance(requested, FullPrecision):
         plugin = requested
     elif name == "16-mixed":

@@ -100,6 +100,8 @@ class Steps:
             form=(is_automatic, *arguments),
             number=trainer.global_step,
             phase=_PHASES[is_first, is_accumulating],
+            is_rare=trainer.is_last_batch or (not batch_idx and self._loops.batches_trained > 0),
+            counters=self._loops.epoch_counters,
             why_expected=partial(self._why_expected, trainer.is_last_batch),
             length_hint=_length_hint(leaves),
         )
@@ -148,6 +150,8 @@ class Steps:
             form=has_idle_ranks,
             number=self._trainer.global_step,
             phase=f"loader {loader}" if loader else "",
+            is_rare=self._trainer.sanity_checking or not batch_idx or remaining <= 0,
+            counters=self._loops.epoch_counters,
             why_expected=partial(self._why_expected, remaining <= 0 or not is_shared),
             length_hint=_length_hint(named_leaves({"batch": batch})),
         )

@@ -188,7 +188,7 @@ def test_other_precisions_are_refused_by_name(precision):
 
 def test_precision_plugins_are_honoured_or_refused():
     assert trainer("ddpx", plugins=[HalfPrecision("bf16-true")]).precision == "bf16-true"
-    with pytest.raises(ddpx.DDPXError, match="DoublePrecision"):
+    with pytest.raises(ddpx.DDPXError, match="64-true"):
         trainer("ddpx", plugins=[DoublePrecision()])
 
 

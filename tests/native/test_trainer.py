@@ -9,8 +9,9 @@ import torchmetrics
 from torch import nn
 from torch.utils.data import DataLoader
 
+from ddpx.capture.runner import Runner
 from ddpx.collectives import job
-from tests.harness import assert_close
+from tests.harness import assert_close, run_ranks
 from tests.lightning.modules import Evaluated, Normalized, loader, trainer
 from tests.replay.test_libraries import Adversarial, Lora
 from tests.scenarios import scenarios
@@ -117,3 +118,31 @@ def is_replayed(name):
 
 test_on_one_rank = scenarios(is_replayed, ON_ONE_RANK)
 test_on_two_ranks = scenarios(is_replayed, ON_TWO_RANKS, 2)
+
+
+class ByEpoch(Blocks):
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) * (0.5 if self.current_epoch == 2 else 1.0)
+
+    def on_train_epoch_end(self):
+        copy.deepcopy(self.net)  # As a checkpoint's pickling does, it leaves a cache in each class.
+
+
+def epochs(rank):
+    outcomes, observed, stock = [], [], Runner._capture
+    Runner._capture = lambda self, call: observed.append(call.number) or stock(self, call)
+    for replay in (False, "auto"):
+        for cls in (nn.Linear, nn.Sequential):
+            if "__slotnames__" in vars(cls):
+                del cls.__slotnames__
+        L.seed_everything(0, verbose=False)
+        fitter = trainer({"replay": replay}, 1, max_epochs=4, num_sanity_val_steps=2)
+        fitter.fit(module := ByEpoch(), loader(38), loader(22))
+        outcomes.append(module.state_dict())
+    assert_close(*outcomes, 0)
+    return observed
+
+
+def test_later_epochs_and_their_first_and_last_batches_are_not_recorded_again():
+    # Training's first three calls, two of validation, and two for the branch that the third epoch takes.
+    assert run_ranks(epochs, 1) == [[0, 1, 2, 10, 10, 21, 22]]

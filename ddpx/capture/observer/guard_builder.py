@@ -57,7 +57,7 @@ class GuardBuilder:
         self._known.add(id(cls))
         memory, bases = self.memory, functools.partial(vars(type)["__mro__"].__get__, cls)
         memory.read(Source((id(cls), "__mro__"), f"the bases of {cls.__name__}", bases))
-        memory.read_keys(attributes := memory.dictionary_of(cls))
+        memory.read_names_of_class(attributes := memory.dictionary_of(cls))
         for name in attributes:
             if name in _CALLED_BY_NAME or (name.startswith("__") and name.endswith("__")):
                 memory.read_item(attributes, name)

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ddpx.capture import cpython
@@ -22,6 +22,11 @@ class History:
 
     def remember(self, guards: list[Guard]) -> None:
         self._last_read = [(each, value) for each, value in guards if type(value) in NUMBERS and each.put]
+
+    def expect_changes(self, counters: Sequence[tuple[dict[str, Any], str]]) -> None:
+        """Waiting for them to change would cost another round of observed calls."""
+        keys = {(id(holder), name) for holder, name in counters}
+        self._dynamic |= {source.key: source for source, _ in self._last_read if source.key in keys}
 
     def make_dynamic(self) -> dict[Hashable, Any]:
         """Put a unique copy in the place of each number that has changed. Return the copies, by key."""

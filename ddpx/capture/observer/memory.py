@@ -18,7 +18,7 @@ from ddpx.capture.observer.dynamic_scalars import DynamicScalars
 
 MOST_ITEMS = 100_000
 GRADIENT = "a gradient"
-_KEYS, _LENGTH = object(), object()
+_KEYS, _NAMES, _LENGTH = object(), object(), object()
 
 
 class TensorInput(NamedTuple):
@@ -55,6 +55,11 @@ def _item_of(source: Source, index: int) -> Any:
 
 def _keys(holder: Any) -> tuple[Any, ...]:
     return tuple(structures.members(holder))
+
+
+def _names_of_class(attributes: dict[str, Any]) -> tuple[str, ...]:
+    """Copying or pickling an instance, as a checkpoint does, leaves a cache in its class."""
+    return tuple(name for name in attributes if name != "__slotnames__")
 
 
 class Memory:
@@ -273,6 +278,11 @@ class Memory:
         if self._is_as_found(holder):
             self.read(Source((id(holder), _KEYS), name, get, None, dictionary))
 
+    def read_names_of_class(self, attributes: dict[str, Any]) -> None:
+        if self._is_as_found(attributes):
+            get = functools.partial(_names_of_class, attributes)
+            self.read(Source((id(attributes), _NAMES), "the attributes of a class", get, None, attributes))
+
     def contents(self, holder: Any) -> None:
         if not self._is_as_found(holder) or id(holder) in self._read_whole:
             return
@@ -345,7 +355,7 @@ class Memory:
         for key, (source, earlier) in self.seen.items():
             holder = key[0]
             is_explained = key in self._written or holder in self._rewritten
-            if key[1] is _KEYS or key[1] is _LENGTH:
+            if key[1] is _KEYS or key[1] is _NAMES or key[1] is _LENGTH:
                 is_explained = is_explained or holder in self._written_holders or holder in self._appended
             if not is_explained and not earlier.is_still(source.get()):
                 yield source
