@@ -87,12 +87,15 @@ class UnevenEvaluation:
         self._has_started = True
         if self._trainer.predicting:
             return
-        if self.buffers_may_differ:
-            self.buffers_may_differ = False
-            replicas.broadcast(replicas.shared_buffers(self._model.module), self._group)
         self._evaluated, repeats.current = {}, None
         counts = self._group.gather_objects(self._loops.evaluation_batch_counts(), "starting to evaluate")
         self._counts = list(zip(*counts, strict=False))
+
+    def _share_buffers(self) -> None:
+        """Just before the first batch, as DDP does, since a hook may swap averaged weights in until then."""
+        if self.buffers_may_differ and not self._trainer.predicting:
+            self.buffers_may_differ = False
+            replicas.broadcast(replicas.shared_buffers(self._model.module), self._group)
 
     def _run_loop(self, run: Callable[[], Any]) -> Any:
         self._has_started = False
@@ -105,6 +108,7 @@ class UnevenEvaluation:
 
     def _finish(self) -> None:
         """Runs after this rank's last batch."""
+        self._share_buffers()  # If it had none.
         if self.dummy_steps:
             self.dummy_steps.end_evaluation()
         if self._trainer.predicting or not any(is_unpadded for *_, is_unpadded in self._evaluated.values()):
@@ -165,6 +169,7 @@ class UnevenEvaluation:
     def _evaluate(
         self, run: Callable[[Any, int], None], batch: Any, index: int, number: int, loader: Any
     ) -> None:
+        self._share_buffers()
         if not _is_plain(loader) or not isinstance(loader.sampler, DistributedSampler):
             self._evaluated[number] = index + 1, index + 1, False
             return run(batch, index)

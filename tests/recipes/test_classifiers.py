@@ -201,6 +201,7 @@ def test_two_replicas_give_ddps_numbers_and_compile_only_for_each_length(tmp_pat
         assert_close(
             *(torch.load(f"{each}/checkpoints/last.ckpt")["state_dict"] for each in (backend, "ddp"))
         )
+        assert summary(backend)["metrics"] == pytest.approx(summary("ddp")["metrics"], abs=1e-5)
         report = summary(backend)["report"]
         assert report["replayed_calls"] and not report["graph_cuts"]
     report = summary("xla")["report"]
