@@ -22,6 +22,7 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import _Result
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning_utilities import apply_to_collection
 
+from ddpx.collate import PaddingCollate
 from ddpx.patches import Changes
 
 Launcher = _Launcher
@@ -166,6 +167,12 @@ class Loops:
         """The batch sizes of the running loop's loaders."""
         combined = self.trainer._active_loop._combined_loader  # type: ignore[union-attr]
         return {getattr(loader, "batch_size", None) for loader in getattr(combined, "flattened", ())}
+
+    def padded_lengths(self) -> set[int]:
+        """The lengths to which a `PaddingCollate` pads the running loop's batches."""
+        combined = self.trainer._active_loop._combined_loader  # type: ignore[union-attr]
+        collates = (getattr(loader, "collate_fn", None) for loader in getattr(combined, "flattened", ()))
+        return {size for each in collates if isinstance(each, PaddingCollate) for size in each.sizes}
 
     def evaluate_without_inference_mode(self) -> None:
         for loop in (*self._evaluating, self.trainer.predict_loop):

@@ -170,7 +170,7 @@ class Steps:
 
     def _why_expected(self, is_last: bool, changes: list[Reshaping]) -> str | None:
         """The reason why these new shapes are an expected recompile, or None if they are not."""
-        buckets = self.buckets.lengths if self.buckets else ()
+        buckets = self.buckets.lengths if self.buckets else self._loops.padded_lengths()
         if any(new is not None and len(new) != len(old) for old, new in changes):
             return None
         # Samples that come as a list are gone from a short batch.
