@@ -20,7 +20,7 @@ _ROUND, _FREE_ROUNDS, _LONGEST_WAIT = 3, 2, 1024
 # The observed calls that a step may spend on new groups, and what earns it another. Shapes that seldom come
 # back would otherwise be observed for ever.
 _MOST_CREDIT, _CALLS_A_CREDIT, _REPLAYS_A_CREDIT = 24, 256, 8
-# A recording costs about as much as this many replays save, so a rare call must first show that it comes back.
+# A recording costs about what so many replays save, so a rare call must first show that it comes back.
 _RARE_CALLS = 6
 
 
