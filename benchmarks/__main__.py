@@ -14,7 +14,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from benchmarks import images, jobs, native_report, peak, report, speed_report
+from benchmarks import images, jobs, native_report, peak, picture, report, speed_report
 from benchmarks.contenders import CONTENDERS
 from benchmarks.porting import CASES
 from benchmarks.runner import Record, Run, compare, measure
@@ -73,7 +73,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     if getattr(options, unused):
         parser.error(f"{options.mode} takes no --{unused}")
     if options.markdown and not (
-        options.markdown.is_file() and _section(options.mode).search(options.markdown.read_text())
+        options.markdown.is_file() and picture.section(options.mode).search(options.markdown.read_text())
     ):
         parser.error(f"{options.markdown} has no lines <!-- {options.mode} --> and <!-- /{options.mode} -->")
     own = {"porting": CASES, "jobs": jobs.NAMES}.get(options.mode, ALL)
@@ -90,10 +90,6 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     if options.mode in ("porting", "jobs") and is_sized:
         parser.error(f"{options.mode} takes no --steps, --replicas or --contenders")
     return options
-
-
-def _section(mode: str) -> re.Pattern[str]:
-    return re.compile(f"(?<=<!-- {mode} -->\n).*(?=<!-- /{mode} -->)", re.DOTALL)
 
 
 def _groups(options: argparse.Namespace) -> Iterator[list[Run]]:
@@ -164,6 +160,13 @@ def _conditions(arguments: Sequence[str]) -> dict[str, Any]:
     }
 
 
+def write_section(page: Path, mode: str, text: str) -> None:
+    """A page that shows the picture gets that anew, too."""
+    page.write_text(whole := picture.section(mode).sub(lambda _: text, page.read_text()))
+    if f"({picture.FILE})" in whole:
+        picture.draw(page)
+
+
 def main(arguments: Sequence[str]) -> int:
     options, conditions = _parse(arguments), _conditions(arguments)
     path = options.json or Path("outputs", f"benchmark-{options.mode}.json")
@@ -187,11 +190,8 @@ def main(arguments: Sequence[str]) -> int:
         heading = "`{command}` on {cores} cores ({cpu}), with {versions}.".format(**conditions)
         print(f"{heading}\n\n{_TABLES[options.mode](records)}\n")
         if options.markdown and not problems:
-            page, text = (
-                options.markdown.read_text(),
-                f"{heading}\n\n{_FOR_THE_MANUAL[options.mode](records)}\n",
-            )
-            options.markdown.write_text(_section(options.mode).sub(lambda _: text, page))
+            summary = _FOR_THE_MANUAL[options.mode](records)
+            write_section(options.markdown, options.mode, f"{heading}\n\n{summary}\n")
     for problem in problems:
         print(f"FAILED: {problem}", file=sys.stderr)
     return 1 if problems else 0

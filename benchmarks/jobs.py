@@ -82,5 +82,5 @@ def table(records: Sequence[Record], is_judged: bool = True) -> str:
                 cells[-1] += f" (≥ {1 / most:.2f}) {verdict(statistics.median(speeds) >= 1 / most)}"
         peaks = [max(each["peak_mb"] for each in runs) for runs in (*own, peer)]
         rows.append([*cells, ", ".join(map(number, peaks))])
-    speeds_of = [f"ddpx's speed ÷ `ddp`'s: {each}" for each in ("first run", "run again")]
+    speeds_of = [f"Speed ÷ `ddp`'s: {each}" for each in ("first run", "run again")]
     return report.table(["Job", "`ddp`, s", *speeds_of, "Peak memory, MB: first, again, `ddp`"], rows)

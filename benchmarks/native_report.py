@@ -37,14 +37,14 @@ def native(records: Sequence[Record], is_judged: bool = True) -> str:
                 *(f"`{each}`" for each in (workload, contender, first)),
                 run["replicas"],
                 f"{speed:.2f} ±{run['margin']:.0%}{judged}",
-                f"{run['peak_mb'] / peer['peak_mb']:.2f}",
+                f"{number(run['peak_mb'])} / {number(peer['peak_mb'])}",
                 f"{number(run['warm_up_s'])} / {number(peer['warm_up_s'])}",
             ]
         )
         if contender == COMPILED and run["replicas"] > 1 and (workload, "ddp-compile") in runs:
             against_compile.append(runs[workload, "ddp-compile"]["relative"] / run["relative"])
     header = ["Workload", "Contender", "Peer", "Replicas", "Steps a second ÷ the peer's"]
-    parts = [table([*header, "Peak memory ÷ the peer's", "To step 10, s: own / the peer's"], rows)]
+    parts = [table([*header, "Peak memory, MB: own / the peer's", "To step 10, s: likewise"], rows)]
     if against_compile:
         mean = statistics.geometric_mean(against_compile)
         judged = f" (≥ 1.1) {verdict(mean >= 1.1)}" if is_judged else ""

@@ -1,6 +1,7 @@
 """The benchmark's arithmetic on made-up runs, and one short real run."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from benchmarks import peak, report, runner, speed_report
+from benchmarks import jobs, peak, report, runner, speed_report
 
 ROOT = Path(__file__).parents[1]
 
@@ -76,6 +77,18 @@ def test_growth_and_scaling_are_judged() -> None:
     text = report.scaling([few, many])
     assert "9.0 (≤ 10) pass" in row(text, "Setup")
     assert "12.0 (≤ 3) **miss**" in row(text, "Host")
+
+
+def test_jobs_are_compared_repeat_by_repeat_and_drawn(tmp_path: Path) -> None:
+    from benchmarks.__main__ import write_section
+
+    times = {"ddp": (10, 20, 30), "ddpx": (20, 25, 40), "ddpx-again": (8, 20, 40)}
+    runs = [run(name, 1000 * each, workload="encoder") for name in times for each in times[name]]
+    assert "| 0.75 (0.5 to 0.8) (≥ 0.74) pass | 1 (0.75 to 1.25) (≥ 0.91) pass |" in jobs.table(runs)
+    (page := tmp_path / "page.md").write_text("![](benchmark.svg)\n<!-- jobs -->\n<!-- /jobs -->\n")
+    write_section(page, "jobs", jobs.table(runs, is_judged=False) + "\n")
+    texts = re.findall(r">([^<]+)</text>", (tmp_path / "benchmark.svg").read_text())
+    assert {"encoder", "0.75", "1.00", "XLA, first run"} <= set(texts)
 
 
 @pytest.mark.slow

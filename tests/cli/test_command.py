@@ -3,6 +3,7 @@
 import pytest
 
 from tests.cli.commands import TRAIN, run
+from tests.harness import ROOT
 
 CTRL_C = """
 import signal, psutil
@@ -23,7 +24,8 @@ def without_torch(tmp_path):
 
 def test_help_lists_the_recipes_and_the_models(tmp_path):
     printed = run(*TRAIN, "--help", cwd=tmp_path)
-    assert "recipe: digits, gpt_text, llm_finetune, llm_fsdp, resnet_fashion, resnet_tpu" in printed
+    recipes = sorted(each.stem for each in ROOT.glob("conf/recipe/*.yaml"))
+    assert "digits" in recipes and f"recipe: {', '.join(recipes)}" in " ".join(printed.split())
     assert "model: alexnet, causal_lm, convnet, convnext_base" in printed
 
 

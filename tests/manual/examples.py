@@ -37,6 +37,7 @@ _SHRINKING = {
     r"ddpx\.plan recipe=llm_fsdp": "model.name=llama-tiny data.sequence_length=33",
     r"ddpx\.train recipe=llm_fsdp .*data\.root": "model.name=llama-tiny data.sequence_length=33",
     r"recipe=resnet_tpu(?!.*--cfg)": "model=convnet data.image_size=8",
+    r"steps/run\.py": "--cases decoder --beside --seconds 0.1",
     r"scripts/operators$": "abs --dtypes float32 --workers 1",
     r"tests\.native\.operators$": "abs",
     r"(scripts/zoo|tests\.zoo\.exports)$": "timm/resnet",

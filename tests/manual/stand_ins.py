@@ -3,6 +3,7 @@
 from PIL import Image
 
 from tests.recipes.chat_model import write_chat_model
+from tests.recipes.encoder import write_encoder
 
 # What a reader is assumed to have already.
 USERS_OWN = """
@@ -40,6 +41,12 @@ def _images(folder):
         Image.new("RGB", (8, 8), number).save(place / f"{number}.png")
 
 
+def _timm_model(folder):
+    import timm
+
+    timm.models.save_for_hf(timm.create_model("test_resnet"), folder, safe_serialization=True)
+
+
 def _corpus(file):
     file.write_text("The tide is high. " * 1000)
     (tokenizer := file.parent / "distilbert/distilgpt2").mkdir(parents=True)
@@ -49,6 +56,8 @@ def _corpus(file):
 # By path. A folder with the name of a model on the hub is loaded in that model's place.
 _WRITERS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": write_chat_model,
+    "sentence-transformers/all-MiniLM-L6-v2": write_encoder,
+    "timm/resnet18.a1_in1k": _timm_model,
     "fashion-mnist": _fashion_mnist,
     "imagenet": _images,
     "corpus.txt": _corpus,
