@@ -98,7 +98,13 @@ def fit_alone(_):
     assert not [patch.name for patch in LEDGER.values() if patch.is_applied and patch.span != Span.PROCESS]
     # Those that stay stand between torch and XLA tensors alone.
     assert (left := {name for name in replaced(before) if not name.startswith("_xla_")}) == (
-        {"_maybe_wrap_tensor", "_clear_pending_irs", "_run_cached_graph", "_get_graph_hash"}
+        {
+            "_maybe_wrap_tensor",
+            "_clear_pending_irs",
+            "_run_cached_graph",
+            "_get_graph_hash",
+            "_has_foreach_support",
+        }
         if is_xla()
         else set()
     ), left

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 
 def _sum_of_squares(shards: Sequence[Tensor]) -> Tensor:
-    return torch.stack(
-        [(shard.abs() if shard.is_complex() else shard).float().square().sum() for shard in shards]
-    ).sum()
+    real = [shard.abs() if shard.is_complex() else shard for shard in shards]
+    dtype = torch.float64 if any(each.dtype == torch.float64 for each in real) else torch.float32
+    return torch.stack(torch._foreach_norm(real, 2, dtype)).square().sum().float()
 
 
 class ParameterPartition:

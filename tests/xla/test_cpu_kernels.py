@@ -271,6 +271,36 @@ def test_operators_on_feature_maps() -> None:
         maps + torch.zeros(7, device="xla")
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_models_gradients_are_clipped_by_two_kernels(dtype: torch.dtype) -> None:
+    shapes = [(), (200, 100), *((size, 3) for size in range(1, 10))]
+    gradients, results = [torch.randn(shape).to(dtype) for shape in shapes], {}
+    for device in ("cpu", "xla"):
+        parameters = [torch.zeros_like(each, device=device) for each in gradients]
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient.to(device, copy=True)
+        results[device] = [nn.utils.clip_grad_norm_(parameters, 0.5), *(each.grad for each in parameters)]
+    assert kernels_in(results["xla"]) == {"tensor_lists._run_norms", "tensor_lists._run_scaled"}
+    torch_xla.sync()
+    torch.testing.assert_close(results["xla"], results["cpu"], check_device=False)
+
+
+def test_a_split_into_many_parts() -> None:
+    def parts(flat: Tensor, sizes: list[int]) -> Tensor:
+        return torch.cat([number * each for number, each in enumerate(flat.split(sizes), 1)])
+
+    sizes = [3, 0, 2**14 + 1, *range(1, 9)]
+    many = case("tensor_lists._run_split", parts, (sum(sizes),), sizes=sizes)
+    check([many, case(None, parts, (5,), sizes=[2, 3])])
+
+
+def test_an_in_place_activation_that_has_passed_still_refuses_what_torch_does() -> None:
+    for _ in range(2):
+        assert F.leaky_relu_(torch.tensor([-4.0, 1.0], device="xla"), 0.5).tolist() == [-2, 1]
+    with pytest.raises(ValueError, match="cannot be safely cast"):
+        F.leaky_relu_(torch.ones(2, dtype=torch.int32, device="xla"), 0.5)
+
+
 def test_second_derivatives() -> None:
     def squared(item: Case) -> Case:
         return Case(item.kernel, lambda *inputs: item.function(*inputs).square(), item.inputs)

@@ -17,6 +17,7 @@ from ddpx.backends.xla.cpu_kernels import (
     resampling,
     selection,
     softmax,
+    tensor_lists,
 )
 from ddpx.backends.xla.runtime.overrides import register
 from ddpx.patches import Changes, Span, patch
@@ -34,6 +35,7 @@ _FAMILIES = (
     resampling,
     selection,
     softmax,
+    tensor_lists,
 )
 
 
@@ -45,6 +47,7 @@ _FAMILIES = (
 def kernels(changes: Changes) -> None:
     """Graphs that were traced with them keep working once this is undone."""
     changes.callback(register(override for family in _FAMILIES for override in family.OVERRIDES)._destroy)
+    tensor_lists.clip_by_lists(changes)
 
 
 @patch("XLA's own kernels on a CPU", Span.RUN, "`cpu_kernels=False` asks for them")

@@ -20,6 +20,8 @@ _XLA_FLAGS = {
     # Unrolling is half of the time to compile, and these loops wait for memory anyway.
     "xla_backend_extra_options": "xla_cpu_disable_loop_unrolling",
 }
+# OpenMP's second thread spins between kernels, so XLA's would have to share its core.
+_ON_TWO_CORES = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 @patch(
@@ -31,7 +33,8 @@ def client_settings(changes: Changes, cores: int) -> None:
     changes.environ(PJRT_NPROC=str(cores))
     given = os.environ.get("XLA_FLAGS", "").strip()
     if not given or given.startswith("-"):  # Otherwise it names a file of flags.
-        added = [f"--{name}={value}" for name, value in _XLA_FLAGS.items() if name not in given]
+        flags = _XLA_FLAGS | (_ON_TWO_CORES if cores == 2 else {})
+        added = [f"--{name}={value}" for name, value in flags.items() if name not in given]
         changes.environ(XLA_FLAGS=" ".join([given, *added]).strip())
     heap.keep_freed_memory(changes)
 

@@ -6,6 +6,7 @@ The replacements use XLA's own operators, and what those cannot do goes to the h
 import functools
 import os
 
+from ddpx.backends.xla.ops import meta_checks
 from ddpx.backends.xla.ops.corrections import (
     activations,
     autocast,
@@ -48,6 +49,7 @@ _LAYERS = (
     sampling,
     slices,
     half_precision,
+    meta_checks,
 )
 _DENSE_SCATTER = "XLA_DENSE_SCATTER_FACTOR"
 

@@ -22,7 +22,7 @@ def _other_dims(x: Tensor) -> list[int]:
     return [0, *range(2, x.dim())]
 
 
-def update_running(running: Tensor | None, current: Tensor, momentum: float) -> None:
+def _update_running(running: Tensor | None, current: Tensor, momentum: float) -> None:
     if running is not None:
         running.copy_(running.to(current.dtype) * (1 - momentum) + current * momentum)
 
@@ -40,10 +40,10 @@ def _forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) 
     out = (out if bias is None else out + _along_channels(bias, wide)).to(x.dtype)
     if not training:
         return out, wide.new_empty(0), wide.new_empty(0)
-    update_running(running_mean, mean, momentum)
+    _update_running(running_mean, mean, momentum)
     if running_var is not None:
         count = x.numel() // x.shape[1]
-        update_running(running_var, variance * count / (count - 1), momentum)
+        _update_running(running_var, variance * count / (count - 1), momentum)
     return out, mean, inverse_std
 
 
