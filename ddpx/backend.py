@@ -36,8 +36,8 @@ class Call:
     phase: str = ""
     # Whether calls like it come about once an epoch, as a loop's first and last do.
     is_rare: bool = False
-    # Numbers that will change later, each as a dictionary and its key.
-    counters: Sequence[tuple[dict[str, Any], str]] = ()
+    # Returns the numbers that will change later, each as a dictionary and its key.
+    counters: Callable[[], Sequence[tuple[dict[str, Any], str]]] = tuple
     # Why these new shapes are no surprise here, if they are none.
     why_expected: Callable[[list[Reshaping]], str | None] = lambda changes: None
     # What to do about lengths that vary.

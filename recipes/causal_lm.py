@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-import ddpx
+from ddpx import linear_cross_entropy
 from ddpx.errors import DDPXError
 
 from .task import Task
@@ -103,7 +103,7 @@ class CausalLM(Task):
         head = model.get_output_embeddings()
         if model.config.model_type in _PLAIN_HEADS and type(head) is nn.Linear:
             hidden = model.base_model(**inputs).last_hidden_state
-            return ddpx.linear_cross_entropy(hidden, head.weight, labels, head.bias, reduction="sum"), None
+            return linear_cross_entropy(hidden, head.weight, labels, head.bias, reduction="sum"), None
         output = model(**inputs)
         total = functional.cross_entropy(
             output.logits.float().flatten(0, 1), labels.flatten(), reduction="sum"

@@ -84,7 +84,7 @@ class Runner:
 
     def _capture(self, call: Call) -> tuple[Any, Recording | str]:
         """Run the call under the observer. Return its result, and its recording or why there is none."""
-        self._recordings.history.expect_changes(call.counters)
+        self._recordings.history.expect_changes(call.counters())
         with self._capturer.capture(call) as capture, collector_paused():
             with torch._C.DisableTorchFunction():
                 observation = Observation(self._capturer, capture, self._arguments, self._recordings.history)

@@ -137,6 +137,14 @@ class Loops:
     def around_accumulation_choice(self, wrapper: Callable[[Callable[[], bool]], bool]) -> None:
         self.wrap(self._epoch, "_should_accumulate", wrapper)
 
+    def check_for_a_first_batch_first(self) -> None:
+        """`self.log` would otherwise read which hook logged last, and each answer would need a recording."""
+
+        def should_reset(lightnings_answer: Callable[[str], bool], hook: str) -> bool:
+            return logging._first_loop_iter is not False and lightnings_answer(hook)
+
+        self.wrap(logging := self._logging, "should_reset_tensors", should_reset)
+
     @property
     def is_accumulating(self) -> bool:
         return self.trainer.lightning_module.automatic_optimization and self._epoch._should_accumulate()
@@ -151,6 +159,13 @@ class Loops:
     def epoch_counters(self) -> list[tuple[dict[str, Any], str]]:
         """Where `current_epoch` is kept."""
         return [(vars(self._fit.epoch_progress.current), name) for name in ("processed", "completed")]
+
+    @property
+    def update_counters(self) -> list[tuple[dict[str, Any], str]]:
+        """Where Lightning counts the calls of `optimizer.step` and of `zero_grad`."""
+        progress = self._epoch.automatic_optimization.optim_progress.optimizer
+        counts = [vars(each) for of in (progress.step, progress.zero_grad) for each in (of.total, of.current)]
+        return [(each, name) for each in counts for name in each]
 
     @property
     def batches_trained(self) -> int:

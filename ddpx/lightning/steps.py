@@ -76,6 +76,10 @@ class Steps:
         self._runners = {name: group.backend.runner(Step(name=name, **common)) for name in _STEP_NAMES}
         loops.around_optimization(self.train)
         loops.around_accumulation_choice(_should_accumulate)
+        loops.check_for_a_first_batch_first()
+
+    def _counters(self) -> list[tuple[dict[str, Any], str]]:
+        return [*self._loops.epoch_counters, *self._loops.update_counters]
 
     def prepare_batch(self, batch: Any) -> Any:
         """Pad it, and seed the hooks before the step, such as augmentation in `on_after_batch_transfer`."""
@@ -101,7 +105,7 @@ class Steps:
             number=trainer.global_step,
             phase=_PHASES[is_first, is_accumulating],
             is_rare=trainer.is_last_batch or (not batch_idx and self._loops.batches_trained > 0),
-            counters=self._loops.epoch_counters,
+            counters=self._counters,
             why_expected=partial(self._why_expected, trainer.is_last_batch),
             length_hint=_length_hint(leaves),
         )
@@ -151,7 +155,7 @@ class Steps:
             number=self._trainer.global_step,
             phase=f"loader {loader}" if loader else "",
             is_rare=self._trainer.sanity_checking or not batch_idx or remaining <= 0,
-            counters=self._loops.epoch_counters,
+            counters=self._counters,
             why_expected=partial(self._why_expected, remaining <= 0 or not is_shared),
             length_hint=_length_hint(named_leaves({"batch": batch})),
         )

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -30,7 +31,16 @@ def _shared(module: nn.Module, named: Iterable[tuple[str, torch.Tensor]]) -> dic
 def shared_buffers(module: nn.Module) -> list[torch.Tensor]:
     """The buffers that are copied from the first rank."""
     trace.guard("the tensors that DDP ignores", lambda: tuple(sorted(ignored_names(module))))
-    return list(_shared(module, module.named_buffers()).values())
+    # Following torch's nested generators would take a sixth of the time to observe a large model's step.
+    with trace.unobserved():
+        buffers, layers = _shared(module, module.named_buffers()), list(module.modules())
+
+    def registries() -> tuple[Any, ...]:
+        return (*map(operator.attrgetter("_modules"), layers), *map(operator.attrgetter("_buffers"), layers))
+
+    trace.guard("the model's layers and buffers", registries)
+    trace.uses(registries())
+    return list(buffers.values())
 
 
 def averaged_parameters(module: nn.Module) -> dict[str, nn.Parameter]:

@@ -6,6 +6,9 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+# A collection empties the youngest generation, but costs more than listing so many objects once more.
+_MOST_TO_LIST_AGAIN = 64
+
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
@@ -41,7 +44,8 @@ class Ages:
         """Call it before any other collection, which would move new objects to an older generation."""
         # In one call into C, so that no other thread can free a tensor while it is listed.
         self.new.update(map(id, itertools.chain.from_iterable(map(gc.get_objects, [0]))))
-        gc.collect(0)
+        if gc.get_count()[0] > _MOST_TO_LIST_AGAIN:
+            gc.collect(0)
 
     def is_known_as_old(self, value: Any) -> bool:
         return id(value) in self._old

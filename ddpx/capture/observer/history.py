@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 from ddpx.capture import cpython
@@ -25,8 +26,9 @@ class History:
 
     def expect_changes(self, counters: Sequence[tuple[dict[str, Any], str]]) -> None:
         """Waiting for them to change would cost another round of observed calls."""
-        keys = {(id(holder), name) for holder, name in counters}
-        self._dynamic |= {source.key: source for source, _ in self._last_read if source.key in keys}
+        for holder, name in counters:
+            get, put = partial(holder.__getitem__, name), partial(holder.__setitem__, name)
+            self._dynamic[key] = Source(key := (id(holder), name), f"`{name}`", get, put)
 
     def make_dynamic(self) -> dict[Hashable, Any]:
         """Put a unique copy in the place of each number that has changed. Return the copies, by key."""
