@@ -117,6 +117,7 @@ def call_on_host(
     backend: Backend,
 ) -> Any:
     """`function(*args, **kwargs)`, with its result on the device."""
+    trace.prevent_replay(f"calls {work}, which runs on the host. Do that in a hook outside the step")
     call = [list(args), dict(kwargs), None]
     with visiting_host(work, call, backend):
         call[2] = function(*call[0], **call[1])  # type: ignore[misc,arg-type]

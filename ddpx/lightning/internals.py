@@ -7,7 +7,6 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from hydra.core.hydra_config import HydraConfig
 from lightning.fabric.strategies.launchers.subprocess_script import (
     _basic_subprocess_cmd,
     _hydra_subprocess_cmd,
@@ -35,6 +34,8 @@ def is_interactive() -> bool:
 
 def rerun_command(local_rank: int) -> tuple[Sequence[str], str | None]:
     """The command line and folder with which another process runs the present script."""
+    from hydra.core.hydra_config import HydraConfig  # Slow to import, and one rank has no need of it.
+
     return _hydra_subprocess_cmd(local_rank) if HydraConfig.initialized() else (_basic_subprocess_cmd(), None)
 
 

@@ -65,6 +65,17 @@ class WithBuffers(Normalized):
     train_dataloader, val_dataloader = Blocks.train_dataloader, Blocks.val_dataloader
 
 
+class GainsBuffers(WithBuffers):
+    """The step reads none of them, and must still copy them from the first rank."""
+
+    def on_train_batch_start(self, batch, batch_idx):
+        own = torch.tensor([batch_idx + self.global_rank / 2])
+        if batch_idx == 6:
+            self.add_module("late", nn.Module())
+        elif batch_idx in (12, 18):
+            self.late.register_buffer("own", own)
+
+
 class Ragged(Lora):
     def train_dataloader(self):
         rows = [torch.randint(1, 16, (2, length)) for length in [3, 5, 9, 4, 11, 7, 12, 10] * 4]
@@ -90,6 +101,7 @@ SMALL_BUCKETS = {"bucket_cap_mb": 300 / 2**20}
 ON_TWO_RANKS = {
     "buckets": (Blocks, SMALL_BUCKETS | {"skip_nonfinite": True}, {"accumulate_grad_batches": 2}),
     "synchronized batch norm": (WithBuffers, {}, {"sync_batchnorm": True}),
+    "buffers that come later": (GainsBuffers, {}, {}),
     "ZeRO": (Blocks, SMALL_BUCKETS | {"zero": True}, {"gradient_clip_val": 0.1}),
     "full sharding": (Blocks, {"fsdp": True}, {"gradient_clip_val": 0.1, "precision": "bf16-mixed"}),
     "full sharding, checkpointed": (
@@ -121,8 +133,17 @@ test_on_two_ranks = scenarios(is_replayed, ON_TWO_RANKS, 2)
 
 
 class ByEpoch(Blocks):
+    has_warned = False
+
     def training_step(self, batch, batch_idx):
-        return self.loss(batch) * (0.5 if self.current_epoch == 2 else 1.0)
+        if not self.has_warned:  # It ends the first call's recording before the backward pass.
+            self.has_warned = print("As a library's warning that is given once.") is None
+        self.log("loss", loss := self.loss(batch))
+        return loss * (0.5 if self.current_epoch == 2 else 1.0)
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if batch_idx % 4 == 3:  # Lightning remembers which hook logged last.
+            self.log("in_a_hook", 1.0)
 
     def on_train_epoch_end(self):
         copy.deepcopy(self.net)  # As a checkpoint's pickling does, it leaves a cache in each class.
