@@ -1,4 +1,4 @@
-"""Compare ddpx with its peers on this machine's CPU. docs/performance.md gives the method."""
+"""Compare ddpx with its peers on this machine's CPU. docs/reference/benchmark.md gives the method."""
 
 import argparse
 import itertools

@@ -1,4 +1,4 @@
-"""Compare ddpx with its peers on one GPU. docs/performance.md gives the method."""
+"""Compare ddpx with its peers on one GPU. docs/reference/benchmark.md gives the method."""
 
 import sys
 from collections.abc import Sequence
