@@ -3,6 +3,7 @@
 import os
 import signal
 import stat
+import threading
 import time
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import torch
 
 import ddpx
 from ddpx.backends.xla.runtime import pjrt_table, stand_in
-from ddpx.backends.xla.runtime.caching import compile_cache
+from ddpx.backends.xla.runtime.caching import compile_cache, compile_once
 from ddpx.collectives import job
 from ddpx.host import processes
 from tests.devices import fakes
@@ -95,6 +96,34 @@ def test_the_key_covers_the_flags_and_the_oldest_entries_go(tmp_path, monkeypatc
     ]
     monkeypatch.setenv("LIBTPU_INIT_ARGS", "--another")
     assert not is_loaded(b"b")
+
+
+@pytest.mark.parametrize("fate", ["compiles", "fails", "is killed"])
+def test_a_graph_that_another_is_compiling_is_waited_for_while_that_one_lives(tmp_path, monkeypatch, fate):
+    monkeypatch.setattr(compile_cache, "current", cache := compile_cache.chosen(tmp_path))
+    monkeypatch.setattr(compile_once, "SILENT_SECONDS", 0.2 if fate == "is killed" else 60)
+    has_begun, is_awaited, events, wait = (
+        threading.Event(),
+        threading.Event(),
+        [],
+        compile_once._wait_while_touched,
+    )
+    monkeypatch.setattr(compile_once, "_wait_while_touched", lambda marker: is_awaited.set() or wait(marker))
+
+    def get(compile):
+        compile_cache.load_or_compile(lambda: [b"graph"], events.append, compile, lambda: b"loaded")
+
+    def first():
+        return has_begun.set() or (is_awaited.wait(60) and fate == "compiles")
+
+    if fate == "is killed":
+        (cache.folder / f"{cache.key_of(lambda: [b'graph']).hex()}.compiling.partial").touch()
+    else:
+        threading.Thread(target=get, args=(first,)).start()
+        assert has_begun.wait(60)
+    get(lambda: events.append("compiled") is None)
+    assert is_awaited.is_set() and events == ([b"loaded"] if fate == "compiles" else ["compiled"])
+    assert [each.suffix for each in cache.folder.iterdir()] == [""]
 
 
 def test_a_folder_that_another_user_could_fill_is_not_used(tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ from importlib import metadata
 from pathlib import Path
 
 from ddpx import storage
+from ddpx.backends.xla.runtime.caching import compile_once
 from ddpx.collectives import job
 from ddpx.errors import DDPXError
 from ddpx.log import log
@@ -43,6 +44,10 @@ def _software() -> bytes:
     return repr(versions).encode()
 
 
+def _is_read_only() -> bool:
+    return os.environ.get("XLA_PERSISTENT_CACHE_READ_ONLY", "0") != "0"
+
+
 def _digest(parts: Sequence[bytes]) -> bytes:
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).digest()
 
@@ -69,6 +74,30 @@ class Cache:
                 entry.touch()  # What was used last is dropped last.
         return executable
 
+    def key_of(self, describe: Callable[[], Sequence[bytes]]) -> bytes | None:
+        try:
+            return _digest(
+                [*describe(), *(os.environ.get(name, "").encode() for name in _FLAGS), _software()]
+            )
+        except Exception as error:
+            self.warn(f"Cannot look for a compiled graph in {self.folder}: {error}")
+            return None
+
+    def load(self, key: bytes, into_xla: Callable[[bytes], None]) -> bool:
+        try:
+            if (executable := self.read(key)) is not None:
+                into_xla(executable)
+                return True
+        except Exception as error:
+            self.warn(f"A compiled graph in {self.folder} did not load: {error}")
+        return False
+
+    def compiling(self, key: bytes) -> contextlib.AbstractContextManager[bool]:
+        """Says whether it has waited for another process to compile this graph."""
+        if isinstance(self.folder, Path) and not _is_read_only():
+            return compile_once.after_any_other(self.folder / f"{key.hex()}.compiling.partial")
+        return contextlib.nullcontext(False)
+
     @property
     def is_this_ranks_to_write(self) -> bool:
         """All ranks compile the same graphs, and a store throttles many writes to one name."""
@@ -76,7 +105,7 @@ class Cache:
         return isinstance(self.folder, Path) or joined is None or joined.rank_info.rank == 0
 
     def write(self, key: bytes, executable: bytes) -> None:
-        if len(executable) < MOST_BYTES and os.environ.get("XLA_PERSISTENT_CACHE_READ_ONLY", "0") == "0":
+        if len(executable) < MOST_BYTES and not _is_read_only():
             storage.write(self.folder / key.hex(), _FORMAT + _digest([key, executable]) + executable)
             self._trim()
 
@@ -139,19 +168,16 @@ def load_or_compile(
 
     This runs inside a call from C, which no exception may reach.
     """
-    cache, key = current, None
-    if cache is not None:
-        try:
-            flags = [os.environ.get(name, "").encode() for name in _FLAGS]
-            key = _digest([*describe(), *flags, _software()])
-            if (executable := cache.read(key)) is not None:
-                load(executable)
-                counts["hits"] += 1
-                return
-        except Exception as error:
-            cache.warn(f"A compiled graph in {cache.folder} did not load: {error}")
-    if compile() and cache is not None and key is not None and cache.is_this_ranks_to_write:
-        try:
-            cache.write(key, serialize())
-        except Exception as error:
-            cache.warn(f"Cannot keep a compiled graph in {cache.folder}: {error}")
+    if (cache := current) is None or (key := cache.key_of(describe)) is None:
+        compile()
+        return
+    if cache.load(key, load):
+        counts["hits"] += 1
+        return
+    with cache.compiling(key) as has_waited:
+        # A graph that another rank has just compiled counts as this run's compile.
+        if not (has_waited and cache.load(key, load)) and compile() and cache.is_this_ranks_to_write:
+            try:
+                cache.write(key, serialize())
+            except Exception as error:
+                cache.warn(f"Cannot keep a compiled graph in {cache.folder}: {error}")
