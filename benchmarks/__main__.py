@@ -14,7 +14,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from benchmarks import images, jobs, native_report, peak, picture, report, speed_report
+from benchmarks import images, jobs, kernels, native_report, peak, picture, report, speed_report
 from benchmarks.contenders import CONTENDERS
 from benchmarks.porting import CASES
 from benchmarks.runner import Record, Run, compare, measure
@@ -33,6 +33,7 @@ _TABLES: dict[str, Callable[..., str]] = {
     "host": report.host_bound,
     "sharding": report.sharding,
     "images": report.images,
+    "kernels": report.kernels,
 }
 _FOR_THE_MANUAL: dict[str, Callable[..., str]] = {
     "speed": speed_report.expectations,
@@ -44,6 +45,7 @@ _FOR_THE_MANUAL: dict[str, Callable[..., str]] = {
     "host": report.host_bound,
     "sharding": report.sharding,
     "images": report.images,
+    "kernels": report.kernels,
 }
 
 
@@ -69,7 +71,9 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     for name, least in {"repeats": 1, "turns": 2, "steps": 1}.items():
         if getattr(options, name) is not None and getattr(options, name) < least:
             parser.error(f"--{name} must be at least {least}")
-    unused = "repeats" if options.mode in ("speed", "native", "host", "sharding", "images") else "turns"
+    unused = (
+        "repeats" if options.mode in ("speed", "native", "host", "sharding", "images", "kernels") else "turns"
+    )
     if getattr(options, unused):
         parser.error(f"{options.mode} takes no --{unused}")
     if options.markdown and not (
@@ -80,12 +84,12 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     if strangers := [name for name in options.workloads or () if name not in own]:
         parser.error(f"{strangers[0]} is no workload of {options.mode}")
     is_chosen = options.workloads or options.replicas or options.contenders != _USUAL
-    if options.mode in ("host", "sharding", "images") and is_chosen:
+    if options.mode in ("host", "sharding", "images", "kernels") and is_chosen:
         parser.error(f"{options.mode} takes no --workloads, --replicas or --contenders")
     if options.mode == "native" and options.replicas:
         parser.error("native takes no --replicas")
-    if options.mode == "images" and options.steps:
-        parser.error("images takes no --steps")
+    if options.mode in ("images", "kernels") and options.steps:
+        parser.error(f"{options.mode} takes no --steps")
     is_sized = options.steps or options.replicas or options.contenders != _USUAL
     if options.mode in ("porting", "jobs") and is_sized:
         parser.error(f"{options.mode} takes no --steps, --replicas or --contenders")
@@ -132,8 +136,8 @@ def _groups(options: argparse.Namespace) -> Iterator[list[Run]]:
 
 
 def _results(options: argparse.Namespace) -> Iterator[Record | RuntimeError]:
-    if options.mode == "images":
-        yield from images.measure(options.turns or 60)
+    if options.mode in ("images", "kernels"):
+        yield from (images if options.mode == "images" else kernels).measure(options.turns or 60)
         return
     if options.mode == "jobs":
         yield from jobs.measure(options.workloads or jobs.NAMES, options.repeats or 3)

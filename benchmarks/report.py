@@ -121,3 +121,10 @@ def images(records: Sequence[Record]) -> str:
         for each in records
     ]
     return table(["JPEG", "Split", "ddpx, images a second", "torchvision's", "Ratio"], rows)
+
+
+def kernels(records: Sequence[Record]) -> str:
+    rows = [[each["operator"], with_margin(each), f"{each['compiling']:.1f}"] for each in records]
+    return table(
+        ["Kernel", "The graph's speed ÷ that without the kernel", "Its compile's speed, likewise"], rows
+    )
