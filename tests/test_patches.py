@@ -103,7 +103,7 @@ def fit_alone(_):
             "_clear_pending_irs",
             "_run_cached_graph",
             "_get_graph_hash",
-            "_has_foreach_support",
+            "_get_foreach_kernels_supported_devices",
         }
         if is_xla()
         else set()

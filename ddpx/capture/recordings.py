@@ -167,7 +167,11 @@ class Recordings:
                     return variant, replay
             except GuardFailure as failure:
                 if position == 0:
-                    group.reason = self.history.explain(failure)
+                    reason = self.history.explain(failure)
+                    # A first call finds much that no later one does, such as parameters with no gradient.
+                    is_first = len(group.variants) == 1 and not variant.interval
+                    if not is_first or recording.holds_a_replaced_container:
+                        group.reason = reason
                 if match is not None:
                     variant.replays = 0  # It is about to learn of a dynamic scalar, not to be checked.
                 elif isinstance(failure, SourceChanged) and recording.holds_a_replaced_container:

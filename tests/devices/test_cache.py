@@ -126,6 +126,13 @@ def test_a_graph_that_another_is_compiling_is_waited_for_while_that_one_lives(tm
     assert [each.suffix for each in cache.folder.iterdir()] == [""]
 
 
+def test_a_user_with_no_home_goes_without(monkeypatch):
+    for name in ("HOME", "XDG_CACHE_HOME", "DDPX_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    assert compile_cache.chosen(None) is None
+
+
 def test_a_folder_that_another_user_could_fill_is_not_used(tmp_path, monkeypatch):
     (tmp_path / "executables-4321").mkdir()
     monkeypatch.setattr(os, "getuid", lambda: 4321)

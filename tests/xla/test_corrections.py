@@ -83,6 +83,30 @@ def test_batch_norm_keeps_eager_running_statistics(precision: str, kernels: bool
 
 
 @pytest.mark.filterwarnings("error:.*an autograd kernel was not registered")
+@pytest.mark.parametrize("kernels", [False, True])
+def test_writes_of_batch_norm_and_of_lists_reach_all_that_shares_the_memory(kernels: bool, request) -> None:
+    if kernels:
+        cpu_kernels.kernels.keep()
+        request.addfinalizer(cpu_kernels.kernels.undo)
+
+    def written(device):
+        x, mean, variance = torch.arange(8.0).view(4, 2).to(device), *(torch.ones(4).to(device) for _ in "mv")
+        view = mean[1:]
+        F.batch_norm(x, mean[:2], variance[:2], training=True)
+        F.batch_norm(x.view(2, 4), mean, variance, training=True)
+        parameters = [torch.zeros(4).to(device) for _ in range(10)]
+        for each in parameters:
+            each.grad = torch.ones(4).to(device)
+        nn.utils.clip_grad_norm_([*parameters, parameters[0]], 1.0, foreach=True)
+        torch._foreach_add_([x[:3], x[1:]], 1)
+        gradient, before = parameters[1].grad, parameters[1].grad._version
+        nn.utils.clip_grad_norm_(parameters, 0.5)
+        assert gradient._version > before
+        return [each.cpu() for each in (x, mean, variance, view, parameters[0].grad, gradient)]
+
+    torch.testing.assert_close(written("xla"), written("cpu"))
+
+
 def test_miscellany() -> None:
     check(
         [

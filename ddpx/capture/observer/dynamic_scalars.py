@@ -76,7 +76,7 @@ class DynamicScalars:
         if (register := self.registers.get(id(value))) is not None and register not in self._specialized:
             self._specialized.add(register)
             reason = (
-                f"{self._line()} uses {self._names[register]}, which keeps changing, for more than "
+                f"{self._line() or 'it'} uses {self._names[register]}, which keeps changing, for more than "
                 "arithmetic. Do that outside the step, and pass the result in as a tensor"
             )
             self._require(register, value.clone() if type(value) is torch.Tensor else value, reason)

@@ -28,7 +28,7 @@ class History:
         """Waiting for them to change would cost another round of observed calls."""
         for holder, name in counters:
             get, put = partial(holder.__getitem__, name), partial(holder.__setitem__, name)
-            self._dynamic[key] = Source(key := (id(holder), name), f"`{name}`", get, put)
+            self._dynamic[id(holder), name] = Source((id(holder), name), f"`{name}`", get, put)
 
     def make_dynamic(self) -> dict[Hashable, Any]:
         """Put a unique copy in the place of each number that has changed. Return the copies, by key."""

@@ -47,7 +47,6 @@ _FAMILIES = (
 def kernels(changes: Changes) -> None:
     """Graphs that were traced with them keep working once this is undone."""
     changes.callback(register(override for family in _FAMILIES for override in family.OVERRIDES)._destroy)
-    tensor_lists.clip_by_lists(changes)
 
 
 @patch("XLA's own kernels on a CPU", Span.RUN, "`cpu_kernels=False` asks for them")

@@ -4,16 +4,15 @@ XLA would compile a kernel or more for each tensor, and those would be most of a
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils import clip_grad
 
 from ddpx.backends.xla.cpu_kernels.call import call, is_worth_a_call, like, supported
+from ddpx.backends.xla.runtime import lazy
 from ddpx.backends.xla.runtime.overrides import Override
-from ddpx.patches import Changes
 
 aten = torch.ops.aten
 
@@ -38,7 +37,7 @@ def _norms(tensors: Sequence[Tensor], order: Any = 2, dtype: torch.dtype | None 
     ):
         return NotImplemented
     (norms,) = call(_run_norms, tensors, [((len(tensors),), first.dtype)], widens=False)
-    return list(torch.unbind_copy(norms))  # type: ignore[func-returns-value,arg-type]
+    return aten.unbind_copy.int(norms)
 
 
 def _run_scaled(factor: Tensor, *arguments: Tensor) -> None:
@@ -54,6 +53,17 @@ def _scaled(tensors: Sequence[Tensor], factor: Tensor) -> Any:
     made = call(_run_scaled, [factor, *small.values()], list(map(like, small.values())), widens=False)
     scaled = dict(zip(small, made, strict=True))
     return [scaled[i] if i in scaled else each * factor for i, each in enumerate(tensors)]
+
+
+def _scale(tensors: Sequence[Tensor], factor: Tensor) -> Any:
+    """In place, as clipping does. Where tensors share memory, one product must see another's result."""
+    every = [factor, *tensors]
+    if torch.is_grad_enabled() or factor.dim() or any(type(each) is not Tensor for each in every):
+        return NotImplemented
+    if not supported(*every) or len(set(map(lazy.storage_of, every))) < len(every):
+        return NotImplemented
+    torch._foreach_copy_(list(tensors), torch._foreach_mul(list(tensors), factor))
+    return None
 
 
 def _run_split(flat: Tensor, *arguments: Any) -> None:
@@ -74,20 +84,9 @@ def _split(flat: Tensor, sizes: Sequence[int], dim: int = 0) -> Any:
     return [next(parts) if 0 < b - a <= _LARGEST else torch.slice_copy(flat, 0, a, b) for a, b in spans]
 
 
-def clip_by_lists(changes: Changes) -> None:
-    """`clip_grad_norm_` takes gradients one by one on a device that it does not know."""
-
-    def on_xla_too(stock: Callable[..., bool]) -> Callable[..., bool]:
-        def has_support(tensors: list[Tensor], device: torch.device) -> bool:
-            return stock(tensors, torch.device("cpu") if device.type == "xla" else device)
-
-        return has_support
-
-    changes.wrap(clip_grad, "_has_foreach_support", on_xla_too)
-
-
 OVERRIDES = (
     Override(aten._foreach_norm.Scalar, "XLA", _norms),
     Override(aten._foreach_mul.Tensor, "XLA", _scaled),
+    Override(aten._foreach_mul_.Tensor, "AutogradXLA", _scale),
     Override(aten.split_with_sizes_copy.default, "XLA", _split),
 )

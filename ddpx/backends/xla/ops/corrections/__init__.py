@@ -14,6 +14,7 @@ from ddpx.backends.xla.ops.corrections import (
     complex_numbers,
     division,
     experts,
+    foreach,
     half_precision,
     hashes,
     host,
@@ -40,6 +41,7 @@ _LAYERS = (
     batch_norm,
     division,
     experts,
+    foreach,
     hashes,
     lookups,
     miscellany,
@@ -72,6 +74,7 @@ def operators(changes: Changes, access: DeviceAccess) -> None:
     library = register([*overrides, *access.overrides(), *complex_numbers.OVERRIDES])
     changes.callback(library._destroy)
     autocast.register(library)
+    foreach.allow_in_torch(changes)
     access.guard_bindings(changes)
     gil.release_while_asleep(changes)
     wiring.add_to_hashes(changes)

@@ -75,7 +75,22 @@ def _group_norm(
     return sum((part.sum() for part in (weight, bias) if part is not None), x.clone())
 
 
+def _with_visible_writes(stock: Any, x: Tensor, weight: Any, bias: Any, *rest: Any) -> tuple[Tensor, ...]:
+    """The operator's schema hides its writes to the running statistics, so their views would miss them."""
+    running, (training, *options) = rest[:2], rest[2:]
+    if not training:
+        return stock(x, weight, bias, *rest)
+    copies = [None if each is None else each.detach().clone() for each in running]
+    results = stock(x, weight, bias, *copies, training, *options)
+    for each, updated in zip(running, copies, strict=True):
+        if each is not None:
+            with torch.autograd._unsafe_preserve_version_counter(each):  # As in eager.
+                each.detach().copy_(updated)
+    return results
+
+
 OVERRIDES = (
+    Override(aten.native_batch_norm.default, "AutogradXLA", _with_visible_writes, takes_stock_kernel=True),
     Override(aten.group_norm.default, "AutogradXLA", _group_norm),
     Override(aten.native_batch_norm.default, "XLA", _forward),
     Override(aten.native_batch_norm_backward.default, "XLA", _backward),

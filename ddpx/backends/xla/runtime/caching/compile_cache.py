@@ -75,6 +75,8 @@ class Cache:
         return executable
 
     def key_of(self, describe: Callable[[], Sequence[bytes]]) -> bytes | None:
+        if "xla_dump_to" in os.environ.get("XLA_FLAGS", ""):  # Only a compile writes its dump.
+            return None
         try:
             return _digest(
                 [*describe(), *(os.environ.get(name, "").encode() for name in _FLAGS), _software()]
@@ -145,13 +147,13 @@ def chosen(given: str | os.PathLike[str] | None) -> Cache | None:
     given = given or os.environ.get("DDPX_CACHE_DIR")
     if given == "none":
         return None
-    place = storage.at(given or storage.cache_folder())
     try:
+        place = storage.at(given or storage.cache_folder())
         if isinstance(place, Path):
             return Cache(_private_folder(place.absolute()))
         storage.children(place / "executables")
         return Cache(place / "executables")
-    except OSError as error:
+    except (OSError, RuntimeError) as error:  # The second where a user has no home.
         if given:
             raise DDPXError(f"cache_dir={given} cannot hold the compile cache: {error}.") from error
         log.warning(f"Compiled graphs are not kept for later runs: {error}. Set cache_dir to keep them.")
