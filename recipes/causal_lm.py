@@ -63,6 +63,14 @@ def load_pretrained(auto_class: str, name: str, **options: Any) -> Any:
             _refuse_adapter(name)
 
 
+def load_tokenizer(name: str) -> Any:
+    tokenizer = load_pretrained("AutoTokenizer", name)
+    # Given only a model's config, transformers makes one to which every word is unknown.
+    if len(tokenizer) - len(set(tokenizer.all_special_ids)) < 2:
+        raise DDPXError(f"{name} has no tokenizer. Save one there with tokenizer.save_pretrained.")
+    return tokenizer
+
+
 def pretrained(*, name: str, spec: int) -> nn.Module:
     # Weights saved in half precision would otherwise train in it, whatever trainer.precision says.
     model, found = load_pretrained(

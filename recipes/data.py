@@ -28,6 +28,8 @@ class ImageSpec:
     width: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    # Of the classes, if they have any.
+    names: tuple[str, ...] = ()
 
     @property
     def channels(self) -> int:

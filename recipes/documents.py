@@ -17,7 +17,7 @@ from ddpx.data.spool import Spool
 from ddpx.data.text_files import read_pieces
 from ddpx.errors import DDPXError
 
-from .causal_lm import load_pretrained
+from .causal_lm import load_tokenizer
 from .data import printable
 from .stream_data import StreamData
 
@@ -63,7 +63,7 @@ class Documents(StreamData):
 
     @cached_property
     def processor(self) -> Any:
-        tokenizer = load_pretrained("AutoTokenizer", self.tokenizer)
+        tokenizer = load_tokenizer(self.tokenizer)
         if self.chat_template:
             tokenizer.chat_template = "".join(read_pieces(self.chat_template))
         return tokenizer

@@ -21,6 +21,7 @@ Region = tuple[tuple[int, int, int, int], tuple[int, int]]
 _QUARTER_TURNS = (5, 6, 7, 8)
 _EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp"),
+    ".avif",
 )
 _TRAIN, _VAL = ("train", "training"), ("val", "valid", "validation")
 _LAYOUTS = "Images go in train/CLASS/ and val/CLASS/ under it, or directly in two or more folders CLASS/."
@@ -102,11 +103,17 @@ def training_folder(root: Path) -> Path:
         return train
     # With only images in it, train/ may be a class, beside bus/ and car/.
     folders = [entry.path for entry in _entries(root) if entry.is_dir()]
-    if len(folders) < 2 or _folder_named(root, (*_VAL, "test")) or not all(map(_holds_an_image, folders)):
-        raise DDPXError(
-            f"data.root={root} has no train/ folder of classes, and holds no classes itself. {_LAYOUTS}"
-        )
-    return root
+    if len(folders) < 2:
+        cause = "it has fewer than two folders"
+    elif split := _folder_named(root, (*_VAL, "test")):
+        cause = f"{split} is named like a split"
+    elif empty := next((each for each in folders if not _holds_an_image(each)), None):
+        cause = f"{empty} has no image directly in it"
+    else:
+        return root
+    raise DDPXError(
+        f"data.root={root} has no train/ folder of classes, and holds no classes itself: {cause}. {_LAYOUTS}"
+    )
 
 
 def validation_folder(root: Path) -> Path | None:

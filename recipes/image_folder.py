@@ -1,5 +1,6 @@
 """Images in a folder for each class, or synthetic ones when there is no folder."""
 
+import collections
 import logging
 import os
 from functools import cached_property, partial
@@ -13,10 +14,10 @@ from torch.nn.functional import one_hot
 from torch.utils.data import Dataset
 from torchvision.transforms import RandomResizedCrop
 
-from ddpx.errors import DDPXError
+from ddpx.errors import DDPXError, listed
 
 from .augmentation import Augmentation, Mixed, seeded
-from .data import IMAGENET, ImageSpec, Indexed, RecipeData
+from .data import IMAGENET, ImageSpec, Indexed, RecipeData, printable
 from .image_files import (
     Region,
     class_folders,
@@ -118,7 +119,8 @@ class ImageFolder(RecipeData):
 
     @cached_property
     def spec(self) -> ImageSpec:
-        return ImageSpec(classes=len(self.classes), height=self.image_size, width=self.image_size, **IMAGENET)
+        size, names = self.image_size, tuple(self.classes)
+        return ImageSpec(classes=len(names), height=size, width=size, **IMAGENET, names=names)
 
     def example_batch(self) -> tuple[Tensor, Tensor]:
         images, labels = super().example_batch()
@@ -152,6 +154,9 @@ class ImageFolder(RecipeData):
             val = train[::10]
             del train[::10]
             log.warning("%s has no val/ folder: holding out every tenth image (%d).", self.root, len(val))
+        counts = collections.Counter(label for _, label in train)
+        sizes = (f"{name} ({counts[label]:,})" for label, name in enumerate(self.classes))
+        log.info("Classes, with their images for training: %s.", printable(listed(sizes)))
         return {
             "train": _files(train, self.image_size, self.augmentation),
             "val": _files(val, self.image_size),

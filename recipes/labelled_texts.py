@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 import ddpx
-from ddpx.data.formats import NoRowError, kind_of
+from ddpx.data.formats import NoRowError, class_names, kind_of
 from ddpx.data.rows import Row, is_empty
-from ddpx.data.sources import MOST_NAMED, DataFile, files_at
+from ddpx.data.sources import MOST_NAMED, DataFile, every_file_at, files_at
 from ddpx.errors import DDPXError, listed
 
 from . import labels
-from .causal_lm import load_pretrained
+from .causal_lm import load_tokenizer
 from .data import Indexed, RecipeData, printable
 from .stream_data import without_held_out
 
@@ -36,6 +36,7 @@ class TextSpec:
     classes: int
     length: int
     pad_token: int
+    names: tuple[str, ...] = ()
 
 
 class _Example(NamedTuple):
@@ -67,7 +68,8 @@ def _cell(row: Row, column: str) -> str:
     if is_empty(value := row.fields.get(column)):
         return ""
     if isinstance(value, list | dict | bytes):
-        raise row.fault(f"its {column} is a {type(value).__name__}, and not one text or number")
+        hint = '. In pandas, use to_json(orient="records")' if isinstance(value, dict) else ""
+        raise row.fault(f"its {column} is a {type(value).__name__}, and not one text or number{hint}")
     # JSON can hold half of an emoji, which no tokenizer takes.
     return str(value).encode(errors="replace").decode().strip()
 
@@ -85,6 +87,8 @@ def _rows(source: DataFile, columns: Sequence[str]) -> Iterator[Row]:
             yield row
             continue
         for number, line in enumerate(row.fields[columns[0]].split("\n"), _origin(row.where)["line"]):
+            if number == 1 and "\t" in line and columns[0] in map(str.strip, line.lower().split("\t")):
+                raise DDPXError(f"{source.name} is a table, with a header and tabs. End its name in .tsv.")
             yield Row(f"{source.name}, line {number}", {columns[0]: line})
 
 
@@ -131,7 +135,7 @@ class LabelledTexts(RecipeData):
 
     @cached_property
     def processor(self) -> Any:
-        tokenizer = load_pretrained("AutoTokenizer", self.tokenizer)
+        tokenizer = load_tokenizer(self.tokenizer)
         if tokenizer.pad_token is None:  # As with GPT-2. The mask hides whichever token pads.
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
         least = tokenizer.num_special_tokens_to_add(pair=len(self._columns) > 2) + 2
@@ -155,7 +159,8 @@ class LabelledTexts(RecipeData):
     @cached_property
     def spec(self) -> TextSpec:
         pad_token = self.processor.pad_token_id
-        return TextSpec(classes=len(self.classes), length=self.sequence_length, pad_token=pad_token)
+        names = tuple(self.classes)
+        return TextSpec(classes=len(names), length=self.sequence_length, pad_token=pad_token, names=names)
 
     @cached_property
     def _files(self) -> tuple[list[_Example], list[_Example]]:
@@ -175,10 +180,12 @@ class LabelledTexts(RecipeData):
         examples, skipped, unread = [], [], dict[str, None]()
         for source in sources:
             found: dict[str, Any] = {}
+            names = class_names(source.name, label) if has_labels and not self._given_classes else {}
             try:
                 for row in _rows(source, wanted):
                     found |= row.fields
                     name = labels.name_of(_cell(row, label)) if has_labels else ""
+                    name = labels.name_of(names.get(name, name))
                     example = _Example(row.where, tuple(_cell(row, each) for each in texts), name)
                     if example.texts[0] and (name or not has_labels):
                         examples.append(example)
@@ -250,7 +257,7 @@ class LabelledTexts(RecipeData):
 
     def read_unlabelled(self, location: str) -> tuple[Indexed, list[dict[str, Any]]]:
         *columns, _ = self._columns
-        examples = self._examples(files_at(location, False, columns)["train"], has_labels=False)
+        examples = self._examples(every_file_at(location, columns), has_labels=False)
         origins = [
             _origin(each.where) | dict(zip(("text", "pair"), each.texts, strict=False)) for each in examples
         ]

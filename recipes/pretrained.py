@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,21 @@ def _say_head_is_new(name: str, had: int, classes: int) -> None:
     log.info("The head of %s has %d outputs, and is replaced by one for %d classes.", name, had, classes)
 
 
+def _keep_head(model: nn.Module, name: str, labels: Sequence[str], classes: Sequence[str]) -> None:
+    """For a head with as many outputs as there are classes. If it knows their names, each gets its own."""
+    rows = {str(label).casefold(): row for row, label in enumerate(labels)}
+    order = [rows.get(each.casefold(), -1) for each in classes]
+    if not classes or order == list(range(len(classes))):
+        return
+    if sorted(order) != list(range(len(classes))):
+        log.info("The head of %s is kept, and its outputs stand for your classes in their order.", name)
+        return
+    *_, head = (each for each in model.modules() if isinstance(each, nn.Linear | nn.Conv2d))
+    with torch.no_grad():
+        for parameter in head.parameters():
+            parameter.copy_(parameter[order])
+
+
 def _of_torchvision(name: str, weights_name: str, spec: ImageSpec) -> nn.Module:
     from torchvision import models
 
@@ -40,6 +56,8 @@ def _of_torchvision(name: str, weights_name: str, spec: ImageSpec) -> nn.Module:
         sizes = (old.weight.shape[1], spec.classes)
         model.set_submodule(head, nn.Linear(*sizes) if isinstance(old, nn.Linear) else nn.Conv2d(*sizes, 1))
         _say_head_is_new(name, had, spec.classes)
+    else:
+        _keep_head(model, name, weights.meta["categories"], spec.names)
     transform, (least, is_fixed) = weights.transforms(), torchvision_sizes(name)
     model.normalization = transform.mean, transform.std
     return fed_by(spec, model, name, transform.crop_size * 2 if is_fixed else least, is_fixed)
@@ -50,6 +68,8 @@ def _of_timm(name: str, spec: ImageSpec) -> nn.Module:
     if model.num_classes != spec.classes:
         _say_head_is_new(name, model.num_classes, spec.classes)
         model.reset_classifier(spec.classes)
+    else:
+        _keep_head(model, name, list(model.pretrained_cfg.get("label_names") or ()), spec.names)
     settings = model.pretrained_cfg
     model.normalization = settings["mean"], settings["std"]
     is_fixed = settings.get("fixed_input_size", False)
@@ -57,9 +77,10 @@ def _of_timm(name: str, spec: ImageSpec) -> nn.Module:
     return fed_by(spec, model, name, least[-2:], is_fixed)
 
 
-def with_head(auto_class: str, name: str, classes: int) -> Any:
+def with_head(auto_class: str, name: str, classes: int, names: Sequence[str]) -> Any:
     """A transformers model whose head is new, unless it has one for as many classes."""
     config = load_pretrained("AutoConfig", name)
+    labels = [label for _, label in sorted(config.id2label.items())]
     had, config.num_labels = config.num_labels, classes
     options = {"config": config, "dtype": torch.float32, "ignore_mismatched_sizes": True}
     model, found = load_pretrained(auto_class, name, output_loading_info=True, **options)
@@ -74,12 +95,14 @@ def with_head(auto_class: str, name: str, classes: int) -> Any:
         _say_head_is_new(name, had, classes)
     elif new:
         log.info("%s has no head, and gets a new one for %d classes.", name, classes)
+    else:
+        _keep_head(model, name, labels, names)
     return model
 
 
 def _of_transformers(name: str, spec: ImageSpec) -> nn.Module:
     require("transformers", "finetune")
-    model = with_head("AutoModelForImageClassification", name, spec.classes)
+    model = with_head("AutoModelForImageClassification", name, spec.classes, spec.names)
     config = model.config
     model.processor = processor = load_pretrained("AutoImageProcessor", name)
     scale = 255 * processor.rescale_factor if getattr(processor, "do_rescale", False) else 255

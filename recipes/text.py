@@ -16,7 +16,7 @@ from ddpx.data.text_files import read_pieces
 from ddpx.data.tokens import CannotSplitError, windows
 from ddpx.errors import DDPXError
 
-from .causal_lm import load_pretrained
+from .causal_lm import load_tokenizer
 from .data import Indexed, RecipeData, cache_folder, printable
 
 log = logging.getLogger(__name__)
@@ -87,7 +87,7 @@ class PackedText(RecipeData):
     def read(self) -> dict[str, Dataset]:
         if self.root is None:
             raise DDPXError("Set data.root to the text file to train on.")
-        self.processor = load_pretrained("AutoTokenizer", self.tokenizer)
+        self.processor = load_tokenizer(self.tokenizer)
         if self.val is not None:
             files = {"train": self.root, "val": self.val} if self.will_train else {"val": self.val}
             return {split: self._sequences(file, 1, "for one sequence") for split, file in files.items()}

@@ -19,8 +19,12 @@ Batch = dict[str, Tensor]
 
 
 def text_classifier(*, name: str, spec: TextSpec) -> nn.Module:
-    model = with_head("AutoModelForSequenceClassification", name, spec.classes)
+    model = with_head("AutoModelForSequenceClassification", name, spec.classes, spec.names)
     positions = getattr(model.config, "max_position_embeddings", None)
+    for table in (each for each in model.modules() if isinstance(each, nn.Embedding)):
+        is_of_positions = table.num_embeddings == positions and table is not model.get_input_embeddings()
+        if is_of_positions and table.padding_idx is not None:  # RoBERTa counts from the row after it.
+            positions = table.num_embeddings - table.padding_idx - 1
     if 0 < (positions or 0) < spec.length:
         raise DDPXError(
             f"data.sequence_length={spec.length} is more than the {positions} positions of {name}."

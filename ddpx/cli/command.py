@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -103,6 +104,8 @@ def _run(composed: DictConfig, folder: RunFolder) -> float:
             put_back_records()
             folder.write_error(str(error := supervise.failure(folder, status)))
             folder.upload_error()
+            if status == 128 + signal.SIGTERM and HydraConfig.get().mode != RunMode.MULTIRUN:
+                raise supervise.Stopped(signal.SIGTERM)  # It went to a rank, and not to this command.
             raise error
         return _metric(config, folder)
 

@@ -67,6 +67,35 @@ def _passages(file: Any, name: str, columns: Sequence[str]) -> Iterator[Row]:
             lines, length = [], 0
 
 
+def _records(
+    lines: Iterator[tuple[int, str]], name: str, separator: str, width: int
+) -> Iterator[tuple[str, list[str]]]:
+    """Many files with tabs quote nothing. A quotation mark is text there if each line is a whole row."""
+    taken: list[tuple[int, str]] = []
+
+    def noted() -> Iterator[str]:
+        for each in lines:
+            taken.append(each)
+            yield f"{each[1]}\n"
+
+    reader = csv.reader(noted(), delimiter=separator, strict=True)
+    while True:
+        taken.clear()
+        try:
+            cells, error = next(reader, None), None
+        except csv.Error as raised:
+            cells, error = [], raised
+        if cells is None:
+            return
+        may_be_plain = separator == "\t" and width > 1 and (error or len(taken) > 1)
+        if may_be_plain and all(line.count("\t") == width - 1 for _, line in taken if line):
+            yield from ((f"{name}, line {number}", line.split("\t")) for number, line in taken)
+        elif error:
+            raise DDPXError(f"{name}, line {taken[0][0]}: its quotes do not pair up ({error}).") from error
+        else:
+            yield f"{name}, line {taken[0][0]}", cells
+
+
 def _table(file: Any, name: str, columns: Sequence[str]) -> Iterator[Row]:
     """The header is the first line that names a column that is wanted, and it shows the separator."""
     csv.field_size_limit(MOST_CHARACTERS_A_ROW)
@@ -82,15 +111,7 @@ def _table(file: Any, name: str, columns: Sequence[str]) -> Iterator[Row]:
         raise NoRowError(f"{name} has no header with a column named {', '.join(columns[:6])} or the like.")
     if repeated := [each for each in columns if header.count(each) > 1]:
         raise DDPXError(f"{name}, line {above}: two columns are named {repeated[0]}.")
-    reader = csv.reader((f"{line}\n" for _, line in lines), delimiter=separator, strict=True)
-    while True:
-        where = f"{name}, line {above + reader.line_num + 1}"
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            raise DDPXError(f"{where}: its quotes do not pair up ({error}).") from error
-        if cells is None:
-            return
+    for where, cells in _records(lines, name, separator, len(header)):
         if any(map(str.strip, cells)):
             if len(cells) < len(header) or any(map(str.strip, cells[len(header) :])):
                 raise DDPXError(
@@ -190,6 +211,20 @@ def _decompressed(file: Any, location: str) -> Any:
     if _bare(location).endswith(".zst"):  # Python has no such codec before 3.14.
         return io.BufferedReader(require("pyarrow", "data").CompressedInputStream(file, "zstd"))
     return compr[None if kind_of(location) == ".tgz" else infer_compression(_bare(location))](file, mode="rb")
+
+
+def class_names(location: str, column: str) -> dict[str, str]:
+    """The names that `datasets` saves in a Parquet file for a column's numbers. -1 is no label."""
+    if not _bare(location).endswith(".parquet"):
+        return {}
+    try:
+        with storage.at(location).open("rb") as file:
+            saved = (require("pyarrow.parquet", "data").read_schema(file).metadata or {}).get(b"huggingface")
+        features = json.loads(saved or "{}").get("info", {}).get("features", {})
+    except (OSError, ValueError):  # The file's reader says what is wrong with it.
+        return {}
+    found = (each for name, each in features.items() if name.strip().lower() == column and "names" in each)
+    return {str(number): name for each in found for number, name in enumerate(["", *each["names"]], -1)}
 
 
 def read_rows(location: str, columns: Sequence[str]) -> Generator[Row, None, None]:

@@ -67,7 +67,10 @@ def _below(folder: storage.Place) -> dict[str, int]:
 
 def _file(location: str, size: int) -> DataFile:
     if kind_of(location) not in KINDS:
-        raise DDPXError(f"{location} is of no known kind. Its name must end in one of {', '.join(KINDS)}.")
+        raise DDPXError(
+            f"{location} is of no known kind. Its name must end in one of {', '.join(KINDS)}. "
+            "Save a spreadsheet as CSV."
+        )
     return DataFile(location, max(size, 1), partial(read_rows, location))
 
 
@@ -131,6 +134,15 @@ class _Folder:
             return seen[-1] in seen[:-1]
 
         self._leave_out("a copy in another format", is_a_copy)
+
+    def every_source(self) -> list[DataFile]:
+        self._keep_data()
+        self._keep_one_of_each()
+        account = _account(str(self._path), {"to read": self._names}, self._left_out)
+        if not self._names:
+            raise DDPXError(f"{self._path} has no files to read.\n{account}")
+        log.info("%s", account)
+        return [_file(str(self._path / name), self._sizes[name]) for name in self._names]
 
     def sources(self, by_split: bool, subset: str | None) -> Splits:
         self._keep_data()
@@ -199,6 +211,16 @@ def files_at(
         return {TRAIN: [_file(location, path.stat().st_size)], VAL: []}
     except OSError as error:
         raise DDPXError(f"Cannot list {location}: {error}.") from error
+
+
+def every_file_at(location: str, columns: Sequence[str]) -> list[DataFile]:
+    """The files to predict on, whatever splits their names or a card put them in."""
+    try:
+        if (path := storage.at(secrets.hidden(location))).is_dir():
+            return _Folder(path, columns).every_source()
+    except OSError as error:
+        raise DDPXError(f"Cannot list {secrets.hidden(location)}: {error}.") from error
+    return files_at(location, False, columns)[TRAIN]
 
 
 def _of_shard(shard: Any, name: str, columns: Sequence[str]) -> Iterator[Row]:

@@ -70,6 +70,53 @@ def test_classes_can_name_numbers_and_tell_letter_cases_apart(texts):
     assert shown(texts(CLEAN.replace("1", "a").replace("2", "A"), classes=["a", "A"]))[1][1] == "A: bad book"
 
 
+def test_quotation_marks_are_text_in_a_tsv_file_that_quotes_nothing(texts):
+    plain = ['"good film', "bad film", 'good book"', '"so" bad', '"so good']
+    data = texts("text\tlabel\n" + "".join(f"{each}\t1\n" for each in plain), "a.tsv")
+    assert [each["text"] for each in data.read_unlabelled("a.tsv")[1]] == plain
+    data = texts('label\ttext\n1\t"good\nfilm"\n2\t"a ""b"""\n', "a.tsv")
+    assert [each["text"] for each in data.read_unlabelled("a.tsv")[1]] == ["good\nfilm", 'a "b"']
+
+
+def test_every_file_of_a_folder_is_predicted_on(texts, tmp_path):
+    (tmp_path / "new").mkdir()
+    for name in ("jan", "dev_tickets", "test"):
+        data = texts(CLEAN, f"new/{name}.csv")
+    assert len(data.read_unlabelled("new")[1]) == 12
+
+
+def test_a_parquet_file_from_datasets_names_its_classes(texts, tmp_path):
+    import datasets
+
+    rows = datasets.Dataset.from_dict({"text": ["good", "bad", "so"], "label": [0, 1, -1]})
+    rows.cast_column("label", datasets.ClassLabel(names=["pos", "neg"])).to_parquet(tmp_path / "b.parquet")
+    assert texts((tmp_path / "b.parquet").read_bytes(), "a.parquet").classes == ["neg", "pos"]
+
+
+def test_a_pretrained_head_follows_its_labels_names(tmp_path):
+    import torch
+    import transformers
+    from ddpx.recipes.causal_lm import load_tokenizer
+    from ddpx.recipes.labelled_texts import TextSpec
+    from ddpx.recipes.text_classify import text_classifier
+
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+    sizes |= {"vocab_size": 8, "max_position_embeddings": 10}
+    config = transformers.RobertaConfig(id2label=dict(enumerate("BCA")), initializer_range=1.0, **sizes)
+    (saved := transformers.RobertaForSequenceClassification(config).eval()).save_pretrained(tmp_path)
+
+    def build(length):
+        spec = TextSpec(classes=3, length=length, pad_token=1, names=("a", "b", "c"))
+        return text_classifier(name=str(tmp_path), spec=spec).eval()
+
+    tokens = torch.full((1, 8), 5)
+    torch.testing.assert_close(build(8)(tokens).logits, saved(tokens).logits[:, [2, 0, 1]])
+    with pytest.raises(DDPXError, match="more than the 8 positions"):
+        build(9)
+    with pytest.raises(DDPXError, match="has no tokenizer"):
+        load_tokenizer(str(tmp_path))
+
+
 def test_each_class_is_held_out_in_proportion_and_a_rare_one_is_trained_on(texts):
     train, val = shown(texts("text,label\n" + "good,a\n" * 40 + "bad,b\n" * 10 + "so,c\n"))
     assert (val, len(train), train[-1]) == (["a: good"] * 4 + ["b: bad"], 46, "c: so")

@@ -102,12 +102,11 @@ def _validate(kind: type[_S], values: dict[str, Any], prefix: str) -> _S:
             elif problem["type"] == "missing":
                 problems[key] = f"{key} is missing."
             else:
-                expected = problem["msg"].removeprefix("Input ")
-                # Each branch of a union complains in turn.
-                if key in problems:
-                    problems[key] = f"{problems[key][:-1]}, or {expected.removeprefix('should be ')}."
-                else:
+                expected = problem["msg"].removeprefix("Input ").removeprefix("Value error, ")
+                if key not in problems:
                     problems[key] = f"{key}={problem['input']!r}: {expected}."
+                elif expected not in problems[key]:  # Each branch of a union complains in turn.
+                    problems[key] = f"{problems[key][:-1]}, or {expected.removeprefix('should be ')}."
         raise DDPXError("\n".join(problems.values())) from None
 
 

@@ -24,6 +24,12 @@ REMOVED = {
 }
 
 
+def _spelt_out(name: Any) -> Any:
+    if isinstance(name, bool | float):  # Hydra has lost its spelling.
+        raise ValueError("should be in quotes, as in \"data.classes=['FALSE','TRUE']\"")
+    return name
+
+
 def _absolute(path: str) -> str:
     return path if "://" in path else os.path.abspath(os.path.expanduser(path))
 
@@ -50,6 +56,7 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Portion = Annotated[float, Field(gt=0, le=1)]
 # Hydra reads a folder named 2024 as a number.
 Text = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: str(v) if type(v) is int else v)]
+ClassName = Annotated[Text, BeforeValidator(_spelt_out)]
 Location = Annotated[Text, AfterValidator(_absolute)]
 Pretrained = Annotated[Text, AfterValidator(_absolute_if_folder)]
 Target = dict[str, Any]
@@ -233,7 +240,7 @@ class _LabelledTexts(_SplitData):
     text_column: Text
     pair_column: Text | None
     label_column: Text
-    classes: Annotated[list[Text], Field(min_length=2, max_length=5000)] | None = None
+    classes: Annotated[list[ClassName], Field(min_length=2, max_length=5000)] | None = None
     trained_classes: list[str] | None = None
     tokenizer: Pretrained
     sequence_length: Annotated[int, Field(ge=2)]
