@@ -48,7 +48,7 @@ class _Images:
 class ImageStream(StreamData):
     def __init__(self, *, classes: int, image_size: int, **stream: Any) -> None:
         super().__init__(**stream)
-        self.spec = ImageSpec(classes=classes, height=image_size, width=image_size, **IMAGENET)
+        self.spec = ImageSpec(classes=classes, height=image_size, width=image_size, names=(), **IMAGENET)
         self.crop_pct = centre_share(image_size)
         self.samples = _Images(classes, image_size)
 

@@ -58,3 +58,11 @@ def test_ctrl_c_ends_every_rank(tmp_path):
     (tmp_path / "keyboard.py").write_text(CTRL_C)
     press = "+callbacks.press._target_=keyboard.Press"
     assert "Traceback" not in run(*TRAIN, press, "trainer.max_epochs=10000", cwd=tmp_path, status=130)
+
+
+@pytest.mark.slow
+def test_sigterm_to_a_rank_gives_the_status_of_sigterm(tmp_path):
+    to_a_rank = CTRL_C.replace(".parent()", "").replace("SIGINT", "SIGTERM")
+    (tmp_path / "press.py").write_text(to_a_rank)
+    keys = ["+callbacks.press._target_=press.Press", "trainer.devices=1", "strategy.backend=eager"]
+    assert "Stopped by SIGTERM" in run(*TRAIN, *keys, cwd=tmp_path, status=143)
