@@ -104,9 +104,9 @@ def fails_a_check(rank):
         def on_train_batch_start(self, batch, batch_idx):
             hidden["scale"] = 0.5 if rank == 1 and batch_idx >= 10 else 1.0
 
-    saver = ModelCheckpoint(".", "{step}", every_n_train_steps=4, save_top_k=-1)
+    saver = ModelCheckpoint(".", "{step}", every_n_train_steps=2, save_top_k=-1)
     fitter = trainer({}, callbacks=[saver], enable_checkpointing=True)
-    with pytest.raises(ddpx.DDPXError, match=r"could not see.*known to be good is \S*step=8\.ckpt"):
+    with pytest.raises(ddpx.DDPXError, match=r"from step 6 on.*known to be good is \S*step=6\.ckpt"):
         fitter.fit(Faulty(), loader(8 * 24))
 
 
