@@ -42,7 +42,7 @@ def _write_chats(folder: Path) -> None:
 def _arguments(name: str, run: str) -> list[str]:
     strategy = run.removesuffix("-again")
     if name == "finetune":
-        return ["-m", "ddpx.train", *_FINE_TUNING.split(), f"strategy={strategy}", f"run_dir={run}"]
+        return ["-m", "ddpx.train", *_FINE_TUNING.split(), f"strategy={strategy}", f"run_dir=runs/{run}"]
     return [str(Path(__file__).with_name("short_job.py")), name, strategy]
 
 
