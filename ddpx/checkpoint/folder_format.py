@@ -34,6 +34,7 @@ _PLAIN_DATA = {
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        module = "pathlib" if module == "pathlib._local" else module  # Python 3.13 alone has the latter.
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         if not is_dtype and name not in _PLAIN_DATA.get(module, "").split():
             raise pickle.UnpicklingError(f"it names {module}.{name}")

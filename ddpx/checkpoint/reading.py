@@ -57,9 +57,14 @@ def plain_data() -> list[Any]:
     numbers = {type(np.dtype(code)) for code in "?bhilqBHILQefdFDUS"}
     arrays = np.dtype, np.ndarray, np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0]
     times = datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone
-    others = pathlib.PosixPath, pathlib.PurePosixPath, argparse.Namespace, range, slice, frozenset
+    others = argparse.Namespace, range, slice, frozenset
+    paths = [
+        (cls, f"{module}.{cls.__name__}")
+        for cls in (pathlib.PosixPath, pathlib.PurePosixPath)
+        for module in ("pathlib", "pathlib._local")  # Python 3.13 alone saves the latter.
+    ]
     containers = collections.defaultdict, dict, list, int, float
-    return [*numbers, *arrays, *times, *others, *containers]
+    return [*numbers, *arrays, *times, *others, *paths, *containers]
 
 
 def allowing_plain_data() -> contextlib.AbstractContextManager[Any]:
