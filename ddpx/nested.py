@@ -1,35 +1,10 @@
 """Tensors inside containers."""
 
 import copy
-import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
-
-
-def named_leaves(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Leaves by the expressions that reach them, such as `batch["ids"]`."""
-    leaves: dict[str, Any] = {}
-
-    def visit(name: str, value: Any) -> None:
-        if isinstance(value, torch.Tensor):
-            leaves[name] = value
-        elif isinstance(value, list | tuple):
-            for index, item in enumerate(value):
-                visit(f"{name}[{index}]", item)
-        elif isinstance(value, Mapping):
-            for key, item in value.items():
-                visit(f'{name}["{key}"]' if isinstance(key, str) else f"{name}[{key!r}]", item)
-        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-            for field in dataclasses.fields(value):
-                visit(f"{name}.{field.name}", getattr(value, field.name))
-        else:
-            leaves[name] = value
-
-    for name, value in arguments.items():
-        visit(name, value)
-    return leaves
 
 
 def map_instances(value: Any, cls: type, function: Callable[[Any], Any]) -> Any:

@@ -13,6 +13,7 @@ from ddpx.capture import structures
 from ddpx.capture.cpython import cached_by_class
 from ddpx.capture.guards import Source
 
+ARGUMENT = "argument"
 tensor_kind = operator.attrgetter("__class__", "shape", "dtype", "requires_grad")
 
 
@@ -20,6 +21,26 @@ tensor_kind = operator.attrgetter("__class__", "shape", "dtype", "requires_grad"
 def is_container(cls: type) -> bool:
     is_data = issubclass(cls, (list, tuple, Mapping, types.SimpleNamespace)) or dataclasses.is_dataclass(cls)
     return is_data and not issubclass(cls, torch.nn.Module) and structures.can_take_apart(cls)
+
+
+def named_leaves(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """What their containers hold, by the expressions that reach it, such as `batch["ids"]`."""
+    leaves: dict[str, Any] = {}
+    seen: dict[int, Any] = {}
+    pending = list(arguments.items())[::-1]
+    while pending:
+        name, value = pending.pop()
+        is_mapping = isinstance(value, Mapping)
+        if not is_mapping and not is_container(type(value)):
+            leaves[name] = value
+        elif id(value) not in seen:
+            seen[id(value)] = value
+            (keys, attributes, slots), parts = structures.take_apart(dict(value) if is_mapping else value)
+            keys = range(keys) if isinstance(keys, int) else keys
+            steps = [f'["{key}"]' if isinstance(key, str) else f"[{key!r}]" for key in keys]
+            steps += [f".{each}" for each in (*attributes, *slots)]
+            pending += [(name + step, part) for step, part in zip(steps, parts, strict=True)][::-1]
+    return leaves
 
 
 class Arguments:
@@ -53,6 +74,12 @@ class Arguments:
     def named(self) -> dict[str, Any]:
         return dict(zip(self.names, self.values, strict=False))
 
-    def source(self, position: int) -> Source:
-        name = self.names[position] if position < len(self.names) else "a value among the arguments"
-        return Source(("argument", position), name, functools.partial(self.values.__getitem__, position))
+    def sources(self) -> list[Source]:
+        paths = {id(leaf): path for path, leaf in named_leaves(self.named()).items()}
+        inner = [
+            paths.get(id(each), "a value among the arguments") for each in self.values[len(self.names) :]
+        ]
+        return [
+            Source((ARGUMENT, position), name, functools.partial(self.values.__getitem__, position))
+            for position, name in enumerate([*self.names, *inner])
+        ]

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 
 from ddpx.backend import Call, Reshaping, Step
+from ddpx.capture.arguments import named_leaves
 from ddpx.capture.call_log import CallLog
 from ddpx.capture.public_values import PLAIN, public_values
-from ddpx.nested import named_leaves
 
 
 class Signature(NamedTuple):

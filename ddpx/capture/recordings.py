@@ -17,6 +17,8 @@ _CALLS_TO_FORGET = 256
 _MOST_GROUPS, _MOST_VARIANTS = 64, 8
 # It takes a round of three observed calls to see a number change, make it dynamic, and confirm that.
 _ROUND, _FREE_ROUNDS, _LONGEST_WAIT = 3, 2, 1024
+# An observed call costs about four traces, so this keeps their share under 3%.
+_WAIT_IF_UNSUPPORTED = 128
 # The observed calls that a step may spend on new groups, and what earns it another. Shapes that seldom come
 # back would otherwise be observed for ever.
 _MOST_CREDIT, _CALLS_A_CREDIT, _REPLAYS_A_CREDIT = 24, 256, 8
@@ -45,6 +47,7 @@ class Backoff:
         """The step did something unsupported again, and further calls now would only meet that too."""
         if calls := max(_FREE_ROUNDS * _ROUND - self.wasted, -self.wasted % _ROUND):
             self.note_observed(calls)
+        self.wait = max(self.wait, _WAIT_IF_UNSUPPORTED)
 
 
 @dataclass(eq=False)

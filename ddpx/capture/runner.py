@@ -62,6 +62,7 @@ class Runner:
             group.note_unsupported(outcome)
         elif outcome is not None and (difference := group.add(variant, outcome)):
             assert variant is not None
+            self._capturer.before_replay()  # Let this call's collectives end, or they would fail too.
             raise DDPXError(variant.describe_failed_check(self._step.name, difference))
         self._note_not_replayed(group)
         return result

@@ -2,21 +2,15 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from lightning.fabric.strategies.launchers.subprocess_script import (
-    _basic_subprocess_cmd,
-    _hydra_subprocess_cmd,
-)
-from lightning.fabric.utilities import imports, move_data_to_device
+from lightning.fabric.utilities import move_data_to_device
 from lightning.fabric.utilities.apply_func import _TransferableDataType
 from lightning.pytorch.callbacks import DeviceStatsMonitor, Timer
 from lightning.pytorch.loops.fetchers import _DataFetcherWrapper
-from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
-from lightning.pytorch.strategies.launchers.launcher import _Launcher
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning_utilities import apply_to_collection
@@ -24,29 +18,7 @@ from lightning_utilities import apply_to_collection
 from ddpx.collate import PaddingCollate
 from ddpx.patches import Changes
 
-Launcher = _Launcher
 ResultCollection = _ResultCollection
-
-
-def is_interactive() -> bool:
-    return imports._IS_INTERACTIVE
-
-
-def rerun_command(local_rank: int) -> tuple[Sequence[str], str | None]:
-    """The command line and folder with which another process runs the present script."""
-    from hydra.core.hydra_config import HydraConfig  # Slow to import, and one rank has no need of it.
-
-    return _hydra_subprocess_cmd(local_rank) if HydraConfig.initialized() else (_basic_subprocess_cmd(), None)
-
-
-def collect_results(trainer: pl.Trainer, results: Any) -> Any:
-    """In a worker, collect what the process that launched it needs to take over the outcome."""
-    return _MultiProcessingLauncher(trainer.strategy)._collect_rank_zero_results(trainer, results)  # type: ignore[arg-type]
-
-
-def recover_results(trainer: pl.Trainer, collected: Any) -> Any:
-    _MultiProcessingLauncher(trainer.strategy)._recover_results_in_main_process(collected, trainer)  # type: ignore[arg-type]
-    return collected.trainer_results
 
 
 def steps_logged(checkpoint: dict[str, Any]) -> int:

@@ -11,17 +11,23 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
+from lightning.fabric.strategies.launchers.subprocess_script import (
+    _basic_subprocess_cmd,
+    _hydra_subprocess_cmd,
+)
+from lightning.fabric.utilities import imports
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+from lightning.pytorch.strategies.launchers.launcher import _Launcher
 
 from ddpx.collectives import job
 from ddpx.errors import DDPXError
 from ddpx.host import processes
 from ddpx.host.spawn import spawn
-from ddpx.lightning import internals
 from ddpx.lightning.ranks import Ranks
 from ddpx.membership.identity import RankInfo
 
 
-class Launcher(internals.Launcher):
+class Launcher(_Launcher):
     """In a script, this process is the host's first rank, and the others run the script again.
 
     A notebook cannot be run again, so there each call sends the Trainer to new processes.
@@ -58,9 +64,9 @@ class Launcher(internals.Launcher):
                 rank_info.as_environment() | {"NODE_RANK": str(strategy.node_rank)}
                 for rank_info in rank_infos
             ]
-            if internals.is_interactive() and trainer is None:  # Fabric's.
+            if imports._IS_INTERACTIVE and trainer is None:  # Fabric's.
                 return spawn(functools.partial(function, *args, **kwargs), environments)[0]
-            if internals.is_interactive() and trainer is not None:
+            if imports._IS_INTERACTIVE and trainer is not None:
                 return self._run_in_workers(
                     functools.partial(function, *args, **kwargs), trainer, environments
                 )
@@ -81,20 +87,25 @@ class Launcher(internals.Launcher):
         (collected, report), *_ = spawn(work, environments)
         self._has_fitted |= trainer.state.fn == "fit"
         self._strategy.last_report = report
-        return internals.recover_results(trainer, collected)
+        _MultiProcessingLauncher(trainer.strategy)._recover_results_in_main_process(collected, trainer)  # type: ignore[arg-type]
+        return collected.trainer_results
 
 
 def _work(call: Callable[[], Any], trainer: pl.Trainer, random_state: torch.Tensor, replicas: int) -> Any:
     strategy: Any = trainer.strategy
     strategy.parallel_devices = strategy.parallel_devices[:replicas]
     torch.set_rng_state(random_state)
-    return internals.collect_results(trainer, call()), strategy.report()
+    return _MultiProcessingLauncher(strategy)._collect_rank_zero_results(trainer, call()), strategy.report()
 
 
 def _rerun_script(rank_infos: list[RankInfo], environments: list[dict[str, str]]) -> None:
+    from hydra.core.hydra_config import HydraConfig  # Slow to import, and one rank has no need of it.
+
     children = processes.Children()
     for rank_info, environment in zip(rank_infos, environments, strict=True):
-        command, folder = internals.rerun_command(rank_info.local_rank)
+        command, folder = _basic_subprocess_cmd(), None
+        if HydraConfig.initialized():
+            command, folder = _hydra_subprocess_cmd(rank_info.local_rank)
         children.start(rank_info.rank, command, environment, folder)
     is_exiting = threading.Event()
 

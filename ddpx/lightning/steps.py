@@ -21,6 +21,7 @@ from lightning.pytorch.loggers import Logger
 
 from ddpx import trace
 from ddpx.backend import Call, Reshaping, Step
+from ddpx.capture.arguments import named_leaves
 from ddpx.collectives import repeats
 from ddpx.collectives.group import Group
 from ddpx.compile_stats import CompileStats
@@ -32,7 +33,6 @@ from ddpx.lightning.options import StrategyOptions
 from ddpx.lightning.padding import LengthBuckets
 from ddpx.lightning.results import DeferredResults, Entry
 from ddpx.lightning.uneven_evaluation import UnevenEvaluation
-from ddpx.nested import named_leaves
 from ddpx.parallel import replicas
 from ddpx.patches import Changes
 

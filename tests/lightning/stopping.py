@@ -22,7 +22,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from ddpx.nested import named_leaves
+from ddpx.capture.arguments import named_leaves
 from tests.lightning.modules import trainer
 
 BATCHES, EPOCHS = 3, 3

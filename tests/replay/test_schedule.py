@@ -11,7 +11,7 @@ def test_a_step_that_does_something_unsupported_is_observed_ever_more_rarely():
         if recordings.should_observe(group):
             observed.append(call)
             group.note_unsupported("it prints")
-    assert observed == [1, 2, 19, 84, 341, 1366]
+    assert observed == [1, 2, 131, 260, 517, 1542]
 
 
 def test_shapes_that_seldom_come_back_are_observed_ever_more_rarely():

@@ -3,12 +3,14 @@
 import sys
 import threading
 import types
+from collections import UserDict
 
 import numpy as np
 import pytest
 import torch
 
 from ddpx.capture import cpython
+from ddpx.capture.arguments import named_leaves
 from ddpx.capture.cpython import self_test
 from ddpx.capture.observer.instructions import Handlers
 from tests.cli.commands import run
@@ -86,6 +88,17 @@ def test_a_statement_is_replayed_and_sees_a_change(statement):
     found, stats = results(space["step"], change)
     assert found == results(space["step"], change, replay=False)[0]
     assert found[5][0] / 5 != found[11][0] / 11 and stats.calls["replayed"] >= 5
+
+
+def test_arguments_are_named_in_any_container():
+    batch = types.SimpleNamespace(pair=(1, [2]), proxy=types.MappingProxyType({"ids": 3, 4: UserDict(a=5)}))
+    batch.itself = batch
+    assert list(named_leaves({"batch": batch}).items()) == [
+        ("batch.pair[0]", 1),
+        ("batch.pair[1][0]", 2),
+        ('batch.proxy["ids"]', 3),
+        ('batch.proxy[4]["a"]', 5),
+    ]
 
 
 def test_a_hint_does_not_name_what_a_library_keeps_private():

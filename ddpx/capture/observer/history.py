@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from ddpx.capture import cpython
+from ddpx.capture.arguments import ARGUMENT
 from ddpx.capture.guards import Guard, GuardFailure, Source, SourceChanged, same
 from ddpx.capture.observer.dynamic_scalars import NUMBERS
 
@@ -54,4 +55,6 @@ class History:
         hint = "Keep it as it is, or pass it in as a tensor on the device"
         if name.startswith(INTERNAL):
             hint = "Do that in a hook outside the step"
+        elif isinstance(key := failure.source.key, tuple) and key[0] == ARGUMENT:
+            line, hint = "", "Pass tensors that are on the device, in dicts, lists, tuples or dataclasses"
         return f"{line or 'it'} reads {name}, which keeps changing. {hint}"

@@ -70,8 +70,7 @@ class Observation(trace.Observer):
 
     def _take_arguments(self, calls: Calls) -> None:
         arguments, memory = self.arguments, calls.guard.memory
-        for position, value in enumerate(arguments.values):
-            source = arguments.source(position)
+        for position, (value, source) in enumerate(zip(arguments.values, arguments.sources(), strict=True)):
             if is_container(type(value)):
                 memory.argument_containers.setdefault(id(value), source)
                 memory.ages.new.update((id(value), id(structures.attributes_of(value))))
