@@ -20,6 +20,7 @@ from benchmarks.porting import Case
 from benchmarks.probe import Probe
 from benchmarks.workloads import CLASSES, Batch, Batches, Workload, loss_of, schedule
 from ddpx import DDPXStrategy
+from ddpx.lightning.throughput import monitor_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +80,9 @@ class _XLAOnCPU(XLAAccelerator):
         return [torch.device("xla", 0)]
 
 
-def _fit(job: Job, strategy: Any, accelerator: Any = "cpu", *, compiled: bool = False) -> None:
+def _fit(
+    job: Job, strategy: Any, accelerator: Any = "cpu", *, compiled: bool = False, logs: bool = False
+) -> None:
     task = (_MonitoredTask if job.workload.is_monitored else _Task)(job)
     if compiled:
         task.model = torch.compile(task.model)  # type: ignore[assignment]
@@ -89,7 +92,7 @@ def _fit(job: Job, strategy: Any, accelerator: Any = "cpu", *, compiled: bool = 
         devices=job.replicas,
         precision=job.workload.precision,
         max_epochs=1,
-        callbacks=[Clock(job.probe.after)],
+        callbacks=[Clock(job.probe.after), *([monitor_for(task, strategy, None)] if logs else [])],
         gradient_clip_val=1.0 if job.workload.is_monitored else None,
         logger=Losses(job.probe.losses),
         **TRAINER_OPTIONS,
@@ -183,6 +186,8 @@ CONTENDERS = {
     "ddpx-traced": Contender(partial(_ddpx, replay=False)),
     "ddpx-zero": Contender(partial(_ddpx, zero=True), replicas=(2,)),
     "ddpx-no-kernels": Contender(partial(_ddpx, cpu_kernels=False), by_default=False),
+    # With what the command line logs: the gradients' norm, the rate and the throughput.
+    "ddpx-logged": Contender(lambda job: _fit(job, DDPXStrategy(), logs=True), by_default=False),
     "ddpx-eager": Contender(partial(_ddpx, backend="eager"), xla=False),
     "ddpx-native": Contender(partial(_ddpx, backend="native"), xla=False, by_default=False),
     "ddpx-native-compile": Contender(

@@ -4,23 +4,20 @@ import functools
 import timeit
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.workloads import ALL
+from benchmarks.workloads import ALL, loss_of
+from ddpx import flops
 
 _SIDE = 1536
 
 
 @functools.cache
 def step_flops(name: str) -> int:
-    """Three times the forward pass's products: torch's count of a convolution's gradients ignores groups."""
     workload = ALL[name]
-    model, (inputs, _) = workload.model(), workload.batch(torch.Generator())
-    # The counter does not know the CPU's fused attention.
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        model(inputs)
-    return 3 * counter.get_total_flops()
+    model, batch = workload.model(), workload.batch(torch.Generator())
+    with flops.Counter() as counter:
+        loss_of(model, batch).backward()
+    return counter.total
 
 
 @functools.cache

@@ -48,8 +48,8 @@ class CompileStats:
     graph_breaks: list[str] = field(default_factory=list)
     # For each step that has not been replayed yet, why.
     not_replayed: dict[str, str] = field(default_factory=dict)
-    # For each step and phase, the FLOPs of its first graph. None until someone wants them counted.
-    flops: dict[tuple[str, str], float] | None = None
+    # For each step, the FLOPs of the graph that it traced last. None while nobody wants them counted.
+    flops: dict[str, float] | None = None
     _said: set[str] = field(default_factory=set)
 
     @contextlib.contextmanager

@@ -38,8 +38,9 @@ def plan(
     import lightning
     from torch import Tensor
 
+    from ddpx.capture.arguments import named_leaves
     from ddpx.lightning.strategy import DDPXStrategy
-    from ddpx.nested import map_tensors, named_leaves
+    from ddpx.nested import map_tensors
 
     found = targets.find(target)
     if not isinstance(module, lightning.LightningModule):

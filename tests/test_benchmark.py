@@ -51,7 +51,7 @@ def test_targets_are_judged_in_the_right_direction() -> None:
 def test_the_interval_is_students_and_flops_count_both_passes() -> None:
     mean, margin = runner.mean_and_margin([1.0, 2.0, 4.0])
     assert (mean, margin) == pytest.approx((2, 2 ** (4.3027 / 3**0.5) - 1), rel=1e-4)
-    assert peak.step_flops("mlp") == 6 * 128 * 512 * (784 + 512 + 10)
+    assert peak.step_flops("mlp") == 2 * 128 * 512 * (2 * 784 + 3 * 512 + 3 * 10)
 
 
 @pytest.mark.parametrize("loss", [2.01, float("nan")])

@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import workloads
 from benchmarks.workloads import GPT2, Batch, from_torchvision, labelled, loss_of, text
+from ddpx import flops
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,7 +140,6 @@ def step_flops(workload: Workload) -> int:
     """The products of one update, counted on one row on the CPU. A frozen weight's gradient is not one."""
     inputs, labels = workload.batch(torch.Generator())
     model = WithLoss(workload.model()).eval()  # Batch norm cannot train on one row.
-    # The counter does not know the CPU's fused attention.
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    with flops.Counter() as counter:
         model(inputs[:1], labels[:1]).backward()
-    return counter.get_total_flops() * len(inputs) * workload.accumulate
+    return counter.total * len(inputs) * workload.accumulate

@@ -12,6 +12,7 @@ from torch import nn
 from ddpx.backends.xla.capture import flops
 from ddpx.backends.xla.capture.pace import SECONDS_AHEAD, Pace
 from ddpx.backends.xla.runtime import lazy
+from ddpx.flops import Counter
 from tests.cli.commands import run
 from tests.devices import fakes
 from tests.harness import assert_close, run_ranks
@@ -72,6 +73,11 @@ def on_the_stand_in(_, cases):
     model, x = Mixed().to(device), torch.randn(2, 3, 8, 8).to(device)
     assert precisions(outputs := with_gradients(model, x)) == {("f32", True)}
     assert flops.count(lazy.graph_text(outputs)) == 3 * 2 * 2 * (64 * 27 + 64 * 16 + 256 * 8 + 16 * 64 + 64)
+    grouped, maps = nn.Conv2d(4, 8, 3, padding=1, groups=4), torch.randn(2, 4, 3, 3)
+    with Counter() as eager:
+        with_gradients(grouped, maps)
+    traced = flops.count(lazy.graph_text(with_gradients(grouped.to(device), maps.to(device))))
+    assert eager.total == traced == 3 * 2 * (2 * 8 * 9) * 9
     with torch.autocast("xla"):
         assert precisions(with_gradients(model, x)) == {("bf16", False)}
 

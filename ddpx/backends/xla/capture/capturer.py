@@ -111,14 +111,14 @@ class XlaCapturer(Capturer):
                 self._pace.caught_up()
             self.access.raise_if_failed()
 
-    def inspect_pending_graph(self, phase: str, has_graph_break: bool) -> None:
+    def inspect_pending_graph(self, has_graph_break: bool) -> None:
         """Write its HLO and count its FLOPs, where the user has asked for either."""
         if self._hlo_dir is not None:
             self._dump_graph(self._hlo_dir)
-        if self.stats.flops is not None and (self.name, phase) not in self.stats.flops:
+        if self.stats.flops is not None:
             # What ran before a graph break is no longer in the graph.
             outputs = [] if has_graph_break else _pending_outputs()
-            self.stats.flops[self.name, phase] = flops.count(lazy.graph_text(outputs)) if outputs else 0
+            self.stats.flops[self.name] = flops.count(lazy.graph_text(outputs)) if outputs else 0
 
     def _dump_graph(self, folder: Path) -> None:
         outputs = _pending_outputs()
@@ -178,7 +178,7 @@ class XlaCapture(Capture):
         for read in step.reads:
             if read.breaks_graph or read.fallback_op:
                 capturer.stats.note_graph_break(f"In the {capturer.name}, {read.describe()}")
-        capturer.inspect_pending_graph(call.phase, step.graph_break is not None)
+        capturer.inspect_pending_graph(step.graph_break is not None)
         return result
 
     def _call_torch(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
