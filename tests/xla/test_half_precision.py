@@ -41,6 +41,16 @@ def test_native_dropout_scales_its_gradient_once() -> None:
     assert torch.equal(ones.grad.cpu(), output.cpu())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_autocast_keeps_the_type_through_batch_norm_relu_and_pooling(dtype) -> None:
+    x, outputs = torch.randn(4, 3, 6, 6).to(dtype), []
+    for device in ("xla", "cpu"):
+        layers = [torch.nn.BatchNorm2d(3).to(device), F.relu, torch.nn.MaxPool2d(2)]
+        with torch.autocast(device, torch.bfloat16):
+            outputs.append([layer(x.to(device)).cpu() for layer in layers])
+    torch.testing.assert_close(*outputs)
+
+
 def test_attention_takes_mixed_types_under_autocast() -> None:
     query, value = torch.randn(1, 2, 4, 8), torch.randn(1, 2, 4, 8).bfloat16()
     outputs = []

@@ -1,5 +1,10 @@
-"""Autocast for attention. torch_xla has none, so a float32 query with a bfloat16 value is an error."""
+"""Autocast where torch_xla's differs from both the CPU's and CUDA's.
 
+It has none for attention, so a float32 query with a bfloat16 value is an error. It makes batch norm return
+float32, and ReLU and max pooling bfloat16, whatever they are given.
+"""
+
+import warnings
 from typing import Any
 
 import torch
@@ -17,3 +22,7 @@ def _attention(keys: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 def register(library: torch.library.Library) -> None:
     library.impl(_ATTENTION, _attention, "AutocastXLA", with_keyset=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for name in ("batch_norm", "max_pool2d", "relu"):
+            library.impl(name, torch.library.fallthrough_kernel, "AutocastXLA", allow_override=True)
