@@ -42,6 +42,8 @@ def _cases() -> dict[tuple[str, str], tuple[nn.Module, tuple[int, ...]]]:
     """By family and operator: the layers, and the shape of their input."""
     return {
         ("convolution", "Convolution"): (nn.Conv2d(64, 64, 3, padding=1), _MAPS),
+        ("convolution", "Strided convolution"): (nn.Conv2d(64, 128, 3, 2, 1), _MAPS),
+        ("convolution", "Depthwise convolution"): (nn.Conv2d(64, 64, 3, padding=1, groups=64), _MAPS),
         ("pooling", "Max pooling"): (_between_convolutions(nn.MaxPool2d(3, 2, 1)), _MAPS),
         ("resampling", "Interpolation"): (_between_convolutions(nn.Upsample(48, mode="bilinear")), _MAPS),
         ("batch_norm", "Batch norm"): (_between_convolutions(nn.BatchNorm2d(64), nn.ReLU()), _MAPS),
@@ -50,7 +52,6 @@ def _cases() -> dict[tuple[str, str], tuple[nn.Module, tuple[int, ...]]]:
         ("norms", "Layer norm"): (nn.LayerNorm(256), _TOKENS),
         ("matmul", "`linear`"): (nn.Linear(256, 1024), _TOKENS),
         ("attention", "Attention"): (_Of(_attention), (3, 8, 4, 256, 64)),
-        ("selection", "The gradient of `x[i]`"): (_Of(_attention), (3, 32, 4, 64, 64)),
         ("softmax", "Cross-entropy"): (_Of(_loss), (512, 8192)),
         ("recurrent", "LSTM"): (nn.Sequential(nn.LSTM(256, 256), _Of(lambda both: both[0])), (32, 32, 256)),
         ("dropout", "Dropout"): (nn.Dropout(0.1), _TOKENS),

@@ -1,6 +1,7 @@
 """Each kernel against eager PyTorch. A family's cases share one graph, and so one compile."""
 
 import copy
+import itertools
 import random
 from collections.abc import Iterator
 from functools import partial
@@ -17,6 +18,7 @@ import torch_xla
 from torch_xla.utils.checkpoint import checkpoint
 
 from ddpx.backends.xla import cpu_kernels
+from ddpx.backends.xla.cpu_kernels import blas
 from tests.xla.against_eager import Case, case, check, kernels_in
 
 
@@ -178,8 +180,27 @@ LOSSES = [
 ]
 
 
-def test_softmax_losses_and_selection() -> None:
-    check([*LOSSES, case(None, lambda x: x[1] * x[-1, :, 2:3] + x[0][..., -2, None], (3, 4, 5))])
+def test_softmax_and_losses() -> None:
+    check(LOSSES)
+
+
+@pytest.mark.parametrize("by_onednn", [True, False])
+def test_products_of_any_layout_by_either_library(by_onednn, monkeypatch) -> None:
+    if not by_onednn:
+        monkeypatch.setattr(blas, "_onednn", lambda: None)
+    elif blas._onednn() is None:
+        pytest.skip("oneDNN multiplies only on processors with AVX-512 that are not Intel's")
+    layouts = [torch.clone, lambda x: x.mT.contiguous().mT, lambda x: torch.cat([x, x], -1)[..., ::2]]
+    sizes = itertools.product([(), (1,), (3,)], *[(1, 2, 37)] * 3, layouts, layouts)
+    for batch, rows, inner, columns, first, second in sizes:
+        left, right = first(torch.randn(*batch, rows, inner)), second(torch.randn(*batch, inner, columns))
+        exact, out = left.double() @ right.double(), torch.full((*batch, rows, columns), torch.nan)
+        torch.testing.assert_close(blas.multiply(left, right, out), exact.float())
+        if not batch:
+            blas.multiply_and_add(left, right, bias := torch.randn(columns), out)
+            torch.testing.assert_close(out, (exact + bias).float())
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        blas.multiply(torch.ones(4, 5), torch.ones(6, 4), torch.ones(4, 4))
 
 
 def recurrent(kind, x, *states, **options):
@@ -229,10 +250,10 @@ def test_bfloat16_with_and_without_instructions_for_it(monkeypatch, has_instruct
     """ATen's bfloat16 kernels run on any processor, if slowly."""
     for family in (cpu_kernels.attention, cpu_kernels.convolution, cpu_kernels.matmul):
         monkeypatch.setattr(family, "multiplies_in", lambda dtype: has_instructions)
-    cases = [CONVOLUTIONS[3], *ONE_OF_EACH]
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: has_instructions)
+    cases = [*CONVOLUTIONS[3:5], *ONE_OF_EACH]
     if has_instructions:
-        # These two would round their sums to bfloat16.
-        instead = {id(CONVOLUTIONS[1]): DIRECT, id(SHORT[0]): FLASH[0].kernel}
+        instead = {id(CONVOLUTIONS[1]): DIRECT}  # Unfolding would round its sums to bfloat16.
         cases = [Case(instead.get(id(each), each.kernel), each.function, each.inputs) for each in cases]
         # ATen's attention rounds its weights then, by the processor's own code. Eager has that very kernel.
         attention = [each for each in cases if each.kernel == FLASH[0].kernel]

@@ -51,8 +51,10 @@ def on_two_cores(_):
     for _ in range(2):
         with pytest.raises(ddpx.DDPXError, match="ValueError: no such luck"):
             lost.cpu()
+    return "finished"
 
 
 def test_kernels_share_one_team_and_the_main_threads_own_makes_way():
     (outcome,) = run_processes(on_two_cores, [{"OMP_NUM_THREADS": "2"}], deadline=60)
-    assert outcome.exit_code == 0, show([outcome])
+    # Not the exit code: if the failed graph ran on the launching thread, torch_xla reports it again at exit.
+    assert outcome.result == "finished", show([outcome])

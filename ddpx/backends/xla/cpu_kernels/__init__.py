@@ -15,7 +15,6 @@ from ddpx.backends.xla.cpu_kernels import (
     pooling,
     recurrent,
     resampling,
-    selection,
     softmax,
     tensor_lists,
 )
@@ -33,7 +32,6 @@ _FAMILIES = (
     pooling,
     recurrent,
     resampling,
-    selection,
     softmax,
     tensor_lists,
 )

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ddpx import flops
+from ddpx.backends.xla.cpu_kernels import blas
 from ddpx.backends.xla.cpu_kernels.call import (
     call,
     differentiable_gradients,
@@ -34,14 +36,14 @@ def _run_flash_backward(*arguments: Any) -> None:
     fill([grad_query, grad_key, grad_value], flash(*saved, 0.0, causal, attn_mask=mask, scale=scale))
 
 
-def _multiply(left: Tensor, right: Tensor, out: Tensor | None, scale: float = 1.0) -> None:
+def _multiply(left: Tensor, right: Tensor, out: Tensor | None) -> None:
     if out is not None:
-        out.flatten(0, 1).baddbmm_(left.flatten(0, 1), right.flatten(0, 1), beta=0, alpha=scale)
+        blas.multiply(left.flatten(0, 1), right.flatten(0, 1), out.flatten(0, 1))
 
 
 def _run_short(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *rest: Any) -> None:
     out, weights, causal, scale = rest
-    _multiply(query, key.mT, weights, scale)
+    _multiply(query * scale, key.mT, weights)
     if causal:
         weights += weights.new_full(weights.shape[-2:], -torch.inf).triu_(1)
     if mask is not None:
@@ -55,22 +57,24 @@ def _run_short(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *
 def _run_short_backward(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> None:
     weights, grad_query, grad_key, grad_value, scale = rest
     _multiply(weights.mT, grad, grad_value)
-    grad_scores = torch._softmax_backward_data(grad @ value.mT, weights, -1, weights.dtype)
-    _multiply(grad_scores, key, grad_query, scale)
-    _multiply(grad_scores.mT, query, grad_key, scale)
+    _multiply(grad * scale, value.mT, grad_weights := torch.empty_like(weights))
+    grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
+    _multiply(grad_scores, key, grad_query)
+    _multiply(grad_scores.mT, query, grad_key)
 
 
 def _is_short(key: Tensor) -> bool:
-    """Of the two kernels, only the flash one multiplies in bfloat16 and keeps its scores in float32."""
-    return key.shape[2] <= _FEW_KEYS and (key.dtype == widen(key.dtype) or not multiplies_in(key.dtype))
+    return key.shape[2] <= _FEW_KEYS
 
 
 def _call(run: Any, inputs: list[Any], *rest: Any) -> list[Any]:
     """`inputs` start with the query and the key. A backward pass has a gradient first, and twice the work."""
     is_backward = run in (_run_short_backward, _run_flash_backward)
     query, key = inputs[is_backward:][:2]
-    flops = 4 * query.numel() * key.shape[2] * (1 + is_backward)
-    return call(run, inputs, *rest, widens=not multiplies_in(query.dtype), flops=flops)
+    count = flops.of_attention(query, key, is_backward)
+    # Only the flash kernel keeps scores in float32 while it multiplies in bfloat16. Without AMX that is slow.
+    is_narrow = multiplies_in(query.dtype) and torch.cpu._is_amx_tile_supported() and not _is_short(key)
+    return call(run, inputs, *rest, widens=not is_narrow, flops=count)
 
 
 class _Attention(torch.autograd.Function):

@@ -6,17 +6,19 @@ says that transposing it is free.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
+import torch_xla
 from torch import Tensor
 
 from ddpx.backends.xla.runtime.overrides import Override, operator_named
 
 _MARK = "_lies_channels_last"
 _ELEMENTWISE = """
-    add.Tensor sub.Tensor mul.Tensor div.Tensor relu threshold_backward hardtanh hardtanh_backward hardswish
-    hardswish_backward hardsigmoid hardsigmoid_backward silu silu_backward gelu gelu_backward leaky_relu
+    add.Tensor sub.Tensor mul.Tensor div.Tensor hardtanh hardtanh_backward hardswish hardswish_backward
+    hardsigmoid hardsigmoid_backward silu silu_backward gelu gelu_backward leaky_relu
     leaky_relu_backward sigmoid sigmoid_backward
 """
 
@@ -46,6 +48,19 @@ def _permute(stock: Any, x: Tensor, dims: Sequence[int]) -> Tensor:
     if x.dim() > 2 and tuple(dims) == _inverse_order(x.dim()):
         setattr(result, _MARK, True)
     return result
+
+
+def _stored(stock: Any, *args: Any, **options: Any) -> Tensor:
+    """Make XLA read this result from memory, where the next kernel needs it anyway.
+
+    It would compute it again in each loop that uses it, and with it a whole chain of residual blocks.
+    """
+    torch_xla._XLAC._xla_optimization_barrier_([result := stock(*args, **options)])
+    return result
+
+
+def _rectifier(stock: Any, *args: Any) -> Tensor:
+    return _elementwise(partial(_stored, stock), *args) if any(map(is_marked, args)) else stock(*args)
 
 
 def _elementwise(stock: Any, *args: Any, **options: Any) -> Tensor:
@@ -93,6 +108,7 @@ OVERRIDES = tuple(
     for kernel, names in (
         (_permute, "permute_copy"),
         (_elementwise, _ELEMENTWISE),
+        (_rectifier, "relu threshold_backward"),
         (_cat, "cat"),
         (_slice, "slice_copy.Tensor"),
         (_pad, "constant_pad_nd"),

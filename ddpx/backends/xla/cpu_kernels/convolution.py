@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ddpx import flops
 from ddpx.backends.xla.cpu_kernels import unfolded
 from ddpx.backends.xla.cpu_kernels.call import as_rows, call, like, multiplies_in, supported
 from ddpx.backends.xla.runtime.overrides import Override, widen
@@ -94,18 +95,13 @@ def _run_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> None:
         grad_x.copy_(_GRADIENTS(grad, x, weight, None, *geometry, (True, False, False))[0])
 
 
-def _flops(smaller_map: Any, weight: Tensor) -> int:
-    """That map is the result, or for a transposed convolution the input."""
-    return 2 * torch.Size(smaller_map).numel() * weight.shape[1:].numel()
-
-
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     if not supported(x, weight, bias):
         return NotImplemented
     geometry = _Geometry(*options)
     output = [(geometry.output_shape(x, weight), x.dtype)]
-    flops = _flops(x.shape if options[3] else output[0][0], weight)
-    on_maps = partial(call, maps=(1, 1), widens=not multiplies_in(x.dtype), flops=flops)
+    count = flops.of_convolution(x.shape, output[0][0], weight.shape, geometry.transposed)
+    on_maps = partial(call, maps=(1, 1), widens=not multiplies_in(x.dtype), flops=count)
     if (axes := geometry.axes(x, weight)) and _unfolds_maps(axes, x, weight):
         return on_maps(unfolded.run_forward, [x, unfolded.taps_in_use(weight, axes), bias], output, axes)[0]
     return on_maps(_run_forward, [x, weight, bias], output, geometry)[0]
@@ -116,20 +112,18 @@ def _backward(grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> tuple[T
     if not supported(grad, x, weight) or not any(wanted):
         return NotImplemented
     axes = geometry.axes(x, weight)
-    used = unfolded.taps_in_use(weight, axes) if axes else weight
     unfolds_maps = axes is not None and _unfolds_maps(axes, x, weight)
-    grad_x, grad_weight, grad_bias = call(
+    gradients = call(
         _run_backward,
-        [grad, x, used if unfolds_maps else weight],
-        [like(x, wanted[0]), like(used, wanted[1]), (grad.shape[1:2], x.dtype) if wanted[2] else None],
+        [grad, x, unfolded.taps_in_use(weight, axes) if axes and unfolds_maps else weight],
+        [like(x, wanted[0]), like(weight, wanted[1]), (grad.shape[1:2], x.dtype) if wanted[2] else None],
         *(geometry, axes, unfolds_maps),
         maps=(2, 1),
-        flops=sum(wanted[:2]) * _flops(x.shape if options[3] else grad.shape, weight),
-        widens=not multiplies_in(x.dtype),
+        flops=sum(wanted[:2]) * flops.of_convolution(x.shape, grad.shape, weight.shape, geometry.transposed),
+        # oneDNN has no fast bfloat16 kernel for the gradient of a strided depthwise convolution.
+        widens=not multiplies_in(x.dtype) or (weight.shape[1] == 1 and max(geometry.stride) > 1),
     )
-    if axes and wanted[1]:
-        grad_weight = unfolded.with_unused_taps(grad_weight, weight.shape, axes)
-    return grad_x, grad_weight, grad_bias
+    return tuple(gradients)
 
 
 OVERRIDES = (

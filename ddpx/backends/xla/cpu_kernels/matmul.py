@@ -1,4 +1,4 @@
-"""Matrix products, which ATen's BLAS computes about half again as fast as XLA:CPU."""
+"""Matrix products, which ATen's libraries compute faster than XLA:CPU."""
 
 from functools import partial
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ddpx.backends.xla.cpu_kernels import blas
 from ddpx.backends.xla.cpu_kernels.call import call, like, multiplies_in, supported
 from ddpx.backends.xla.runtime.overrides import Override, widen
 
@@ -13,7 +14,6 @@ aten = torch.ops.aten
 
 # Below this many multiplications the call into Python costs more than the faster kernel saves.
 _SMALLEST_PRODUCT = 2**21
-_STRIP = 2**10
 # It changes no value: it says that XLA would cancel another transposition of this tensor.
 _TRANSPOSED = "_is_a_transposition"
 
@@ -33,22 +33,15 @@ def _run_linear_backward(
     grad = grad.view(-1, grad.shape[-1])
     if grad_bias is not None:
         torch.sum(grad, 0, out=grad_bias)
-    if x is not None:
-        torch.mm(grad.t(), x.view(-1, x.shape[-1]), out=grad_weight)
+    if grad_weight is not None and x is not None:
+        blas.multiply(grad.t(), x.view(-1, x.shape[-1]), grad_weight)
     if grad_x is not None and weight is not None:
-        torch.mm(grad, weight, out=grad_x.view(-1, grad_x.shape[-1]))
+        blas.multiply(grad, weight, grad_x.view(-1, grad_x.shape[-1]))
 
 
 def _run_product(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor, *transposed: bool) -> None:
     left, right = left.mT if transposed[0] else left, right.mT if transposed[1] else right
-    if bias is not None:
-        torch.addmm(bias, left, right, out=out)
-    elif out.dim() == 2 and out.shape[1] > 16 * _STRIP and out.dtype == torch.float32:
-        # BLAS goes over its result several times, and a vocabulary's logits do not fit the cache.
-        for columns, strip in zip(right.split(_STRIP, 1), out.split(_STRIP, 1), strict=True):
-            strip.copy_(left @ columns)
-    else:
-        torch.matmul(left, right, out=out)
+    blas.multiply_and_add(left, right, bias, out)
 
 
 def _with_bias(kernel: Any, operands: list[Tensor], bias: Tensor | None, shape: Any, *options: Any) -> Tensor:

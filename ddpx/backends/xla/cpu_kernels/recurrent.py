@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ddpx.backends.xla.cpu_kernels.call import call, differentiable_gradients, fill, like, supported
 from ddpx.backends.xla.runtime.overrides import Override
+from ddpx.flops import of_recurrence
 
 aten = torch.ops.aten
 
@@ -57,7 +58,13 @@ class _Recurrent(torch.autograd.Function):
         x, states = tensors[0], tensors[1 : 1 + layer.states]
         shape = (*x.shape[:2], len(states[0]) * states[0].shape[2])
         return tuple(
-            call(_run_forward, tensors, [(shape, x.dtype), *map(like, states)], layer, flops=_flops(tensors))
+            call(
+                _run_forward,
+                tensors,
+                [(shape, x.dtype), *map(like, states)],
+                layer,
+                flops=of_recurrence(tensors[0], tensors),
+            )
         )
 
     @staticmethod
@@ -66,12 +73,9 @@ class _Recurrent(torch.autograd.Function):
         if torch.is_grad_enabled():
             return None, *differentiable_gradients(lambda *given: layer.run(given, True), tensors, grads)
         outputs = list(map(like, tensors, context.needs_input_grad[1:]))
-        return None, *call(_run_backward, [*grads, *tensors], outputs, layer, flops=2 * _flops(tensors))
-
-
-def _flops(tensors: Any) -> int:
-    """Each matrix of weights multiplies each position of each sequence."""
-    return 2 * tensors[0].shape[:2].numel() * sum(each.numel() for each in tensors if each.dim() == 2)
+        return None, *call(
+            _run_backward, [*grads, *tensors], outputs, layer, flops=2 * of_recurrence(tensors[0], tensors)
+        )
 
 
 def _recurrent(name: str, x: Tensor, hidden: Any, weights: list[Tensor], *options: Any) -> Any:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ddpx.backends.xla.cpu_kernels import blas
 from ddpx.backends.xla.cpu_kernels.call import Shape, as_rows
 
 # Unfolded at a time, so that the product reads them from the cache.
@@ -52,13 +53,6 @@ def taps_in_use(weight: Tensor, axes: Sequence[Axis]) -> Tensor:
         if axis.taps != weight.shape[dim]:
             weight = torch.slice_copy(weight, dim, axis.first_tap, axis.first_tap + axis.taps)
     return weight
-
-
-def with_unused_taps(gradient: Tensor, shape: Shape, axes: Sequence[Axis]) -> Tensor:
-    margins = []
-    for axis, taps in zip(reversed(axes), reversed(shape), strict=False):
-        margins += [axis.first_tap, taps - axis.first_tap - axis.taps]
-    return torch.constant_pad_nd(gradient, margins) if any(margins) else gradient
 
 
 def _is_padded(axes: Sequence[Axis]) -> bool:
@@ -105,20 +99,17 @@ def _is_pointwise(axes: Sequence[Axis]) -> bool:
 
 
 def run_forward(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, axes: Sequence[Axis]) -> None:
-    operands = _unfolded(x, axes), _as_matrix(weight).t()
-    if bias is None:
-        torch.mm(*operands, out=as_rows(out))
-    else:
-        torch.addmm(bias, *operands, out=as_rows(out))
+    blas.multiply_and_add(_unfolded(x, axes), _as_matrix(weight).t(), bias, as_rows(out))
 
 
 def run_input_gradient(grad: Tensor, weight: Tensor, grad_x: Tensor, axes: Sequence[Axis]) -> None:
     if _is_pointwise(axes):
-        torch.mm(as_rows(grad), _as_matrix(weight), out=as_rows(grad_x))
+        blas.multiply(as_rows(grad), _as_matrix(weight), as_rows(grad_x))
         return
     canvas, inside = _canvas(grad_x, axes) if _is_padded(axes) else (grad_x.zero_().movedim(1, -1), grad_x)
     windows = _windows(canvas, axes)
-    products = (as_rows(grad) @ _as_matrix(weight)).view(windows.shape)
+    rows, products = as_rows(grad), grad.new_empty(windows.shape)
+    blas.multiply(rows, _as_matrix(weight), products.view(len(rows), -1))
     # Windows overlap, so they are added one tap at a time.
     for tap in itertools.product(*(range(axis.taps) for axis in axes)):
         index: Any = (..., *tap, slice(None))
@@ -127,13 +118,16 @@ def run_input_gradient(grad: Tensor, weight: Tensor, grad_x: Tensor, axes: Seque
 
 
 def run_weight_gradient(grad: Tensor, x: Tensor, grad_weight: Tensor, axes: Sequence[Axis]) -> None:
-    if all(axis.taps == 1 for axis in axes):
-        torch.mm(as_rows(grad).t(), _unfolded(x, axes), out=grad_weight.flatten(1))
+    if grad_weight[0, 0].numel() == 1:
+        blas.multiply(as_rows(grad).t(), _unfolded(x, axes), grad_weight.flatten(1))
         return
+    used = grad_weight[:, :, *(slice(axis.first_tap, axis.first_tap + axis.taps) for axis in axes)]
+    if used.shape != grad_weight.shape:  # XLA would not vectorize the optimizer's loop around a padding.
+        grad_weight.zero_()
     # Each chunk reads and writes the whole gradient, so none is smaller than that.
-    images = max(_CHUNK_ELEMENTS, grad_weight.numel()) // (grad[0, 0].numel() * grad_weight[0].numel())
-    total = grad.new_empty(len(grad_weight), grad_weight[0].numel())
+    images = max(_CHUNK_ELEMENTS, used.numel()) // (grad[0, 0].numel() * used[0].numel())
+    total = grad.new_empty(len(used), used[0].numel())
     for start in range(0, len(x), images := max(images, 1)):
         chunk = slice(start, start + images)
-        total.addmm_(as_rows(grad[chunk]).t(), _unfolded(x[chunk], axes), beta=int(start > 0))
-    grad_weight.copy_(total.view(grad_weight.movedim(1, -1).shape).movedim(-1, 1))
+        blas.multiply(as_rows(grad[chunk]).t(), _unfolded(x[chunk], axes), total, accumulate=start > 0)
+    used.copy_(total.view(used.movedim(1, -1).shape).movedim(-1, 1))

@@ -19,9 +19,11 @@ _XLA_FLAGS = {
     "xla_cpu_enable_fast_min_max": "false",
     # Unrolling is half of the time to compile, and these loops wait for memory anyway.
     "xla_backend_extra_options": "xla_cpu_disable_loop_unrolling",
+    # The CPU kernels use barriers to keep fusion from repeating work, and this would remove them before.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
 }
 # OpenMP's second thread spins between kernels, so XLA's would have to share its core.
-_ON_TWO_CORES = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+_ON_TWO_CORES = {"xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner"}
 
 
 @patch(
