@@ -86,9 +86,9 @@ seen["faults"] = sorted(faults)[12]  # The heap takes up to eight runs to settle
 from ddpx.host import hardware, heap
 hole, pin = bytearray(b"x") * 2**28, bytearray(2**28)
 del hole
-resident, larger = hardware.process_memory()["bytes_used"], torch.empty(2**29, dtype=torch.uint8)
-heap.release_outgrown()
-seen["released"] = resident - hardware.process_memory()["bytes_used"]
+resident, larger = hardware.process_memory()["bytes_used"], torch.ones(2**29, dtype=torch.uint8)
+heap.release_holes()
+seen["released"] = resident + larger.nbytes - hardware.process_memory()["bytes_used"]
 try:
     call(fail, x).item()
 except RuntimeError as error:

@@ -23,6 +23,7 @@ Spec = tuple[Sequence[int], torch.dtype]
 HostFunction = Callable[[list[torch.Tensor], list[torch.Tensor]], None]
 
 _TYPED_FFI = 4
+_USES_TO_KEEP_A_VIEW = 16
 # By XLA's PrimitiveType.
 _DTYPES = {
     1: torch.bool,
@@ -49,9 +50,24 @@ _running: list[None] = []
 _sparing: list[tuple[int, int]] = []
 
 
-# A step finds its buffers where the one before did, and making a view costs more than a small kernel.
 @functools.lru_cache(maxsize=2**13)
+def _uses(address: int, type_number: int, shape: tuple[int, ...]) -> list[Any]:
+    """How often a buffer has been met, and its view once that is kept."""
+    return [0, None]
+
+
 def _view(address: int, type_number: int, shape: tuple[int, ...]) -> torch.Tensor:
+    """A step finds most buffers where the one before did, and making a view costs more than a small kernel.
+
+    The views of those that move are not kept. They would lie all over the heap, and move the buffers again.
+    """
+    if (view := (uses := _uses(address, type_number, shape))[1]) is None:
+        view = _new_view(address, type_number, shape)
+        uses[:] = uses[0] + 1, view if uses[0] >= _USES_TO_KEEP_A_VIEW else None
+    return view
+
+
+def _new_view(address: int, type_number: int, shape: tuple[int, ...]) -> torch.Tensor:
     dtype = _DTYPES[type_number]
     if 0 in shape:
         return torch.empty(shape, dtype=dtype, device="cpu")
@@ -61,12 +77,12 @@ def _view(address: int, type_number: int, shape: tuple[int, ...]) -> torch.Tenso
 
 def _input(buffer: ffi.Buffer, spec: Spec) -> torch.Tensor:
     # Some of torch_xla's lowerings compute in another type than the one that their tensor reports.
-    tensor = _view(buffer.data, buffer.dtype, spec[0])
+    tensor = _view(buffer.data, buffer.dtype, tuple(spec[0]))
     return tensor if tensor.dtype == spec[1] else tensor.to(spec[1])
 
 
 def _output(buffer: ffi.Buffer, spec: Spec) -> torch.Tensor:
-    tensor = _view(buffer.data, buffer.dtype, spec[0])
+    tensor = _view(buffer.data, buffer.dtype, tuple(spec[0]))
     if tensor.dtype != spec[1]:
         raise DDPXError(f"XLA stores {spec[1]} as {tensor.dtype}. Unset XLA_USE_BF16 and XLA_DOWNCAST_BF16.")
     return tensor
@@ -104,7 +120,7 @@ def _register(target: str, function: HostFunction, inputs: Sequence[Spec], outpu
                 return None
             if not hasattr(_thread, "prepared"):
                 _prepare_thread()
-            heap.release_outgrown()
+            heap.release_holes()
             given = list(map(_input, frame.arguments.contents(), inputs))
             function(given, list(map(_output, frame.results.contents(), outputs)))
         except BaseException as error:  # ctypes would print it and let XLA carry on with garbage.
