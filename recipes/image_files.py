@@ -90,7 +90,7 @@ def images_at(location: str) -> list[str]:
     if not images:
         raise DDPXError(f"{location} holds no images. Their names end in {', '.join(_EXTENSIONS)}.")
     if others:
-        log.warning(f"Skipping {len(others)} files that are not images, such as {others[0]}.")
+        log.warning(f"Skipping files that are not images: {len(others):,}, such as {others[0]}.")
     return images
 
 

@@ -179,7 +179,7 @@ class ImageFolder(RecipeData):
         if skipped:
             count = len(skipped)
             log.warning(
-                f"Skipping {count} files that are not images in a class folder, such as {skipped[0]}."
+                f"Skipping files that are not images in a class folder: {count}, such as {skipped[0]}."
             )
         if missing := sorted(set(range(len(labels))) - {label for _, label in samples}):
             log.warning(

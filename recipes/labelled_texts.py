@@ -206,7 +206,7 @@ class LabelledTexts(RecipeData):
             cause = f"only rows with {lacking}" if skipped else "no rows"
             raise DDPXError(f"{listed((each.name for each in sources), MOST_NAMED)} has {cause}.")
         if skipped:
-            log.warning(f"Skipping {len(skipped):,} rows with {lacking}, such as {skipped[0]}.")
+            log.warning(f"Skipping rows with {lacking}: {len(skipped):,}, such as {skipped[0]}.")
         if unread:
             log.info(f"Columns that are not read: {printable(listed(unread, MOST_NAMED))}.")
         return examples

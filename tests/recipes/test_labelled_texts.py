@@ -45,7 +45,7 @@ def shown(data):
 )
 def test_every_form_gives_the_same_rows(texts, content, root, caplog):
     assert shown(texts(content, root)) == [["1: good film", "2: bad film"], ["1: good book", "2: bad book"]]
-    assert ("Skipping 2 rows with no text or no label, such as a.csv, line 6" in caplog.text) == (
+    assert ("Skipping rows with no text or no label: 2, such as a.csv, line 6" in caplog.text) == (
         ",3" in str(content)
     )
 
