@@ -5,6 +5,7 @@ import json
 import shutil
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -106,6 +107,9 @@ def averaging():
     swa = "lightning.pytorch.callbacks.StochasticWeightAveraging,swa_lrs:0.05,swa_epoch_start:1"
     callbacks = {"ema": EMA, "swa": f"+callbacks.a={{_target_:{swa}}}"}
     callbacks["halving"] = f"+callbacks.a._target_={__name__}.Halving"
+    with mock.patch("ddpx.cli.callbacks.scored.copied_state") as copied:
+        train("plain", "recipe=line.yaml", "device=cpu", "strategy.backend=eager")
+    assert not copied.called
     for name, callback in callbacks.items():
         result = summary(train(name, "recipe=line.yaml", "device=cpu", "strategy.backend=eager", callback))
         own = {"callbacks": {}} if name == "halving" else {}

@@ -16,11 +16,18 @@ from ddpx.patches import Changes
 from ddpx.weights.values import copied_state, digests
 
 # The hooks in which weights can be put in for validation, or for good.
-_BEFORE_SCORING = ("on_validation_start", "on_validation_epoch_start", "on_validation_model_eval")
+_BEFORE_SCORING = (
+    *("on_validation_model_zero_grad", "on_validation_model_eval"),
+    *("on_validation_start", "on_validation_epoch_start", "on_validation_batch_start"),
+)
 _AFTER_TRAINING = "on_train_end"
 # The one that runs between the last batch of a validation and its score.
 _AFTER_SCORING = "on_validation_epoch_end"
-_WATCHERS = ("ddpx.", "lightning.pytorch.callbacks.timer", "lightning.pytorch.callbacks.progress.")
+# Modules whose hooks change no weights.
+_WATCHERS = (
+    "ddpx.",
+    *(f"lightning.pytorch.callbacks.{each}" for each in ("timer", "progress.", "model_checkpoint")),
+)
 
 
 class ScoredWeights(Callback):

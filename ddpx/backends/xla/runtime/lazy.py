@@ -1,6 +1,7 @@
 """torch_xla's private calls, under names that say what they do."""
 
 import contextlib
+import itertools
 import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ from torch_xla.core import xla_builder
 
 _xla = torch_xla._XLAC
 _untraced_tensors = 0
+_TRANSFER_BYTES = 2**26
 # Taken before reads.py wraps them.
 _discard, _read = _xla._clear_pending_irs, _xla._xla_get_cpu_tensors
 _FUNCTIONALIZE = torch.DispatchKeySet(torch.DispatchKey.Functionalize)
@@ -95,16 +97,23 @@ def traced_tensors() -> int:
     return counter("CreateXlaTensor") - _untraced_tensors
 
 
+def in_transfers(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """A transfer holds a second copy of all its tensors until it ends, so large models take several."""
+    ends = itertools.accumulate(tensor.numel() * tensor.element_size() for tensor in tensors)
+    for _, group in itertools.groupby(tensors, lambda _: next(ends) // _TRANSFER_BYTES):
+        yield list(group)
+
+
 def download(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Read many tensors in one transfer. Those already on the CPU are passed through, detached."""
-    # The one transfer would lose their imaginary parts.
+    """Read many tensors in few transfers. Those already on the CPU are passed through, detached."""
+    # A joint transfer would lose their imaginary parts.
     tensors = [tensor.cpu() if tensor.dtype == torch.complex128 else tensor for tensor in tensors]
     remote = [tensor for tensor in tensors if on_device(tensor)]
     if remote:
         wait_for_device()
     if any(pending(remote)):
         launch_pending()
-    fetched = iter(_xla._xla_get_cpu_tensors(remote) if remote else [])
+    fetched = itertools.chain.from_iterable(map(_xla._xla_get_cpu_tensors, in_transfers(remote)))
     return [(next(fetched) if on_device(tensor) else tensor).detach() for tensor in tensors]
 
 

@@ -39,8 +39,9 @@ def _move_parameters(module: nn.Module, target: torch.device, on_host: tuple[str
     ]
     scripted = [layer._parameters for layer in module.modules() if isinstance(layer, torch.jit.ScriptModule)]
     places = [(holder, name, parameter) for holder in scripted for name, parameter in holder.items()]
-    for parameter, value in zip(moving, copy(moving), strict=True):
-        _swap_in(parameter, value)
+    for group in lazy.in_transfers(moving):  # So that the model is never in memory twice.
+        for parameter, value in zip(group, copy(group), strict=True):
+            _swap_in(parameter, value)
     for holder, name, moved in places:  # TorchScript still holds what was swapped out.
         holder[name] = moved
     live_tensors.remember(moving)
