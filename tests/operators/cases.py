@@ -3,11 +3,14 @@
 import random
 import warnings
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
-from torch.testing._internal import common_methods_invocations as table
-from torch.testing._internal import common_utils
 from torch.utils import _pytree as pytree
+
+with mock.patch("sys.argv", ["operators"]):  # torch parses the command line on import, and answers --help.
+    from torch.testing._internal import common_methods_invocations as table
+    from torch.testing._internal import common_utils
 
 DTYPES = {
     name: getattr(torch, name) for name in ("float32", "bfloat16", "int64", "uint8", "bool", "complex64")
