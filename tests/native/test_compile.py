@@ -53,6 +53,7 @@ def convolutions(_):
 
 def hazards(rank):
     plain_loop("a queue, a residue and twins")
+    plain_loop("windows of slices")
     test_replay.failing_checks(rank)
 
 

@@ -150,9 +150,22 @@ def reading_its_own_write(loop, inputs, index):
 
 def under_another_default_dtype(loop, inputs, index):
     torch.set_default_dtype(torch.bfloat16)
-    positions = torch.arange(300) / 7 + torch.linspace(0, 1, 300) * (torch.arange(300) > 258.5)
+    # Kept one by one, since inductor does not round between operators.
+    loop.kept += [torch.arange(256) / 7, torch.linspace(0, 1, 257), torch.arange(300) > 258.5]
     torch.set_default_dtype(torch.float32)
-    return positions.float().mean() / 30
+    return 1.0
+
+
+def windows_of_slices(loop, inputs, index):
+    doubled, copied = inputs * 2, torch.empty(4).copy_(inputs[5])
+    rows = [inputs[1], doubled[1], doubled[2].clone(), inputs[3].clone(), copied, inputs.t().contiguous()[1]]
+    loop.kept += [each.as_strided((2,), (2,)) + 1 for each in rows]
+    loop.kept += [
+        doubled[4].clone().as_strided((2,), (2,), 1) + 1,
+        torch.as_strided_copy(doubled[1], (2,), (2,)),
+    ]
+    loop.grid[1].as_strided((2,), (3,)).add_(doubled[6].as_strided((2, 2), (1, 2)) @ inputs[0, :2])
+    return 1.0
 
 
 def averaging(loop, inputs, index):
@@ -223,6 +236,7 @@ REPLAYED = {
     "a recurrent state is carried": (11, {"extra": carrying_state}),
     "a handler for other errors": (13, {"forward": ready_for_a_lack_of_memory}),
     "another default dtype": (13, {"extra": under_another_default_dtype}),
+    "windows of slices": (13, {"extra": windows_of_slices}),
     "an average with a schedule": (13, {"extra": averaging}),
     "a queue, a residue and twins": (13, {"extra": shifting_a_queue, "between": changing_a_kept_copy}),
     "arrays are made tensors": (

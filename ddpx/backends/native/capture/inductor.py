@@ -15,6 +15,7 @@ import torch._inductor
 from torch import Tensor, fx
 from torch._dynamo.utils import counters
 from torch._inductor import cpp_builder, exc
+from torch._inductor.fx_passes import post_grad
 
 from ddpx.backends.native.capture import unfused
 from ddpx.backends.native.capture.program import GraphBuilder, Piece
@@ -23,6 +24,7 @@ from ddpx.backends.native.capture.tape import Layout, Node, Value, values_in
 from ddpx.backends.native.capture.tensors import storage_of
 from ddpx.capture.recording import aliasing
 from ddpx.errors import DDPXError
+from ddpx.patches import Changes, Span, patch
 
 aten = torch.ops.aten
 
@@ -36,7 +38,8 @@ _CONFIG = {
 }
 _CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
-_BY_STRIDES = (aten.as_strided.default, aten.view.dtype, aten.view_as_complex.default, as_strided_from)
+_WINDOWS = (aten.as_strided.default, as_strided_from)
+_BY_STRIDES = (*_WINDOWS, aten.view.dtype, aten.view_as_complex.default)
 # By a hash of their code and their inputs' layouts. Blocks between host calls are often equal.
 _compiled: dict[str, Callable[..., Sequence[Tensor]]] = {}
 
@@ -122,6 +125,13 @@ def _staged_inputs(piece: Piece) -> list[Value]:
     return [each for each in piece.inputs if each in rearranged]
 
 
+def _window(base: Tensor, source: Tensor, shape: list[int], strides: list[int], offset: int = 0) -> Tensor:
+    """Inductor counts the offset of `as_strided` from the start of the storage, even if none is given."""
+    if base.dtype != source.dtype:
+        raise NotImplementedError("it calls as_strided on a view of another dtype")
+    return base.as_strided(shape, strides, int(source.storage_offset()) + offset)
+
+
 class _Builder(GraphBuilder):
     def __init__(self, piece: Piece, layouts: Layouts, staged: list[Value]) -> None:
         super().__init__()
@@ -157,6 +167,8 @@ class _Builder(GraphBuilder):
     def call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> fx.Node:
         if node.target in _RESHAPES and node.args[0].base not in self._layouts.written:
             return self.graph.call_function(aten.reshape.default, args)
+        if node.target in _WINDOWS:
+            return self.graph.call_function(_window, (self.known[node.args[0].base], *args))
         if node.target in _CONVOLUTIONS:
             pairs = zip(node.args, args, strict=True)
             args = tuple(self._as_image(given) if _is_image(value) else given for value, given in pairs)
@@ -169,6 +181,17 @@ class _Builder(GraphBuilder):
         return self.graph.call_function(
             aten.contiguous.default, (tensor,), {"memory_format": torch.channels_last}
         )
+
+
+@patch("inductor's test for a needless copy", Span.STEP, "It ignores offsets, on which `as_strided` depends.")
+def _keeping_offsets(changes: Changes) -> None:
+    def around(same_meta: Callable[[fx.Node, fx.Node], bool]) -> Callable[[fx.Node, fx.Node], bool]:
+        def is_same(*nodes: fx.Node) -> bool:
+            return same_meta(*nodes) and len({each.meta["val"].storage_offset() for each in nodes}) == 1
+
+        return is_same
+
+    changes.wrap(post_grad, "same_meta", around)
 
 
 @contextlib.contextmanager
@@ -221,7 +244,7 @@ def compile_piece(piece: Piece, layouts: Layouts) -> Callable[[list[Any]], Seque
     if key not in _compiled:
         # Its kernels have the number of threads written in, and only a setting is part of its cache's key.
         config = _CONFIG | {"cpp.threads": torch.get_num_threads()}
-        with _as_torch_compile_finds_it():
+        with _as_torch_compile_finds_it(), _keeping_offsets.applied():
             _compiled[key] = torch._inductor.standalone_compile(
                 module,
                 list(map(Layout.empty, given)),

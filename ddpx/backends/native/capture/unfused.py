@@ -20,6 +20,8 @@ aten = torch.ops.aten
 
 # The size of their workspace is known only to the real kernel.
 _WITHOUT_FAKE_KERNEL = (aten.mkldnn_rnn_layer.default, aten.mkldnn_rnn_layer_backward.default)
+# Inductor would drop the offset of their operand.
+_BY_OFFSET = (aten.as_strided_copy.default, aten.as_strided_scatter.default)
 _library = torch.library.Library("ddpx", "FRAGMENT")
 _library.define("unfused(str key, Tensor? token, Tensor[] operands) -> Tensor[]")
 
@@ -72,7 +74,7 @@ torch.library.register_fake("ddpx::unfused", _outline, lib=_library)
 
 
 def is_needed(node: Node) -> bool:
-    return node.draws or node.target in _WITHOUT_FAKE_KERNEL
+    return node.draws or node.target in _WITHOUT_FAKE_KERNEL or node.target in _BY_OFFSET
 
 
 def is_elementwise(node: Node) -> bool:
