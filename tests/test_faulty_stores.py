@@ -34,6 +34,8 @@ def quick(monkeypatch):
 
 @pytest.mark.parametrize("protocol", ["s3", "http", "ftp"])
 def test_no_operation_waits_long_for_a_store_that_never_answers(protocol, tmp_path, monkeypatch):
+    if protocol == "s3":
+        pytest.importorskip("s3fs")
     with open(large := tmp_path / "large", "wb") as file:
         file.truncate(64 * 2**30)
     operations = {

@@ -116,13 +116,10 @@ def fit_alone(_):
         patch.undo()
     # What is left are those that `import ddpx` had made, and which are now undone too.
     made_on_import = {"__init__", "_check_and_init_precision", "_log_device_info"}
-    made_on_import |= {
-        "_verify_strategy_supports_compile",
-        "_argument_from_env",
-        "get_tpu_env",
-        "__torch_function__",
-    }
-    assert replaced(before) - {"GRU", "clip_grad_norm_", "is_bf16_supported"} == made_on_import
+    made_on_import |= {"_verify_strategy_supports_compile", "_argument_from_env", "__torch_function__"}
+    made_on_import |= {"get_tpu_env"} if "torch_xla" in sys.modules else set()
+    undone = replaced(before) - {"GRU", "clip_grad_norm_", "is_bf16_supported"}
+    assert undone == made_on_import, undone ^ made_on_import
     assert "ddpx" not in L.pytorch.strategies.StrategyRegistry
 
 

@@ -35,6 +35,7 @@ def host(tmp_path, monkeypatch):
 
 def test_tasks_share_the_free_memory_of_the_first_visible_card(host):
     assert (host.name, host.card, host.free_gigabytes) == ("Card", "3", 38)
+    pytest.importorskip("torch_xla")
     _, part = Benchmark(host, "bench/resnet50/ddpx-xla".__eq__).parts
     assert part.task.environments[0]["XLA_PYTHON_CLIENT_MEM_FRACTION"] == "0.200"
     assert part.task.gigabytes > 16

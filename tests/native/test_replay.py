@@ -228,7 +228,15 @@ REPLAYED = {
     "views are written to": (13, {"extra": writing_through_views}),
     "a mask picks what is assigned": (13, {"extra": assigning_by_mask}),
     "batches are slices": (13, {"batch": lambda index: SEQUENCES[index : index + 8]}),
-    "batches are expanded": (13, {"batch": lambda index: torch.randn(8, 1).expand(8, 4)}),
+    "batches are expanded": (
+        13,
+        {
+            "batch": lambda index: torch.randn(8, 1).expand(8, 4),
+            # Batch norm would magnify the rounding of columns that are all equal.
+            "forward": lambda model, inputs: model(inputs + torch.eye(8, 4)),
+            "extra": keeping(lambda loop, inputs: inputs @ loop.grid.T),
+        },
+    ),
     "strides change": (9, {"batch": lambda index: torch.randn(8, 4) if index < 8 else torch.randn(4, 8).T}),
     "state is loaded": (9, {"between": loading}),
     "inference mode": (13, {"extra": in_inference_mode}),
